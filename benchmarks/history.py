@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from paceline.experiments.trends import find_trends
+from paceline.history.database import History
+from paceline.history.trends import find_trends
 from paceline.records.history import Entry
-from paceline.store.history import History
 
 NIGHTS = 60
 

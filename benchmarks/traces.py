@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from paceline.profiles.schema import message
+from paceline.explain.schema import message
 
 
 def write_trace(path, gpus):

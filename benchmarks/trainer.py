@@ -15,7 +15,7 @@ from statistics import median
 
 from paceline.frameworks.base import Placement
 from paceline.frameworks.registry import framework
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_spec
 from paceline.stacks.prepare import prepare_stacks
 from paceline.stacks.tuning import builtin_profiles
@@ -72,7 +72,7 @@ class Trainer:
     def __init__(self, python, name, options, folder):
         workload = load_spec({"workload": {"extends": name, "options": options}}).spec.workload
         folder = Path(tempfile.mkdtemp(dir=folder))
-        place = Placement(python, Cluster(), (), 0, "", 0, folder, folder)
+        place = Placement(python, ClusterSpec(), (), 0, "", 0, folder, folder)
         call = framework(workload.framework).invoke(workload, place)
         env = ENV | call.env | {"PYTHONPATH": str(ROOT / "src"), "PYTHONUNBUFFERED": "1"}
         began, self.seconds = time.perf_counter(), []

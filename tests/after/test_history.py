@@ -12,8 +12,8 @@ from history import nightly, rates
 from support import browser_command
 
 from paceline import InputError
-from paceline.experiments.trends import find_trends
-from paceline.store.history import History, Selection
+from paceline.history.database import History, Selection
+from paceline.history.trends import find_trends
 
 RNG = np.random.default_rng
 

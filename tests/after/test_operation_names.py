@@ -3,7 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 
-from paceline.profiles.classify import Instruction, identify
+from paceline.explain.classify import Instruction, identify
 
 
 def products(wrap):

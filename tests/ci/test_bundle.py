@@ -9,10 +9,10 @@ from containers import base_image, derive, podman, sh  # noqa: F401
 from support import paceline, paceline_json
 
 from paceline import InputError, gate
-from paceline.store.bundle import read_index
-from paceline.store.bundle_run import bundle_run
+from paceline.bundles.archive import read_index
+from paceline.bundles.create import bundle_run
+from paceline.history.database import History, Selection
 from paceline.store.folder import RunFolder
-from paceline.store.history import History, Selection
 
 
 def replay_elsewhere(project, tmp_path, env=None):

@@ -6,7 +6,7 @@ from paceline.frameworks.peaks import peak_flops
 from paceline.frameworks.registry import framework
 from paceline.records.evidence import Gpu
 from paceline.spec.catalog import workload_catalog
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_spec
 
 MI300X = Gpu(vendor="rocm", name="AMD Instinct MI300X", arch="gfx942")
@@ -25,7 +25,7 @@ def test_every_entry_is_accepted_by_its_framework(name):
     assert entry.description
     assert entry.source or "tiny" in name or "nano" in name or entry.framework in ("builtin", "jax-collectives")
     for gpus in ((), (MI300X,), (MI355X,), (H100,)):
-        framework(entry.framework).check(entry.on(gpus), Cluster(nodes=entry.nodes))
+        framework(entry.framework).check(entry.on(gpus), ClusterSpec(nodes=entry.nodes))
 
 
 def test_the_batch_follows_the_gpu_and_the_users_own_wins():

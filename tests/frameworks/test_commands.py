@@ -10,7 +10,7 @@ from support import paceline, paceline_json
 from paceline.frameworks.base import OptionError, Placement
 from paceline.frameworks.registry import framework
 from paceline.records.evidence import Gpu
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_spec
 
 MI300X = Gpu(vendor="rocm", name="AMD Instinct MI300X", arch="gfx942")
@@ -20,8 +20,8 @@ MI355X = Gpu(vendor="rocm", name="AMD Instinct MI355X", arch="gfx950")
 def invoke(workload, gpus=(), rank=0, **cluster):
     resolved = load_spec({"workload": workload}).spec.workload.on(gpus)
     chosen = framework(resolved.framework)
-    chosen.check(resolved, Cluster(**cluster))
-    place = Placement(sys.executable, Cluster(**cluster), gpus, rank, "node0", 1234, Path("/out"), Path("/cache"))
+    chosen.check(resolved, ClusterSpec(**cluster))
+    place = Placement(sys.executable, ClusterSpec(**cluster), gpus, rank, "node0", 1234, Path("/out"), Path("/cache"))
     return chosen.invoke(resolved, place)
 
 

@@ -13,7 +13,7 @@ from paceline.frameworks.base import Placement
 from paceline.frameworks.maxtext import FRAMEWORK as MAXTEXT
 from paceline.records.evidence import Gpu
 from paceline.spec.catalog import workload_catalog
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_spec
 from paceline.stacks.prepare import prepare_stacks
 from paceline.store.folder import RunFolder
@@ -66,7 +66,7 @@ def test_maxtext_accepts_every_entry_and_counts_the_same_flops(tmp_path):
     }
     typo = spec.workload.model_copy(update={"options": {"per_device_bach_size": 1}})
     calls = {
-        name: MAXTEXT.invoke(entry, Placement(python, Cluster(), (gpu,), 0, "127.0.0.1", 1, tmp_path, tmp_path))
+        name: MAXTEXT.invoke(entry, Placement(python, ClusterSpec(), (gpu,), 0, "127.0.0.1", 1, tmp_path, tmp_path))
         for name, (entry, gpu) in (workloads | {"typo": (typo, GPUS[0])}).items()
     }
     done = subprocess.run(

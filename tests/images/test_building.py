@@ -14,7 +14,7 @@ import pytest
 from containers import derive, free_port, podman_env, push, sh
 from support import paceline, paceline_json
 
-from paceline.clusters.containers import capture
+from paceline.containers import capture
 from paceline.records.errors import InputError
 from paceline.stacks.cache import cache_folder
 from paceline.stacks.images import Resolved, add_layer, image_root

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.clusters.containers import commands, contain, pick_runtime
-from paceline.clusters.containers.mounts import Mount, parse_mounts
+from paceline.containers import commands, contain, pick_runtime
+from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
 from paceline.records.image import Image

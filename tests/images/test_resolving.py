@@ -10,7 +10,7 @@ from base64 import b64encode
 import pytest
 from containers import derive, free_port, push, serve_registry, sh
 
-from paceline.clusters.containers import capture
+from paceline.containers import capture
 from paceline.records.errors import InputError, PacelineError
 from paceline.stacks.images import Resolved
 from paceline.stacks.images.registry import ARCHITECTURE

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from containers import derive, sh
 
-from paceline.clusters.containers import capture, contain
+from paceline.containers import capture, contain
 from paceline.records.evidence import Gpu
 from paceline.stacks.images import add_layer, image_root
 

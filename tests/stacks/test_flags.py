@@ -14,12 +14,12 @@ from support import SHARED, needs_shared
 
 from paceline.records.errors import InputError
 from paceline.spec.load import load_spec
+from paceline.spec.xla_flags import read_flags, write_flags
 from paceline.stacks import flag_check
 from paceline.stacks.interpreters import on_this_machine
 from paceline.stacks.prepare import prepare_stacks
 from paceline.stacks.settings import environment, settle
 from paceline.stacks.tuning import builtin_profiles
-from paceline.stacks.xla_flags import read_flags, write_flags
 
 
 @pytest.fixture(autouse=True)

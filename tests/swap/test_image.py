@@ -7,7 +7,7 @@ import pytest
 from containers import base_image, derive, podman, sh  # noqa: F401
 from libraries import DEVEL, RUNNING, Swapped, artifact, cc, gate, library, rccl, training
 
-from paceline.clusters.containers import capture
+from paceline.containers import capture
 from paceline.records.errors import InputError
 
 pytestmark = pytest.mark.full

@@ -8,7 +8,7 @@ from paceline import InputError, gate
 from paceline.experiments.checks import check_all
 from paceline.frameworks.base import OptionError, Placement
 from paceline.frameworks.builtin import FRAMEWORK
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_spec
 from paceline.spec.workload import Workload
 from paceline.train.config import parse_config
@@ -57,7 +57,7 @@ def test_options_go_on_top_of_the_preset():
 )
 def test_a_bad_option_is_named_before_anything_starts(options, option, words):
     with pytest.raises(OptionError, match=words) as caught:
-        FRAMEWORK.check(Workload(options=options), Cluster(nodes=2, processes=2))
+        FRAMEWORK.check(Workload(options=options), ClusterSpec(nodes=2, processes=2))
     assert caught.value.option == option
 
 
@@ -174,7 +174,7 @@ def test_batches_follow_seed_and_step_cover_the_text_and_never_meet_what_is_held
 
 def test_each_arm_is_handed_the_controllers_text(tmp_path):
     def argv(cache):
-        placement = Placement("python", Cluster(), (), 0, "localhost", 1, tmp_path, cache)
+        placement = Placement("python", ClusterSpec(), (), 0, "localhost", 1, tmp_path, cache)
         return FRAMEWORK.invoke(Workload(options={"steps": 3}), placement).argv
 
     assert argv(tmp_path)[-3:-1] == (json.dumps({"steps": 3}), str(tmp_path / "text.txt"))

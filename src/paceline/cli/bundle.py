@@ -24,8 +24,8 @@ def bundle(
     """Pack a run into one archive, with everything pinned, for `paceline replay`."""
     import shlex
 
+    from paceline.bundles.create import bundle_run
     from paceline.cli.output import progress, show
-    from paceline.store.bundle_run import bundle_run
     from paceline.store.folder import RunFolder
 
     name = f"{run.resolve().name}.zip"

@@ -12,8 +12,8 @@ from paceline.cli.options import Json
 from paceline.records.errors import InputError
 
 if TYPE_CHECKING:
+    from paceline.history.database import History, Selection
     from paceline.records.history import Entry
-    from paceline.store.history import History, Selection
 
 history = typer.Typer(rich_markup_mode=None, invoke_without_command=True)
 
@@ -36,7 +36,7 @@ def _list(
     json: Json = False,
 ) -> None:
     """List the recorded runs, and find since when they are slower."""
-    from paceline.store.history import History
+    from paceline.history.database import History
 
     if context.invoked_subcommand:
         if workload or stack or since or last or json:
@@ -54,7 +54,7 @@ def _list(
 def trends(workload: Workload = "", stack: Stack = "", since: Since = None, json: Json = False) -> None:
     """Find steps and drift, and what changed in the stack at the time."""
     from paceline.cli.output import show
-    from paceline.experiments.trends import find_trends, split_series
+    from paceline.history.trends import find_trends, split_series
     from paceline.reports.text import one_line
     from paceline.reports.trends import trend_lines
 
@@ -73,8 +73,8 @@ def import_(
 ) -> None:
     """Add results from elsewhere. Importing twice adds nothing."""
     from paceline.cli.output import progress
-    from paceline.experiments.history import import_results
-    from paceline.store.history import History
+    from paceline.history.database import History
+    from paceline.history.imports import import_results
 
     with progress() as (say, _):
         new, known = import_results(store := History(), paths, say)
@@ -84,7 +84,7 @@ def import_(
 @history.command()
 def rebuild(json: Json = False) -> None:
     """Make the index again."""
-    from paceline.store.history import History, Selection
+    from paceline.history.database import History, Selection
 
     (store := History()).drop_index()
     count = len(store.rows(Selection()))
@@ -101,7 +101,7 @@ def site(
     json: Json = False,
 ) -> None:
     """Write a static status site, with trends, reports and badges."""
-    from paceline.experiments.history import write_site
+    from paceline.reports.site import write_site
 
     index = write_site(_entries(workload, stack, since), out)
     print(dumps({"site": str(index)}) if json else f"Site: {index}")
@@ -119,9 +119,8 @@ def prune(
     from pydantic import ByteSize, TypeAdapter
     from rich.filesize import decimal
 
-    from paceline.store.entries import find_runs
-    from paceline.store.folder import RunFolder
-    from paceline.store.history import History, Selection
+    from paceline.history.database import History, Selection
+    from paceline.store.folder import RunFolder, find_runs
     from paceline.store.prune import prune
 
     try:
@@ -143,11 +142,11 @@ def prune(
 def _selection(workload: str, stack: str, since: str | None) -> "Selection":
     from datetime import UTC, datetime, timedelta
 
-    from paceline.store.history import Selection
+    from paceline.history.database import Selection
 
     if not since:
         return Selection(workload, stack)
-    from paceline.store.sheets import times
+    from paceline.history.sheets import times
 
     if not (age := re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?([a-z]*?)s?", since.strip().lower())):
         return Selection(workload, stack, times([(since, "It needs an age, such as 30d, or a date")])[0])
@@ -158,7 +157,7 @@ def _selection(workload: str, stack: str, since: str | None) -> "Selection":
 
 
 def _entries(workload: str, stack: str, since: str | None) -> list["Entry"]:
-    from paceline.store.history import History
+    from paceline.history.database import History
 
     entries = (store := History()).entries(_selection(workload, stack, since))
     _warn(store)

@@ -18,9 +18,9 @@ def replay(
     json: Json = False,
 ) -> None:
     """Run a bundle again. It holds programs, so replay only what you trust."""
+    from paceline.bundles.replay import open_replay
     from paceline.cli.launching import launch_spec
     from paceline.cli.output import progress
-    from paceline.experiments.replay import open_replay
 
     with ExitStack() as stack:
         with progress() as (say, _):

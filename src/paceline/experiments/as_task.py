@@ -13,7 +13,7 @@ from paceline.logs.steps import parse_lines
 from paceline.records.base import Say
 from paceline.records.evidence import Gpu
 from paceline.records.result import RunResult
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import Loaded
 from paceline.stacks.interpreters import on_this_machine
 from paceline.stats.steady import find_dropped, summarise
@@ -26,7 +26,7 @@ def train_as_task(loaded: Loaded, task: Task, say: Say) -> RunResult:
         raise loaded.document.error(("baseline",), f"under srun or mpirun the stack is this Python. {remedy}")
     # The launcher has chosen the nodes.
     workload = loaded.spec.workload.model_copy(update={"nodes": 1})
-    spec = loaded.spec.model_copy(update={"cluster": Cluster(nodes=task.ranks), "workload": workload})
+    spec = loaded.spec.model_copy(update={"cluster": ClusterSpec(nodes=task.ranks), "workload": workload})
     framework, gpus = check(loaded._replace(spec=spec), ["baseline"]), tuple(map(Gpu.model_validate, find_gpus()))
     plan = plan_arms(spec, framework, {"baseline": on_this_machine(sys.executable)}, gpus)["baseline"]
     argv, lines = [sys.executable, "-m", "paceline.train", json.dumps(plan.workload.options)], []

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from paceline.agent.protocol import STEPS_BEFORE_TRACE
 from paceline.experiments.trouble import describe_failure, is_failure
+from paceline.explain.difference import compare_profiles
+from paceline.explain.summary import summarise_traces
+from paceline.explain.xplane import read_trace
 from paceline.launch.launcher import Launcher
-from paceline.profiles.difference import compare_profiles
-from paceline.profiles.summary import summarise_traces
-from paceline.profiles.xplane import read_trace
 from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError
 from paceline.records.profile import Profile

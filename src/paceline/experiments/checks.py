@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from paceline.clusters.containers.mounts import parse_mounts
 from paceline.clusters.foreign import this_task
 from paceline.clusters.slurm.queue import held_nodes, surrounding_job
 from paceline.clusters.slurm.request import check_request
 from paceline.clusters.timetable import Timetable
+from paceline.containers.mounts import parse_mounts
 from paceline.frameworks.base import Framework, OptionError
 from paceline.frameworks.registry import framework as framework_named
 from paceline.records.base import ARMS, Arm

@@ -8,8 +8,10 @@ from itertools import count
 from paceline.experiments.differences import find_differences
 from paceline.experiments.judge import beyond_reach, judge
 from paceline.experiments.measures import Pair, complete_pairs
-from paceline.experiments.trends import known_noise
 from paceline.experiments.trouble import describe_failure, find_trouble, invalid, is_failure, losses
+from paceline.history.database import History
+from paceline.history.entries import platform_of, work_of
+from paceline.history.noise import known_noise
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import NodeLost
 from paceline.launch.turns import Pairs
@@ -23,8 +25,6 @@ from paceline.spec.units import format_duration
 from paceline.stacks.swap import prove
 from paceline.stats.decision import DEFAULT_LAUNCH_NOISE, ENOUGH_PAIRS, LOOKS, Rule
 from paceline.stats.loss import first_non_finite
-from paceline.store.entries import platform_of, work_of
-from paceline.store.history import History
 
 
 class Comparison:

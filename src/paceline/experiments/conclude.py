@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
+from paceline.history.database import History
+from paceline.history.entries import entry_of
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports.html import render_report
 from paceline.reports.junit import render_junit
@@ -16,10 +18,8 @@ from paceline.reports.madengine import PERF_COLUMNS, RESULTS_COLUMNS, Row, rende
 from paceline.reports.markdown import render_suite_summary, render_summary
 from paceline.reports.notify import send
 from paceline.spec.notify import Notify
-from paceline.store.entries import entry_of
 from paceline.store.files import write_atomically
 from paceline.store.folder import RunFolder
-from paceline.store.history import History
 
 Result = TypeVar("Result", GateResult, RunResult)
 AnyResult = TypeVar("AnyResult", GateResult, RunResult, SuiteResult)

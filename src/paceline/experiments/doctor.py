@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from paceline.clusters.containers import pick_runtime
 from paceline.clusters.local import allocate_local
+from paceline.containers import pick_runtime
 from paceline.experiments.progress import Progress
 from paceline.experiments.setup import check_nodes
 from paceline.launch.nodes import Nodes, carry

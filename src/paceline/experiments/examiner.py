@@ -14,12 +14,12 @@ from paceline.experiments.progress import Progress
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.result import GateResult, Verdict
 from paceline.records.search import Answer, Attempt, Bisection, Point
+from paceline.spec.document import map_texts
 from paceline.spec.load import load_given
 from paceline.spec.stack import Stack
 from paceline.stacks.checkouts import build_commit
 from paceline.stacks.images.tools import hash_of
 from paceline.stacks.settings import check_stack
-from paceline.store.bundle_run import map_texts
 from paceline.store.searches import SearchFolder
 
 # As for git bisect run.

@@ -21,7 +21,7 @@ from paceline.records.errors import InputError, PacelineError
 from paceline.records.result import Result
 from paceline.records.run import Job
 from paceline.records.stack import PreparedStack
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import load_resolved
 from paceline.stacks.images.shipping import pull_command, save_archive
 from paceline.stacks.images.tools import ENGINES
@@ -85,7 +85,7 @@ def _with_archives(part: Part, folder: RunFolder, say: Say) -> Part:
     return part._replace(stacks=stacks)
 
 
-def _submit(experiment: Experiment, job: Job, cluster: Cluster, timetable: Timetable) -> Job:
+def _submit(experiment: Experiment, job: Job, cluster: ClusterSpec, timetable: Timetable) -> Job:
     folder = experiment.folder
     members = folder.members() or (folder,)
     env = {_STACKS.format(members.index(part.folder)): _pack(part) for part in experiment.parts}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
+from paceline.history.sheets import times
 from paceline.records.errors import InputError, suggest
 from paceline.records.search import Point
 from paceline.spec.stack import Stack
@@ -13,7 +14,6 @@ from paceline.stacks.catalog import catalog, repository_of
 from paceline.stacks.checkouts import commits_between
 from paceline.stacks.datafiles import read_data
 from paceline.stacks.environments import releases_between
-from paceline.store.sheets import times
 
 MAX_POINTS = 10_000
 CHECKOUT = "{checkout}"

@@ -8,9 +8,9 @@ from paceline.experiments.capture import capture, profile_of
 from paceline.experiments.conclude import conclude
 from paceline.experiments.progress import Progress
 from paceline.experiments.setup import open_experiment
-from paceline.profiles.difference import compare_profiles
-from paceline.profiles.perfetto import trace_events
-from paceline.profiles.xplane import read_trace
+from paceline.explain.difference import compare_profiles
+from paceline.explain.perfetto import trace_events
+from paceline.explain.xplane import read_trace
 from paceline.records.base import ARMS
 from paceline.records.errors import InputError
 from paceline.records.profile import Profile, ProfileDifference

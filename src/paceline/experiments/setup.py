@@ -26,7 +26,7 @@ from paceline.launch.preflight import Preflight, preflight
 from paceline.records.base import Arm
 from paceline.records.evidence import Gpu
 from paceline.records.stack import PreparedStack
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import Loaded
 from paceline.spec.model import Spec
 from paceline.stacks.settings import settle
@@ -59,7 +59,7 @@ def plan_arms(
     return plans
 
 
-def nodes_at_hand(cluster: Cluster) -> Held | None:
+def nodes_at_hand(cluster: ClusterSpec) -> Held | None:
     """Those of the allocation that this process is in. None stands for this machine."""
     job = surrounding_job()
     return held_nodes(job, cluster) if job and cluster.kind == "slurm" else None
@@ -123,7 +123,7 @@ def check_nodes(loaded: Loaded, *, progress: Progress) -> Preflight:
 
 
 @contextmanager
-def _agents(cluster: Cluster, held: Held | None, work: Path) -> Iterator[Nodes]:
+def _agents(cluster: ClusterSpec, held: Held | None, work: Path) -> Iterator[Nodes]:
     agent, python = carry(work), cluster.python or sys.executable
     with start_agents(held, agent, python=python) if held else allocate_local(cluster.nodes, agent) as allocation:
         try:

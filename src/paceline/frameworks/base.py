@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.records.evidence import Gpu
 from paceline.records.steps import Size, Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 
 # Where in its placement's output a pipelined launch may leave a PipelineTimeline.
@@ -32,7 +32,7 @@ class Placement:
     """Where one process of a launch runs. The paths are the same on every node and inside containers."""
 
     python: str
-    cluster: Cluster
+    cluster: ClusterSpec
     # Of this node.
     gpus: tuple[Gpu, ...]
     rank: int
@@ -60,7 +60,7 @@ class OptionError(ValueError):
         self.option = option
 
 
-def _accept(workload: Workload, cluster: Cluster) -> None:
+def _accept(workload: Workload, cluster: ClusterSpec) -> None:
     """For frameworks that check their own options when they start."""
 
 
@@ -80,7 +80,7 @@ class Framework:
     # None for a framework whose logs can be read but which cannot be launched.
     invoke: Callable[[Workload, Placement], Invocation] | None = None
     # Raises OptionError.
-    check: Callable[[Workload, Cluster], None] = _accept
+    check: Callable[[Workload, ClusterSpec], None] = _accept
     # Makes the paths among its options absolute, for the functions here that read them.
     anchor: Callable[[Workload, Path], Workload] = _as_it_is
     # Whether it runs the code that Paceline carries to the nodes.

@@ -7,7 +7,7 @@ from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.fields import NUMBER
 from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 
 _PATTERN = r"\[(?P<step>\d{1,18})\](?:\x1b\[0m)? (?P<name>training_loss|uptime|examples_seen) = "
@@ -39,7 +39,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_process(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     require(workload, "config", "big_vision/configs/vit_s16_i1k.py")
 
 

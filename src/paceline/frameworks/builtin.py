@@ -9,7 +9,7 @@ from pathlib import Path
 from paceline.frameworks import collectives
 from paceline.frameworks.base import TIMELINE_FILE, Framework, Invocation, OptionError, Placement
 from paceline.frameworks.maxtext import FORMAT
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 from paceline.train.config import LAYOUT_OPTIONS, PATH_OPTIONS, Config, parse_config
 from paceline.train.data import read_documents, reference_text
@@ -58,7 +58,7 @@ def _as_option_errors() -> Iterator[None]:
         raise OptionError(str(error), option=error.option) from None
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     with _as_option_errors():
         config = parse_config(workload.options)
         _check_layout(config, cluster)
@@ -70,7 +70,7 @@ def _check(workload: Workload, cluster: Cluster) -> None:
                 pass
 
 
-def _check_layout(config: Config, cluster: Cluster) -> None:
+def _check_layout(config: Config, cluster: ClusterSpec) -> None:
     """Unless the spec counts the GPUs only the trainer can, so this refuses what no count would allow."""
     if cluster.gpus:
         lay_out(config, devices := cluster.gpus * cluster.nodes, batch=batch_size(config, devices))
@@ -90,7 +90,7 @@ def _flops_per_token(workload: Workload) -> float | None:
     return None if config.lora_rank else config.shape.flops_per_token(config.seq_len)
 
 
-def _check_sweep(workload: Workload, cluster: Cluster) -> None:
+def _check_sweep(workload: Workload, cluster: ClusterSpec) -> None:
     with _as_option_errors():
         parse_sweep(workload.options)
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
 from paceline.frameworks.launching import assignments, count_option, program
 from paceline.records.steps import Size
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _TYPE = r"(?:float|half|double|bfloat16|int8|int32|int64|uint8|uint32|uint64|f8e\dm\d|fp8_e\dm\d)"
@@ -38,7 +38,7 @@ def _parse(lines: Iterable[str]) -> Iterator[Size]:
         )
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     count_option(workload.options, "run_cycles")
     if cluster.ranks > 1:
         raise OptionError(

@@ -2,11 +2,11 @@
 
 from paceline.frameworks.base import Framework, Invocation, OptionError, Placement
 from paceline.frameworks.launching import assignments, program
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     if not workload.command or not workload.command[0]:
         raise OptionError("no command is given. Add one, such as 'command: [python, train.py]'.")
 

@@ -15,7 +15,7 @@ from paceline.frameworks.launching import (
     script,
 )
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _EVENT = re.compile(
@@ -94,7 +94,7 @@ def _expected_steps(workload: Workload) -> int | None:
     return count_option(options, "trainer.num_train_steps")
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     _expected_steps(workload)
     if not _has_own_data(workload) and not count_option(workload.options, "data.vocab_size"):
         raise OptionError("levanter has no data. Give 'config_path', or 'data.vocab_size' to train on random tokens.")

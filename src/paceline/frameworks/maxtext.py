@@ -17,7 +17,7 @@ from paceline.frameworks.launching import (
     script,
 )
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _STEP = re.compile(r"completed (?:profiler activation/deactivation )?step: *(?P<step>\d{1,18})")
@@ -110,7 +110,7 @@ def _expected_steps(workload: Workload) -> int | None:
     return count_option(_DEFAULTS | workload.options, "steps")
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     _expected_steps(workload)
     primus.check_primus(workload, cluster)
     if workload.command and not workload.options.get(primus.CONFIG):

@@ -12,7 +12,7 @@ from paceline.frameworks.fields import labelled, number
 from paceline.frameworks.flops import flops_per_token
 from paceline.frameworks.launching import count_option, option_text, program
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _STEP = re.compile(r"iteration {1,20}(?P<step>\d{1,18})/ {0,20}\d{1,18} \|")
@@ -85,7 +85,7 @@ def _expected_steps(workload: Workload) -> int | None:
     return steps // interval if steps and interval else None
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     _expected_steps(workload)
     primus.check_primus(workload, cluster)
 

@@ -7,7 +7,7 @@ from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.fields import labelled, number, period
 from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _LINE = re.compile(r"step(?:s/sec: \d|_i: (?P<step>\d{1,18}), training loss:)")
@@ -41,7 +41,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_process(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     require(workload, "fdl_config", "paxml.contrib.gpu.scripts_gpu.configs.Synthetic126M")
 
 

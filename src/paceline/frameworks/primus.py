@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from paceline.frameworks.base import Invocation, OptionError, Placement
 from paceline.frameworks.launching import option_text, program
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 # The option that names Primus's experiment file, and so chooses Primus.
 CONFIG = "primus_config"
 
 
-def check_primus(workload: Workload, cluster: Cluster) -> None:
+def check_primus(workload: Workload, cluster: ClusterSpec) -> None:
     if workload.options.get(CONFIG) and cluster.processes > 1:
         raise OptionError(
             f"Primus starts a node's processes itself, but cluster.processes is {cluster.processes}. Set it to 1.",

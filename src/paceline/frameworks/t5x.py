@@ -7,7 +7,7 @@ from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.fields import labelled, number, period
 from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
 from paceline.records.steps import Step
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 # Its other lines in this form, some before it compiles, are no sign of a step.
@@ -60,7 +60,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_process(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: Cluster) -> None:
+def _check(workload: Workload, cluster: ClusterSpec) -> None:
     require(workload, "gin_file", "t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin")
 
 

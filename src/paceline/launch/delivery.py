@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.clusters.containers import contain
+from paceline.containers import contain
 from paceline.launch.readiness import Finding
 from paceline.launch.rounds import Rounds
 from paceline.records.base import Say

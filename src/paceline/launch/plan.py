@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.agent.protocol import RankPlan
 from paceline.agent.tree import MARKER
-from paceline.clusters.containers import contain
+from paceline.containers import contain
 from paceline.frameworks.base import Framework, LogFormat, Placement
 from paceline.frameworks.registry import log_formats
 from paceline.records.base import Arm

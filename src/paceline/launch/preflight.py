@@ -6,8 +6,8 @@ from typing import Literal
 
 from paceline.agent.errands import DIAL_SECONDS
 from paceline.agent.node import fingerprint
-from paceline.clusters.containers.here import PROBES
-from paceline.clusters.containers.mounts import parse_mounts
+from paceline.containers.here import PROBES
+from paceline.containers.mounts import parse_mounts
 from paceline.launch.delivery import deliver
 from paceline.launch.nodes import SILENCE_SECONDS, Nodes
 from paceline.launch.readiness import Finding, cut_off, describe, lacking_room, low_limits, peers_of, unlike_the_rest

@@ -38,7 +38,7 @@ class Entry(Record, frozen=True):
     run: Path | None = None
 
 
-class Change(Record, frozen=True):
+class TrendChange(Record, frozen=True):
     kind: Literal["step", "drift"]
     # The first run that shows it, and for a drift the last.
     time: datetime
@@ -50,7 +50,7 @@ class Change(Record, frozen=True):
     changed: tuple[str, ...] = ()
 
 
-class Point(Record, frozen=True):
+class TrendPoint(Record, frozen=True):
     entry: str
     time: datetime
     # Both relative to the first run.
@@ -66,8 +66,8 @@ class Trend(Record, frozen=True):
     # What is followed: the ratio to a same-node baseline, such ratios multiplied up, or the raw figure.
     basis: Literal["ratio", "chained", "raw", "baseline"]
     runs: int
-    changes: tuple[Change, ...] = ()
+    changes: tuple[TrendChange, ...] = ()
     noise: float | None = None
     # What would be found four times in five, once it had lasted three runs.
     smallest_drop: float | None = None
-    points: tuple[Point, ...] = ()
+    points: tuple[TrendPoint, ...] = ()

@@ -57,7 +57,7 @@ class Contents(Record, frozen=True):
     notes: tuple[str, ...] = ()
 
 
-class Difference(Record, frozen=True):
+class ContentsDifference(Record, frozen=True):
     # A field of Contents.
     section: str
     name: str

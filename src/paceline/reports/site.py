@@ -2,22 +2,29 @@
 
 import hashlib
 import re
+import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.dates import ConciseDateFormatter
 
+from paceline.history.trends import find_trends, split_series
+from paceline.records.errors import InputError
 from paceline.records.history import Entry, Trend
 from paceline.reports import trends, wording
 from paceline.reports.figure import Chart, render
 from paceline.reports.html import TEMPLATES
+from paceline.store.files import write_atomically
+from paceline.store.folder import RunFolder
 
 # A series' page lists so many runs, and the site holds their reports.
 LISTED_RUNS = 200
+_SITE_MARK = ".paceline-site"
 _COLOURS = {"pass": "#1a7f37", "ok": "#1a7f37", "regression": "#c62828", "inconclusive": "#9a6700"}
 
 
-class Series(NamedTuple):
+class SeriesPage(NamedTuple):
     # Oldest first.
     entries: Sequence[Entry]
     trends: Sequence[Trend]
@@ -31,10 +38,30 @@ class Series(NamedTuple):
         return f"{re.sub(r'[^a-z0-9]+', '-', key.lower()).strip('-')[:80]}-{tag}"
 
 
-def site_files(series: Sequence[Series], reports: set[str]) -> Iterator[tuple[str, str]]:
+def write_site(entries: Sequence[Entry], out: Path) -> Path:
+    if out.exists() and not (out / _SITE_MARK).exists() and (out.is_file() or (out / "index.html").exists()):
+        raise InputError(f"{out} holds another site, or is a file. Give a new folder.")
+    series = [SeriesPage(each, find_trends(each)) for each in split_series(entries)]
+    for name in ("reports", "series", "badges"):
+        (out / name).mkdir(parents=True, exist_ok=True)
+    (out / _SITE_MARK).touch()
+    reports = set()
+    for entry in (entry for each in series for entry in each.entries[-LISTED_RUNS:]):
+        copy = out / "reports" / f"{entry.id}.html"
+        if entry.run and RunFolder(entry.run).report.is_file():
+            shutil.copyfile(RunFolder(entry.run).report, copy)
+        # An earlier build may have the report of a run that has since been deleted.
+        if copy.exists():
+            reports.add(entry.id)
+    for name, text in site_files(series, reports):
+        write_atomically(out / name, text)
+    return out.absolute() / "index.html"
+
+
+def site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:
     """Each file's path and text. `reports` has the entries whose page is at reports/ID.html."""
     shared = {"wording": wording, "say": trends, "reports": reports}
-    cells: dict[str, dict[tuple[str, str], list[Series]]] = {}
+    cells: dict[str, dict[tuple[str, str], list[SeriesPage]]] = {}
     for each in series:
         like, last = each.trends[0], each.entries[-1]
         cells.setdefault(like.workload, {}).setdefault((like.stack, like.platform), []).append(each)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from paceline.records.history import Change, Trend
+from paceline.records.history import Trend, TrendChange
 from paceline.reports import wording
 from paceline.stats.changes import MIN_RUNS
 
@@ -14,7 +14,7 @@ BASES = {
 }
 
 
-def describe_change(change: Change) -> str:
+def describe_change(change: TrendChange) -> str:
     size = f"{abs(change.ratio - 1):.1%} {'faster' if change.ratio > 1 else 'slower'}"
     if change.until:
         return f"Drifted to {size} from {change.time:%Y-%m-%d} to {change.until:%Y-%m-%d}"

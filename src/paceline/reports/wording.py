@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from paceline.records.counts import count as count
 from paceline.records.result import GateResult, RunResult
 from paceline.spec.units import format_duration
 
@@ -27,11 +28,6 @@ def percent(fraction: float) -> str:
 
 def interval(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}"
-
-
-def count(amount: int, noun: str) -> str:
-    plural = "es" if noun.endswith("ch") else "s"
-    return f"{amount:,} {noun}{plural * (amount != 1)}"
 
 
 def some(items: Sequence[str], limit: int = 8) -> str:

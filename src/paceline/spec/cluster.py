@@ -30,7 +30,7 @@ def _one_line(text: str) -> str:
 Line = Annotated[str, AfterValidator(_one_line)]
 
 
-class Cluster(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
+class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
     kind: Literal["local", "slurm"] = "local"
     # On a local cluster each node is an agent of its own on this machine.
     nodes: int = Field(default=1, ge=1, le=4096)
@@ -62,7 +62,7 @@ class Cluster(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True
         return self.nodes * self.processes
 
     @model_validator(mode="after")
-    def _kind_is_meant(self) -> "Cluster":
+    def _kind_is_meant(self) -> "ClusterSpec":
         # Forgetting it would train on the login node.
         if "kind" not in self.model_fields_set and (keys := self.model_fields_set & _FOR_SLURM):
             raise ValueError(f"'{min(keys)}' is for Slurm, and the default cluster is local. Add 'kind: slurm'.")

@@ -1,5 +1,6 @@
 """YAML as people type it, with the line of every key."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,3 +141,11 @@ class _Reader:
                 self.places[(*path, key.value)] = place
                 own[key.value] = self._value(value, (*path, key.value), depth + 1)
         return merged | own
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from paceline.records.base import Arm
-from paceline.spec.cluster import Cluster, Line
+from paceline.spec.cluster import ClusterSpec, Line
 from paceline.spec.notify import Notifications
 from paceline.spec.stack import Stack
 from paceline.spec.values import Duration, Fraction
@@ -38,7 +38,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     workload: Workload
     baseline: Stack = Stack()
     candidate: Stack = Stack()
-    cluster: Cluster = Cluster()
+    cluster: ClusterSpec = ClusterSpec()
     gate: Gate = Gate()
     notify: Notifications = ()
     # False keeps the run out of the history, and a name is its stack's name there.

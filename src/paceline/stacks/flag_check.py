@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from paceline.records.stack import PreparedStack
+from paceline.spec.xla_flags import write_flags
 from paceline.stacks.cache import cache_folder
 from paceline.stacks.datafiles import DATA, read_data
 from paceline.stacks.interpreters import last_words, run_python
-from paceline.stacks.xla_flags import write_flags
 
 _IDENTIFY = """
 import importlib.util, os, runpy

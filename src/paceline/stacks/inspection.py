@@ -12,15 +12,16 @@ import yaml
 from paceline.agent.masking import looks_secret
 from paceline.records.base import Say
 from paceline.records.errors import InputError
-from paceline.records.stack import Contents, Difference, PreparedStack
+from paceline.records.stack import Contents, ContentsDifference, PreparedStack
 from paceline.spec.stack import Stack
+from paceline.spec.xla_flags import read_flags
 from paceline.stacks.catalog import Release, find_release, nearest_name
+from paceline.stacks.diff import diff_stacks
 from paceline.stacks.images import prepare_image
 from paceline.stacks.images.files import SUFFIXES
 from paceline.stacks.images.tools import ENGINES, inspect
 from paceline.stacks.interpreters import find_python, last_words, on_this_machine, run_python
 from paceline.stacks.settings import RUNTIME_PREFIXES
-from paceline.stacks.xla_flags import read_flags
 
 # Components that come as Python packages. They win over the system's, as they do when JAX loads them.
 _PACKAGED = {
@@ -75,20 +76,19 @@ def open_stack(target: str, *, runtime: str, say: Say) -> PreparedStack:
     return prepared.model_copy(update={"notes": ()}) if local else prepared
 
 
-def differences(left: Contents, right: Contents) -> Iterator[Difference]:
-    """Where only the catalog speaks for a side, what it does not record cannot differ."""
-    for section in SECTIONS:
-        ours, theirs = getattr(left, section), getattr(right, section)
-        for name in ours | theirs:
-            first, second = ours.get(name), theirs.get(name)
-            if (first is None and not left.inspected) or (second is None and not right.inspected):
-                continue
-            if section == "packages" and name in left.components | right.components:
-                continue
-            recorded, found = (second, first) if left.inspected else (first, second)
-            inexact = section == "components" and left.inspected != right.inspected
-            if first != second and not (inexact and found and agrees(recorded, found)):
-                yield Difference(section=section, name=name, left=first, right=second)
+def differences(left: Contents, right: Contents) -> Iterator[ContentsDifference]:
+    """List what two stacks hold differently. Where only the catalog speaks for a side, what it omits cannot differ."""
+    sections = ({section: getattr(side, section) for section in SECTIONS} for side in (right, left))
+    # From right to left, which lists them in the left's order.
+    for section, name, in_right, in_left in diff_stacks(*sections):
+        if (in_left is None and not left.inspected) or (in_right is None and not right.inspected):
+            continue
+        if section == "packages" and name in left.components | right.components:
+            continue
+        recorded, found = (in_right, in_left) if left.inspected else (in_left, in_right)
+        inexact = section == "components" and left.inspected != right.inspected
+        if not (inexact and found and agrees(recorded, found)):
+            yield ContentsDifference(section=section, name=name, left=in_left, right=in_right)
 
 
 def agrees(recorded: str, found: str) -> bool:

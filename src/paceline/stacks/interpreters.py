@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.clusters.containers import capture
+from paceline.containers import capture
 from paceline.records.stack import PreparedStack
 from paceline.stacks.errors import StackError
 

@@ -4,12 +4,14 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
+from paceline.frameworks.registry import framework
 from paceline.records.base import Arm, Say
 from paceline.records.errors import PacelineError
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.spec.stack import Stack
 from paceline.stacks.catalog import find_release, nearest_name, pinned_reference
+from paceline.stacks.diff import diff_stacks
 from paceline.stacks.environments import Environment, plan_environments
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.images import Resolved, prepare_image
@@ -38,6 +40,11 @@ def prepare_stacks(
                 stacks[arm] = _on_host(spec, arm, environments)
             check_flags(stack, spec.workload_of(arm), stacks[arm], folder=spec.folder)
     return apply_swaps(spec, stacks, say=say, dry_run=dry_run)
+
+
+def prepare_arms(spec: Spec, arms: Sequence[Arm], say: Say, *, dry_run: bool = False) -> dict[Arm, PreparedStack]:
+    """Prepare these arms' stacks, with the packages that the workload's framework requires."""
+    return prepare_stacks(spec, arms, requires=framework(spec.workload.framework).requires, say=say, dry_run=dry_run)
 
 
 def _plan(spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: bool) -> dict[Arm, Environment]:
@@ -122,10 +129,10 @@ def _side_effects(baseline: Environment, candidate: Environment) -> Iterator[str
     if not (baseline.built and candidate.built):
         return
     asked = {package.name for package in set(baseline.packages) ^ set(candidate.packages)}
-    before, after = baseline.versions(), candidate.versions()
+    changes = diff_stacks({"packages": baseline.versions()}, {"packages": candidate.versions()})
     if changed := [
-        f"{name} {before.get(name, 'none')} -> {after.get(name, 'none')}"
-        for name in sorted((before.keys() | after.keys()) - asked)
-        if before.get(name) != after.get(name)
+        f"{name} {before or 'none'} -> {after or 'none'}"
+        for _, name, before, after in sorted(changes)
+        if name not in asked
     ]:
         yield f"Dependencies that differ from the baseline's too: {', '.join(changed)}."

@@ -10,11 +10,11 @@ from paceline.records.evidence import Gpu
 from paceline.records.stack import PreparedStack, Setting
 from paceline.spec.stack import Stack
 from paceline.spec.workload import Workload
+from paceline.spec.xla_flags import read_flags, write_flags
 from paceline.stacks.errors import StackError, about
 from paceline.stacks.flag_check import Unchecked, find_jaxlib
 from paceline.stacks.interpreters import find_python
 from paceline.stacks.tuning import Entry, Profile, load_profile, pick_profile
-from paceline.stacks.xla_flags import read_flags, write_flags
 
 RUNTIME_PREFIXES = ("XLA_", "JAX_", "NCCL_", "RCCL_", "NVTE_")
 _PLACES = {"shell": "in your shell's XLA_FLAGS: ", "workload": "in the workload's settings: "}

@@ -17,7 +17,7 @@ _LEAST_NOISE = 5e-4
 _RUNS_TO_SEE = 3
 
 
-class Shift(NamedTuple):
+class LevelShift(NamedTuple):
     # The first run that shows it, and the last that adds to it: the same for a step.
     first: int
     last: int
@@ -25,7 +25,7 @@ class Shift(NamedTuple):
 
 
 class Fit(NamedTuple):
-    shifts: list[Shift]
+    shifts: list[LevelShift]
     fitted: Any
     noise: float
     smallest: float
@@ -43,8 +43,8 @@ def fit_levels(levels: Any) -> Fit:
     y = _without_spikes(np.array(levels, float), rough := _rough_noise(np.diff(levels)) / math.sqrt(2))
     model = _explain(y, 0, rough, depth=0)
     fitted = model.fitted
-    shifts = [Shift(at, at, float(fitted[at] - fitted[at - 1])) for at in model.steps]
-    shifts += [Shift(first, last, float(fitted[last] - fitted[first - 1])) for first, last in model.ramps]
+    shifts = [LevelShift(at, at, float(fitted[at] - fitted[at - 1])) for at in model.steps]
+    shifts += [LevelShift(first, last, float(fitted[last] - fitted[first - 1])) for first, last in model.ramps]
     freedom = max(1, len(y) - 1 - 2 * len(shifts))
     noise = max(_LEAST_NOISE, math.sqrt(np.sum((y - fitted) ** 2) / freedom))
     settled = len(y) - max((shift.last for shift in shifts), default=0)
@@ -59,13 +59,13 @@ def fit_increments(increments: Any) -> Fit:
     usual = np.abs(y - middle) <= 3.5 * _rough_noise(y - middle)
     noise = max(_LEAST_NOISE, float(np.std(y[usual], ddof=1)))
     jumps = np.abs(y - middle) > _limit(count, int(usual.sum())) * noise
-    shifts, fitted = [Shift(at, at, float(y[at])) for at in np.flatnonzero(jumps).tolist()], y * jumps
+    shifts, fitted = [LevelShift(at, at, float(y[at])) for at in np.flatnonzero(jumps).tolist()], y * jumps
     rest = np.where(jumps, middle, y)
     totals = np.cumsum(rest[::-1])[::-1][: count - _SHORTEST_DRIFT + 1]
     scores = np.abs(totals) / np.sqrt(count - np.arange(len(totals))) / noise
     # Sums that overlap are far from independent tries.
     if scores[first := int(scores.argmax())] > _limit(2 * math.log(count), count):
-        shifts.append(Shift(first, count - 1, float(totals[first])))
+        shifts.append(LevelShift(first, count - 1, float(totals[first])))
         fitted[first:] += totals[first] / (count - first) * ~jumps[first:]
     return Fit(sorted(shifts), np.cumsum(fitted), noise, (_limit(count, count) + 0.84) * noise)
 

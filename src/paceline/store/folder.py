@@ -262,3 +262,11 @@ def read_record(kind: type[Stored], file: Path) -> Stored:
         return kind.model_validate(data)
     except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
         raise InputError(f"{file} is damaged, or was not written by Paceline. Restore it from a copy.") from None
+
+
+def find_runs(root: Path) -> Iterator[RunFolder]:
+    for parent, folders, names in os.walk(root):
+        if "run.json" in names:
+            folders.clear()
+            yield RunFolder(Path(parent).absolute())
+        folders.sort()

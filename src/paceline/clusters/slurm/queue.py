@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paceline.clusters.slurm.commands import Refused, seconds, show, slurm
 from paceline.records.errors import InputError
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"REVOKED", "SPECIAL_EXIT", "TIMEOUT"}
@@ -67,7 +67,7 @@ def surrounding_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def held_nodes(job: str, cluster: Cluster) -> Held:
+def held_nodes(job: str, cluster: ClusterSpec) -> Held:
     try:
         rows = slurm("squeue", "--noheader", f"--jobs={job}", "--states=running,configuring", "--format=%A %L %N")
     except Refused:  # Slurm has forgotten it.

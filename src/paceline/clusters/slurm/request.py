@@ -11,14 +11,14 @@ from paceline.clusters.slurm.commands import Refused, seconds, show, slurm
 from paceline.clusters.slurm.queue import cancel_jobs, list_jobs
 from paceline.clusters.timetable import Timetable
 from paceline.records.errors import InputError, PacelineError
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.units import format_duration
 
 # What tells Slurm's commands how to reach it. Its other variables describe the job that we may be in.
 _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
-def request_options(cluster: Cluster, timetable: Timetable) -> list[str]:
+def request_options(cluster: ClusterSpec, timetable: Timetable) -> list[str]:
     """Each value is part of one argument, so it can be neither an option nor a command."""
     named = {
         "partition": cluster.partition,
@@ -40,7 +40,7 @@ def request_options(cluster: Cluster, timetable: Timetable) -> list[str]:
     ]
 
 
-def check_request(cluster: Cluster, timetable: Timetable) -> None:
+def check_request(cluster: ClusterSpec, timetable: Timetable) -> None:
     options = request_options(cluster, timetable)
     try:
         slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n", env=_outside_any_job())
@@ -56,7 +56,7 @@ def check_request(cluster: Cluster, timetable: Timetable) -> None:
         raise InputError(obstacles)
 
 
-def _obstacles(cluster: Cluster, timetable: Timetable) -> str:
+def _obstacles(cluster: ClusterSpec, timetable: Timetable) -> str:
     """Empty if any of the partitions might run it."""
     if any(each.startswith(("-p", "--partition")) for each in cluster.options):
         return ""
@@ -73,7 +73,7 @@ def _default_partition() -> str:
     return next((name.removesuffix("*") for name in names if name.endswith("*")), "")
 
 
-def _obstacle(partition: Mapping[str, str], cluster: Cluster, timetable: Timetable) -> str | None:
+def _obstacle(partition: Mapping[str, str], cluster: ClusterSpec, timetable: Timetable) -> str | None:
     name, least, most = (partition[key] for key in ("PartitionName", "MinNodes", "MaxNodes"))
     if partition["State"] != "UP":
         return f"Partition {name} is {partition['State']}, so the job would not start. Set another cluster.partition."
@@ -93,7 +93,7 @@ def _obstacle(partition: Mapping[str, str], cluster: Cluster, timetable: Timetab
 
 
 def submit_job(
-    cluster: Cluster, timetable: Timetable, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]
+    cluster: ClusterSpec, timetable: Timetable, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]
 ) -> str:
     """Have the first node run `argv`, in this environment plus `env`. Returns the job's id."""
     options = [
@@ -116,7 +116,7 @@ def submit_job(
 
 
 @contextmanager
-def borrow_nodes(cluster: Cluster, timetable: Timetable, *, name: str) -> Iterator[str]:
+def borrow_nodes(cluster: ClusterSpec, timetable: Timetable, *, name: str) -> Iterator[str]:
     """Hold nodes for this process. Gives the job's id."""
     options = [*request_options(cluster, timetable), f"--job-name={name}", "--no-shell"]
     try:

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from uv import find_uv_bin
 
-from paceline.clusters.containers.mounts import Mount
+from paceline.containers.mounts import Mount
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image

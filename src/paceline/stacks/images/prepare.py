@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.clusters.containers import capture
-from paceline.clusters.containers.mounts import parse_mounts
+from paceline.containers import capture
+from paceline.containers.mounts import parse_mounts
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from paceline.records.image import Image
-from paceline.spec.cluster import Cluster
+from paceline.spec.cluster import ClusterSpec
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import tls_flags
 from paceline.stacks.images.tools import run, short
 
 
-def pull_command(image: Image, cluster: Cluster) -> list[str] | None:
+def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
     """By digest, since a tag may have moved. None for an image that no registry has: a local or a built one."""
     if image.name or not image.digest or cluster.images == "archive":
         return None

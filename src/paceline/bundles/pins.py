@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from paceline.bundles.archive import HERE, PinnedEnvironment
+from paceline.bundles.scripts import may_hold_credentials
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.evidence import Evidence
@@ -20,8 +22,6 @@ from paceline.stacks.images.resolve import resolve_image
 from paceline.stacks.images.tools import content_id, inspect, short
 from paceline.stacks.interpreters import on_this_machine, run_python
 from paceline.stacks.packages import copy_project, read_packages
-from paceline.store.bundle import HERE, Environment
-from paceline.store.bundle_scripts import may_hold_credentials
 
 # What a shell may have exported that changes speed or results, and that no launch sets for itself.
 _TUNABLE = re.compile(r"(NCCL|RCCL|NVTE|HSA|XLA_PYTHON)_|JAX_(PLATFORMS|ENABLE_X64|DEFAULT_MATMUL_PRECISION)$")
@@ -75,7 +75,9 @@ class Pins:
     images: dict[str, set[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def arm(self, stack: Stack, ran: PreparedStack, evidence: Sequence[Evidence]) -> tuple[Stack, Environment | None]:
+    def arm(
+        self, stack: Stack, ran: PreparedStack, evidence: Sequence[Evidence]
+    ) -> tuple[Stack, PinnedEnvironment | None]:
         changes = _settings(stack, ran, evidence)
         changes |= {"libraries": self._libraries(stack, ran), "options": ran.options | stack.options}
         environment = None
@@ -89,7 +91,7 @@ class Pins:
         elif stack.packages or not evidence or any("python" in (each.executable or "python") for each in evidence):
             now = _as_it_was(ran, evidence)
             requirements = self._requirements(stack, ran, now, {})
-            environment = Environment(python=now.python, versions=now.versions, requirements=requirements)
+            environment = PinnedEnvironment(python=now.python, versions=now.versions, requirements=requirements)
             if stack.packages:
                 changes["packages"] = requirements
         return stack.model_copy(update=changes), environment

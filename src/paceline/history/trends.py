@@ -7,18 +7,15 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import chdtri
 
-from paceline.records.history import Change, Entry, Point, Trend
-from paceline.records.result import LaunchNoise
-from paceline.stats.changes import MIN_RUNS, Shift, fit_increments, fit_levels
-from paceline.store.history import History, Selection
+from paceline.records.history import Entry, Trend, TrendChange, TrendPoint
+from paceline.stacks.diff import diff_stacks
+from paceline.stats.changes import MIN_RUNS, LevelShift, fit_increments, fit_levels
 
 # A word for time, with no "per" or slash before it.
 _LESS_IS_BETTER = re.compile(
     r"^((?!/|per[\W_]).)*(?<![a-z])(m?s|us|secs?|seconds?|(run)?time|latency|duration|elapsed)(?![a-z])", re.I
 )
-_NOISE_RUNS, _LEAST_FREEDOM = 30, 8
 
 
 def split_series(entries: Iterable[Entry]) -> list[list[Entry]]:
@@ -81,11 +78,11 @@ def _trend(
         )
     zero = fitted[0] if runs and basis in ("raw", "baseline") else 0
     rows = zip(runs, np.exp(levels - zero).tolist(), np.exp(fitted - zero).tolist(), strict=True)
-    points = tuple(Point(entry=run.id, time=run.time, level=level, fitted=fit) for run, level, fit in rows)
+    points = tuple(TrendPoint(entry=run.id, time=run.time, level=level, fitted=fit) for run, level, fit in rows)
     return trend.model_copy(update=found | {"points": points})
 
 
-def _change(shift: Shift, runs: Sequence[Entry], basis: str) -> Change:
+def _change(shift: LevelShift, runs: Sequence[Entry], basis: str) -> TrendChange:
     before, after = runs[max(0, shift.first - 1)], runs[shift.last]
     changed = [] if basis == "baseline" else list(_differences(before.ran, after.ran, ""))
     if basis == "chained":
@@ -94,7 +91,7 @@ def _change(shift: Shift, runs: Sequence[Entry], basis: str) -> Change:
         changed += _differences(before.baseline_ran, after.baseline_ran, "the baseline's ")
     if basis in ("raw", "baseline") and before.nodes != after.nodes:
         changed.append(f"nodes: {', '.join(before.nodes)} -> {', '.join(after.nodes)}")
-    return Change(
+    return TrendChange(
         kind="step" if shift.first == shift.last else "drift",
         time=runs[shift.first].time,
         entry=runs[shift.first].id,
@@ -105,25 +102,6 @@ def _change(shift: Shift, runs: Sequence[Entry], basis: str) -> Change:
 
 
 def _differences(before: dict[str, str], after: dict[str, str], owner: str) -> Iterator[str]:
-    for name in after | before:
-        if before.get(name) != after.get(name):
-            yield f"{owner}{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
-
-
-def known_noise(history: History, workload: str, work: str, platform: str) -> dict[bool, LaunchNoise]:
-    """By whether the arms take turns: a bound that the noise of one pair stays under nine times in ten."""
-    entries = [each for each in history.entries(Selection(workload)) if (each.workload, each.work) == (workload, work)]
-    found = {}
-    for turns in (False, True):
-        alike = [e for e in entries if e.platform == platform and e.took_turns == turns and e.pair_ratios][
-            -_NOISE_RUNS:
-        ]
-        samples = [np.log(each.pair_ratios) for each in alike if len(each.pair_ratios) > 1]
-        # A gate of one pair is held against the one before. Real changes only make the bound wider.
-        singles = [each for each in alike if len(each.pair_ratios) == 1 and each.verdict != "regression"]
-        for stack in {each.stack for each in singles}:
-            samples.append(np.log([each.pair_ratios[0] for each in singles if each.stack == stack]))
-        if (freedom := sum(len(sample) - 1 for sample in samples)) >= _LEAST_FREEDOM:
-            squares = sum(len(sample) * np.var(sample) for sample in samples)
-            found[turns] = LaunchNoise(value=max(5e-4, math.sqrt(squares / chdtri(freedom, 0.9))), source="history")
-    return found
+    for change in diff_stacks({"ran": before}, {"ran": after}):
+        old, new = ("none" if value is None else value for value in (change.before, change.after))
+        yield f"{owner}{change.name}: {old} -> {new}"

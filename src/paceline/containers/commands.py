@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.clusters.containers.mounts import Mount, parse_mounts
+from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.evidence import Gpu
 from paceline.records.image import Image
 

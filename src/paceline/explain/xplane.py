@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from paceline.agent.protocol import TRACED_STEPS
-from paceline.profiles.classify import Identity, Instruction, identify, read_module
-from paceline.profiles.schema import message
+from paceline.explain.classify import Identity, Instruction, identify, read_module
+from paceline.explain.schema import message
 from paceline.records.errors import InputError
 
 # Protocol buffers end here.

@@ -1,9 +1,8 @@
 """From a run folder to its entry in the history."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from statistics import geometric_mean
 
 from paceline.records.base import Arm
@@ -14,7 +13,6 @@ from paceline.records.run import Run
 from paceline.spec.model import Spec
 from paceline.spec.values import as_text
 from paceline.stacks.catalog import repository_of
-from paceline.store.folder import RunFolder
 
 
 def entry_id(*parts: object) -> str:
@@ -55,14 +53,6 @@ def platform_of(nodes: Sequence[Node]) -> str:
     if not nodes:
         return "no nodes"
     return f"{len(nodes)} x " + (f"{len(nodes[0].gpus)} {nodes[0].gpus[0].name}" if nodes[0].gpus else "CPU")
-
-
-def find_runs(root: Path) -> Iterator[RunFolder]:
-    for parent, folders, names in os.walk(root):
-        if "run.json" in names:
-            folders.clear()
-            yield RunFolder(Path(parent).absolute())
-        folders.sort()
 
 
 def _of_gate(result: GateResult) -> dict[str, object]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.profiles.xplane import Device, Trace
+from paceline.explain.xplane import Device, Trace
 from paceline.records.profile import PART_NAMES, Operation, Part, Profile, RankProfile
 
 

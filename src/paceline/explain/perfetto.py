@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from paceline.profiles.summary import rank_name
-from paceline.profiles.xplane import Trace
+from paceline.explain.summary import rank_name
+from paceline.explain.xplane import Trace
 
 
 def trace_events(traces: Iterable[tuple[str, Trace]]) -> Iterator[str]:

@@ -1,18 +1,21 @@
-"""Other tools' results as entries: madengine's perf.csv, and the RCCL gate's JSON Lines."""
+"""Imports results into the history: run folders, madengine's perf.csv, and the RCCL gate's JSON Lines."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from paceline.history.database import History
+from paceline.history.entries import entry_id, entry_of
+from paceline.history.sheets import numbers, read_table, times
+from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.history import Entry
 from paceline.spec.secrets import without_secrets
 from paceline.stacks.catalog import repository_of
-from paceline.store.entries import entry_id
-from paceline.store.sheets import numbers, read_table, times
+from paceline.store.folder import find_runs
 
 Row = dict[str, str]
 
@@ -24,6 +27,24 @@ _GATE_STACK = ("image", "base_image", "candidate_image_digest", "rccl_sha256", "
 _GATE_CANDIDATE = ("commit", "candidate_sha", "overlay_image")
 # The RCCL gate fails a lower ratio.
 _GATE_LIMIT = 0.98
+
+
+def import_results(history: History, paths: Sequence[Path], say: Say) -> tuple[int, int]:
+    """How many were new, and how many known. All are read before any is added."""
+    found = [entry for path in paths for entry in (_from_runs(path, say) if path.is_dir() else read_results(path))]
+    if not found:
+        raise InputError(f"{paths[0]} holds no finished run. Give a run folder, a folder of them, or a results file.")
+    # A row without a date keeps the one that it was given first. A run folder may have moved.
+    new = sum(history.add(entry) for entry in found if entry.source != "madengine" or not history.has(entry.id))
+    return new, len(found) - new
+
+
+def _from_runs(root: Path, say: Say) -> Iterator[Entry]:
+    for folder in find_runs(root):
+        try:
+            yield from filter(None, [entry_of(folder.load())])
+        except InputError as error:
+            say(f"Left out: {error}")
 
 
 def read_results(path: Path) -> list[Entry]:

@@ -9,16 +9,17 @@ from typing import Any
 
 from paceline import __version__
 from paceline.agent.masking import Masker
-from paceline.clusters.containers.mounts import Mount, parse_mounts
+from paceline.bundles.archive import HERE, Bundle, Pinned, write_bundle
+from paceline.bundles.pins import Pins
+from paceline.bundles.scripts import MAX_BYTES, Scripts
+from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import InputError
 from paceline.records.result import GateResult
 from paceline.records.run import Run
+from paceline.spec.document import map_texts
 from paceline.spec.model import Spec
 from paceline.stacks.images.tools import run as run_tool
-from paceline.store.bundle import HERE, Bundle, Pinned, write_bundle
-from paceline.store.bundle_pins import Pins
-from paceline.store.bundle_scripts import MAX_BYTES, Scripts
 from paceline.store.folder import RunFolder
 
 
@@ -55,14 +56,6 @@ def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), s
         for runtime, name in bundle.images.items():
             files[name] = _save_images(runtime, sorted(pins.images[runtime]), Path(scratch), say)
         return write_bundle(path, bundle, files)
-
-
-def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _scratch_beside(path: Path) -> TemporaryDirectory[str]:

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from paceline import __version__
+from paceline.bundles.archive import HERE, Pinned, PinnedEnvironment, read_index, unpack
+from paceline.bundles.pins import installed
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError
 from paceline.records.stack import PreparedStack
+from paceline.spec.document import map_texts
 from paceline.spec.load import Loaded, as_suite, load_resolved
 from paceline.stacks.images.tools import run
 from paceline.stacks.interpreters import installed_pythons
-from paceline.store.bundle import HERE, Environment, Pinned, read_index, unpack
-from paceline.store.bundle_pins import installed
-from paceline.store.bundle_run import map_texts
 from paceline.store.folder import check_unused, paths_to_try
 
 # In the new run's folder, which all nodes share and which outlives a detached start.
@@ -77,7 +77,7 @@ def _load(pinned: Pinned, home: Path, assignments: Sequence[str], say: Say) -> L
     return load_resolved(data, assignments)
 
 
-def _python_for(arm: Arm, stack: dict[str, Any], wanted: Environment, say: Say) -> dict[str, Any]:
+def _python_for(arm: Arm, stack: dict[str, Any], wanted: PinnedEnvironment, say: Say) -> dict[str, Any]:
     """The arm's own environment if it still has those versions, or else what builds one that does."""
     release = wanted.python.rpartition(".")[0]
     if not stack.get("packages"):

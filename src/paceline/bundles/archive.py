@@ -33,7 +33,7 @@ class File(Record, frozen=True):
     executable: bool = False
 
 
-class Environment(Record, frozen=True):
+class PinnedEnvironment(Record, frozen=True):
     """The Python that an arm without an image ran on."""
 
     python: str
@@ -46,7 +46,7 @@ class Pinned(Record, frozen=True):
     """One workload's run."""
 
     spec: dict[str, JsonValue]
-    environments: dict[Arm, Environment] = {}
+    environments: dict[Arm, PinnedEnvironment] = {}
     # What it found, and on what.
     headline: str
 

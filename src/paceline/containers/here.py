@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from paceline.clusters.containers.commands import contain
+from paceline.containers.commands import contain
 from paceline.records.errors import InputError
 from paceline.records.image import Image
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from paceline.clusters.containers.mounts import parse_mounts
+from paceline.containers.mounts import parse_mounts
 from paceline.records.errors import InputError
 from paceline.spec.model import Spec
 

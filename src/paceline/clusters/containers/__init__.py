@@ -1,6 +1,0 @@
-"""Running commands in images: Docker, Podman, Apptainer and enroot."""
-
-from paceline.clusters.containers.commands import Contained, contain
-from paceline.clusters.containers.here import capture, pick_runtime
-
-__all__ = ["Contained", "capture", "contain", "pick_runtime"]

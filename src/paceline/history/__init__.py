@@ -1,0 +1,1 @@
+"""The history of runs: its entries, imports from other tools, and trends."""
