@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from simulation import Recorded
 
-from paceline.experiments.examiner import midway_tolerance
 from paceline.records.search import Answer
+from paceline.search.oracle import midway_tolerance
 from paceline.stats.decision import LOOKS, Rule, decide
 from paceline.stats.pair import estimate_pair
 from paceline.stats.search import first_bad, insist

@@ -25,11 +25,17 @@ print(json.dumps([result.headline, step, resource.getrusage(resource.RUSAGE_SELF
 """
 SUPERVISED = """
 import sys
-from paceline.experiments.progress import Progress
-from paceline.experiments.setup import open_experiment
+from paceline.clusters.local import LocalCluster
+from paceline.experiments.execute import open_launcher
+from paceline.experiments.prepare import prepare
+from paceline.records.progress import QUIET
 from paceline.spec.load import load_spec
 spec = load_spec({"workload": {"command": ["python", "-c", *sys.argv[1:]], "hook": True}})
-with open_experiment(spec, "run", out=None, progress=Progress()) as launcher:
+with (
+    prepare(spec, "run", out=None, say=QUIET.say) as experiment,
+    LocalCluster().lease() as lease,
+    open_launcher(experiment.workloads[0], lease, deadline=lease.deadline, progress=QUIET) as launcher,
+):
     launch = launcher.start("baseline", 0)
     launcher.wait(lambda: not launch.alive)
 """

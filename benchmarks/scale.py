@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import paceline
-from paceline.experiments import setup
+from paceline.experiments import execute
 
 # A rank that only prints its steps, and notes when it started and ended.
 RANK = 'date +%s.%N >>"times-$RANK"; seq -f "completed step: %g, seconds: 1, Tokens/s/device: 9, loss: 1" 50'
@@ -22,7 +22,7 @@ SPEC = {"workload": {"command": ["sh", "-c", RANK]}, "gate": {"budget": "20m"}, 
 
 def inside(cluster, pairs):
     """One gate. Prints its preflight's seconds, those from one launch's start to the next, and its megabytes."""
-    checked, check = [], setup.preflight
+    checked, check = [], execute.preflight
 
     def timed(*args, **options):
         began = time.perf_counter()
@@ -30,7 +30,7 @@ def inside(cluster, pairs):
         checked.append(time.perf_counter() - began)
         return found
 
-    setup.preflight = timed
+    execute.preflight = timed
     result = paceline.gate(SPEC | {"cluster": json.loads(cluster)}, set=[f"gate.max_pairs={pairs}"])
     assert result.ratio == 1, result
     gaps = [after - before for before, after in pairwise(map(float, Path("times-0").read_text().split()))]

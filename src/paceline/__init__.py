@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline.experiments.compare import compare as compare
-    from paceline.experiments.gate import gate as gate
+    from paceline.experiments.api import gate as gate
+    from paceline.logs.compare import compare as compare
     from paceline.logs.diagnose import diagnose as diagnose
     from paceline.logs.read import read_log as read_log
     from paceline.records.diagnosis import Diagnosis as Diagnosis
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "gate": "experiments.gate",
-    "compare": "experiments.compare",
+    "gate": "experiments.api",
+    "compare": "logs.compare",
     "read_log": "logs.read",
     "diagnose": "logs.diagnose",
     "GateResult": "records.result",

@@ -12,7 +12,7 @@ from paceline.cli import app
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A command in this process, without the pages, which have tests of their own. Gives its code and JSON."""
-    monkeypatch.setattr("paceline.experiments.conclude.render_report", lambda run: "page")
+    monkeypatch.setattr("paceline.experiments.publish.render_report", lambda run: "page")
     monkeypatch.chdir(tmp_path)
 
     def invoke(*args):

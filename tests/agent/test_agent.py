@@ -10,19 +10,21 @@ from elftools.elf.elffile import ELFFile
 from paceline.agent import capture
 from paceline.agent.masking import Masker, looks_secret
 from paceline.agent.node import _amd_gpus
-from paceline.agent.witness import mapped_libraries
-from paceline.launch.nodes import carry
+from paceline.agent.process_info import mapped_libraries
+from paceline.launch.nodes import copy_agent
 
 
 def test_a_carried_agent_needs_only_the_standard_library_and_cleans_up_at_end_of_input(tmp_path):
-    done = subprocess.run([sys.executable, "-I", "-S", carry(tmp_path), "7"], input="", capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-I", "-S", copy_agent(tmp_path), "7"], input="", capture_output=True, text=True
+    )
     hello = json.loads(done.stdout)
     assert (done.returncode, hello["event"], hello["node"]) == (0, "hello", 7)
     assert not Path(hello["folder"]).exists()
 
 
 def test_repeats_are_counted_and_step_lines_all_kept(tmp_path):
-    log = capture.Log(tmp_path / "log")
+    log = capture.RankLog(tmp_path / "log")
     for number in range(50_000):
         log.write(f"12:00:{number % 60:02} rank {number % 8} [0x7f{number:x}] NCCL WARN try again")
         if number % 100 == 0:
@@ -35,7 +37,7 @@ def test_repeats_are_counted_and_step_lines_all_kept(tmp_path):
 
 def test_a_log_past_its_size_keeps_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(capture, "MAX_BYTES", 1000)
-    log = capture.Log(tmp_path / "log")
+    log = capture.RankLog(tmp_path / "log")
     for number in range(30_000):
         log.write(str(number).translate(str.maketrans("0123456789", "ghijklmnop")))
     log.write("the cause")

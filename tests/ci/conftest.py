@@ -10,7 +10,7 @@ from paceline.store.folder import create_run_folder
 @pytest.fixture(autouse=True)
 def without_the_page(monkeypatch):
     """It has tests of its own, and takes longer than all else here."""
-    monkeypatch.setattr("paceline.experiments.conclude.render_report", lambda run: "")
+    monkeypatch.setattr("paceline.experiments.publish.render_report", lambda run: "")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from junitparser import Error, Failure, JUnitXml
 from markdown_it import MarkdownIt
 
 import paceline
-from paceline.experiments.conclude import conclude
+from paceline.experiments.publish import publish
 from paceline.records.result import Difference, GateResult, SuiteResult
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
@@ -52,7 +52,7 @@ def cases(path):
 )
 def test_only_a_pass_is_green_in_junit(store, verdict, shown):
     folder = store(sample_runs.regression())
-    conclude(folder, GateResult(verdict=verdict, seconds=300))
+    publish(folder, GateResult(verdict=verdict, seconds=300))
     suite, found = cases(folder.junit)
     assert found == {"llama-8b": shown}
     assert (suite.tests, suite.failures + suite.errors, suite.time) == (1, len(shown), 300)
@@ -61,7 +61,7 @@ def test_only_a_pass_is_green_in_junit(store, verdict, shown):
 def test_a_regression_in_each_file(store):
     run = sample_runs.regression(ranks=32)
     folder = store(run, workload={"options": {"dtype": "bfloat16", "batch": 8}})
-    assert conclude(folder, run.result).notes == ()
+    assert publish(folder, run.result).notes == ()
     summary = folder.summary.read_text()
     assert summary.startswith("## llama-8b \N{EM DASH} Regression: the candidate is 4.8% slower\n")
     assert "- Interval: 0.931 to 0.968\n" in summary
@@ -78,7 +78,7 @@ def test_a_regression_in_each_file(store):
 
 def test_an_invalid_run_gives_no_figure_that_would_count_as_a_success(store):
     folder = store(sample_runs.regression())
-    conclude(
+    publish(
         folder, sample_runs.regression().result.model_copy(update={"verdict": sample_runs.invalid().result.verdict})
     )
     assert set(figures(folder).values()) == {""}
@@ -87,7 +87,7 @@ def test_an_invalid_run_gives_no_figure_that_would_count_as_a_success(store):
 
 def test_a_failure_names_its_node_and_remedy(store):
     folder = store(run := sample_runs.invalid())
-    conclude(folder, run.result)
+    publish(folder, run.result)
     for file in (folder.junit, folder.summary):
         assert "Node: gpu-003" in file.read_text() and "Remedy: Lower the batch." in file.read_text()
 
@@ -97,7 +97,7 @@ def test_a_benchmark(store):
     (launch,) = run.launches
     steps = tuple(replace(step, tflops_per_device=400) for step in launch.steps)
     folder = store(run.model_copy(update={"launches": [launch.model_copy(update={"steps": steps})]}))
-    conclude(folder, run.result)
+    publish(folder, run.result)
     assert cases(folder.junit)[1] == {"llama-8b": []}
     assert list(figures(folder).items()) == [
         (("llama-8b", "tok_per_s_per_gpu"), "8192"),
@@ -108,7 +108,7 @@ def test_a_benchmark(store):
 
 def test_a_collective_test_has_a_metric_for_each_size(store):
     folder = store(run := sample_runs.collective())
-    conclude(folder, run.result)
+    publish(folder, run.result)
     assert len(figures(folder)) == 2 * 11
     assert figures(folder)["llama-8b_candidate", f"bus_gb_per_s_{2**24}"] == "200"
 
@@ -137,7 +137,7 @@ def test_a_metric_is_the_same_statistic_for_every_framework(project, spec_for, t
 def test_cells_stay_text_in_a_spreadsheet(store, name):
     run = sample_runs.alone()
     folder = store(run.model_copy(update={"manifest": run.manifest.model_copy(update={"workload": f'{name},"é"'})}))
-    conclude(folder, run.result)
+    publish(folder, run.result)
     for file in (folder.perf_csv, folder.results_csv):
         assert rows(file)[0]["model"] == f'\'{name.strip()},"é"'
 
@@ -168,7 +168,7 @@ def test_a_summary_stays_under_githubs_limit():
 def test_a_file_that_cannot_be_written_changes_no_verdict(store, blocked):
     folder = store(run := sample_runs.regression())
     getattr(folder, blocked).mkdir()
-    result = conclude(folder, run.result)
+    result = publish(folder, run.result)
     assert (result.verdict, result.ratio) == ("regression", 0.952)
     assert (
         result.notes == folder.result().notes == (f"{getattr(folder, blocked)} could not be written: Is a directory.",)

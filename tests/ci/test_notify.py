@@ -18,7 +18,7 @@ from containers import free_port
 from support import paceline_json
 
 import paceline
-from paceline.experiments.conclude import conclude
+from paceline.experiments.publish import publish
 from paceline.records.errors import InputError
 
 TITLE = "[Paceline] llama-8b: Regression: the candidate is 4.8% slower"
@@ -81,7 +81,7 @@ def tell(store, monkeypatch):
         for name, url in zip(names, urls, strict=True):
             monkeypatch.setenv(name, url)
         run = sample_runs.regression()
-        return conclude(store(run, notify=names), run.result.model_copy(update=changes))
+        return publish(store(run, notify=names), run.result.model_copy(update=changes))
 
     return conclude_with
 

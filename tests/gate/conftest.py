@@ -26,6 +26,6 @@ def spec_for():
 @pytest.fixture
 def run_gate(tmp_path, monkeypatch):
     """Without the page, which has tests of its own and takes longer than these launches."""
-    monkeypatch.setattr("paceline.experiments.conclude.render_report", lambda run: "")
+    monkeypatch.setattr("paceline.experiments.publish.render_report", lambda run: "")
     numbers = itertools.count()
     return lambda spec, *assignments: paceline.gate(spec, out=tmp_path / f"run{next(numbers)}", set=assignments)

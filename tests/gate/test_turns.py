@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.agent.inside import device_share
+from paceline.agent.in_process import device_share
 from paceline.store.folder import RunFolder
 
 LOOSE = {"launch_noise": "0.2%", "tolerance": "40%"}

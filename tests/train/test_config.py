@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from paceline import InputError, gate
-from paceline.experiments.checks import check_all
+from paceline.experiments.validate import validate_spec
 from paceline.frameworks.base import OptionError, Placement
 from paceline.frameworks.builtin import FRAMEWORK
 from paceline.spec.cluster import ClusterSpec
@@ -136,7 +136,7 @@ def test_a_corpus_reads_the_same_however_it_was_saved(tmp_path):
 def test_outputs_that_would_be_lost_are_refused_and_a_folder_never_hides_a_preset(tmp_path):
     def check(options, **stack):
         (tmp_path / "spec.json").write_text(json.dumps({"workload": {"options": options}, "baseline": stack}))
-        check_all(load_spec(tmp_path / "spec.json"), "run")
+        validate_spec(load_spec(tmp_path / "spec.json"), "run")
 
     (tmp_path / "llama-tiny").mkdir()
     check({"model": "llama-tiny", "checkpoint": "llama-tiny"}, image="localhost/any")

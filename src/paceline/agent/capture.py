@@ -20,7 +20,7 @@ _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 def read_lines(descriptor: int) -> Iterator[str]:
-    """Lines as they arrive, without colour codes. Only the start of an endless one is held."""
+    """Yield lines as they arrive, without colour codes. Only the start of an endless one is held."""
     pending = b""
     while block := os.read(descriptor, 1 << 16):
         *lines, pending = (pending + block.replace(b"\r", b"\n")).split(b"\n")
@@ -35,7 +35,9 @@ def _text(line: bytes) -> str:
     return _COLOURS.sub("", text) if "\x1b" in text else text
 
 
-class Log:
+class RankLog:
+    """A rank's log file, in which repeated lines are counted and whose size is bounded."""
+
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb", buffering=0)
         self._lock = threading.Lock()
@@ -74,7 +76,7 @@ class Log:
             self._file.close()
 
     def _flush_repeats(self, *, keep: int) -> None:
-        """Forget all but the most frequent shapes."""
+        """Write how often lines were repeated, and forget all but the `keep` most frequent shapes."""
         kept = Counter(dict(self._seen.most_common(keep)))
         for shape in [shape for shape in self._held_back if shape not in kept]:
             self._put(f"paceline: repeated {self._seen[shape] - MAX_REPEATS} more times: {self._held_back.pop(shape)}")

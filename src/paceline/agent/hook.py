@@ -15,14 +15,26 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from . import inside
-from .protocol import SOCKET_NAME, STACK_SIGNAL, Message, write_message
+from . import in_process
+from .protocol import (
+    SOCKET_NAME,
+    STACK_SIGNAL,
+    HookEvent,
+    HookHello,
+    HookParked,
+    HookSettings,
+    HookTick,
+    Turn,
+    write_message,
+)
 from .tree import MARKER
 
 _MAX_LINE = 4096
 
 
 class Hook:
+    """Times one process's steps by its step lines, and reports them to the agent."""
+
     def __init__(self, marker: Path) -> None:
         self._marker = marker
         self._config = json.loads(marker.read_text())
@@ -32,13 +44,14 @@ class Hook:
         self._last_step = -1
         self._last_time: float | None = None
         self._remaining: int | None = None
-        self._tracer = inside.tracer(*self._config["trace"]) if self._config["trace"] else iter(())
+        self._tracer = in_process.tracer(*self._config["trace"]) if self._config["trace"] else iter(())
 
     def listening(self) -> bool:
         # Parking any other thread would leave the training loop running.
         return self._active and threading.current_thread() is threading.main_thread()
 
     def see(self, line: str) -> None:
+        """Check one line of output for a new step."""
         now = time.perf_counter()
         for pattern in self._patterns:
             match = pattern.search(line, 0, _MAX_LINE)
@@ -50,8 +63,8 @@ class Hook:
                 return
 
     def _on_step(self, step: int, now: float) -> bool:
-        """Returns whether to go on listening."""
-        seconds = self._last_time and (now - self._last_time) / (step - self._last_step)
+        """Report a step, and park if the turn is over. Returns whether to go on listening."""
+        seconds = None if self._last_time is None else (now - self._last_time) / (step - self._last_step)
         self._last_step, self._last_time = step, now
         if self._pid is None:
             if not self._connect():
@@ -59,20 +72,25 @@ class Hook:
             self._last_time = None
         if self._pid != os.getpid():  # a fork of the process that trains
             return False
-        self._send({"event": "tick", "step": step, "seconds": seconds})
+        self._send(HookTick(event="tick", step=step, seconds=seconds))
         next(self._tracer, None)
         if self._remaining is not None:
             self._remaining -= 1
             if self._remaining <= 0:
-                # Steps already dispatched must not run into the other arm's turn.
-                inside.drain()
-                self._send({"event": "parked", **inside.memory()})
-                self._remaining = self._receive()["steps"]
-                self._last_time = None
+                self._park()
         return True
 
+    def _park(self) -> None:
+        """Wait for the next turn."""
+        # Steps already dispatched must not run into the other arm's turn.
+        in_process.drain()
+        host_bytes, device_share = in_process.peak_host_bytes(), in_process.peak_device_share()
+        self._send(HookParked(event="parked", host_bytes=host_bytes, device_share=device_share))
+        turn: Turn = json.loads(self._read_line())
+        self._remaining, self._last_time = turn["steps"], None
+
     def _connect(self) -> bool:
-        """Hand over the evidence. Returns whether the agent wants this process timed."""
+        """Connect to the agent and hand over the evidence. Returns whether the agent wants this process timed."""
         self._pid = os.getpid()
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)  # whatever default the workload has set
@@ -80,27 +98,27 @@ class Hook:
             connection.connect(str(self._marker.with_name(SOCKET_NAME)))
         except OSError:  # The agent then relies on what it sees from outside.
             return False
-        self._requests, self._replies = connection.makefile("w"), connection.makefile()
-        evidence = inside.evidence(self._config["env_names"], self._config["libraries"])
-        self._send({"marker": str(self._marker), "evidence": evidence})
-        reply = self._receive()
-        self._remaining = reply["steps"]
-        return bool(reply["timed"])
+        self._to_agent, self._from_agent = connection.makefile("w"), connection.makefile()
+        evidence = in_process.describe_process(self._config["env_names"], self._config["libraries"])
+        self._send(HookHello(marker=str(self._marker), evidence=evidence))
+        settings: HookSettings = json.loads(self._read_line())
+        self._remaining = settings["steps"]
+        return settings["timed"]
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: HookHello | HookEvent) -> None:
         try:
-            write_message(self._requests, message)
+            write_message(self._to_agent, message)
         except OSError:
             os._exit(1)  # The agent is gone, and nobody else would end this process.
 
-    def _receive(self) -> Message:
-        if not (line := self._replies.readline()):
+    def _read_line(self) -> str:
+        if not (line := self._from_agent.readline()):
             os._exit(1)
-        reply: Message = json.loads(line)
-        return reply
+        return line
 
 
 def install() -> None:
+    """Watch this process's logging and printing, if it belongs to a rank."""
     marker = Path(os.environ.get(MARKER, ""))
     if not marker.is_file():
         return

@@ -12,6 +12,7 @@ _NOT_SECRET = re.compile(r"(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|MASK|START|END|STOP|PER
 
 
 def looks_secret(name: str, value: str) -> bool:
+    """Tell by its name whether a variable holds a token, a password or a key."""
     return len(value) >= MIN_LENGTH and bool(_SECRET_NAME.search(name)) and not _NOT_SECRET.search(name)
 
 

@@ -9,28 +9,25 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from .protocol import NodeInfo, SurveyReply
 
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRM = Path("/sys/class/drm")
 _LIMITS = ("nofile", "nproc", "memlock", "stack")
 
 
-def describe_node() -> dict[str, Any]:
-    return {
-        # Slurm's name for a node is the one that excludes it.
-        "host": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
-        "cores": len(os.sched_getaffinity(0)),
-        "available_bytes": available_bytes(),
-        "gpus": find_gpus(),
-    }
+def describe_node(host: str) -> NodeInfo:
+    return NodeInfo(host=host, cores=len(os.sched_getaffinity(0)), available_bytes=available_bytes(), gpus=find_gpus())
 
 
 def find_gpus() -> list[dict[str, str]]:
+    """List this machine's GPUs, each with the fields of the record `Gpu`."""
     return _nvidia_gpus() or _amd_gpus(_KFD_NODES)
 
 
 def _nvidia_smi(columns: str) -> list[list[str]]:
+    """Query two columns of each GPU. A missing or failing nvidia-smi gives no rows."""
     query = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"]
     try:
         table = subprocess.run(query, capture_output=True, text=True, check=True, timeout=15).stdout
@@ -45,7 +42,7 @@ def _nvidia_gpus() -> list[dict[str, str]]:
 
 
 def _amd_devices(topology: Path) -> Iterator[tuple[str, Path]]:
-    """Each GPU's architecture and its driver's folder."""
+    """Yield each AMD GPU's architecture and its driver's folder."""
     for file in sorted(topology.glob("*/properties"), key=lambda file: int(file.parent.name)):
         try:
             properties = dict(line.split()[:2] for line in file.read_text().splitlines())
@@ -72,7 +69,7 @@ def _attribute(file: Path) -> str:
 
 
 def busy_gpus() -> list[tuple[int, int]]:
-    """The number and the bytes in use of each GPU of this job on which something holds memory."""
+    """List the number and the bytes in use of each GPU of this job on which something holds memory."""
     memory, unit, variable = _nvidia_smi("memory.used,memory.total"), 1 << 20, "CUDA_VISIBLE_DEVICES"
     if not memory:
         devices = (device for _, device in _amd_devices(_KFD_NODES))
@@ -89,25 +86,28 @@ def busy_gpus() -> list[tuple[int, int]]:
     ]
 
 
-def survey(work: str, paths: list[str]) -> dict[str, Any]:
-    """What may change from one job to the next. `work` is the folder that all nodes share."""
+def survey(host: str, work: str, paths: list[str]) -> SurveyReply:
+    """Report what may change from one job to the next. `work` is the folder that all nodes share."""
     # A quota shows only in a real write.
     with tempfile.NamedTemporaryFile(dir=work, buffering=0) as file:
         file.write(b"paceline")
         os.fsync(file.fileno())
     places = {"shm": "/dev/shm", "temporary": tempfile.gettempdir(), "work": work}
-    return {
-        "machine": describe_node(),
-        "busy": busy_gpus(),
-        "limits": {name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}")) for name in _LIMITS},
-        "rdma": Path("/dev/infiniband").exists(),
-        "free": {name: shutil.disk_usage(path).free if Path(path).exists() else 0 for name, path in places.items()},
-        "prints": {path: fingerprint(Path(path)) for path in paths},
-    }
+    return SurveyReply(
+        machine=describe_node(host),
+        busy_gpus=busy_gpus(),
+        limits={name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}")) for name in _LIMITS},
+        rdma=Path("/dev/infiniband").exists(),
+        free_bytes={name: shutil.disk_usage(path).free if Path(path).exists() else 0 for name, path in places.items()},
+        fingerprints={path: fingerprint(Path(path)) for path in paths},
+    )
 
 
 def fingerprint(path: Path) -> str | None:
-    """Tells one image file from another by its size, header and closing tables, not its tens of gigabytes."""
+    """Identify an image file by its size, header and closing tables, without reading its tens of gigabytes.
+
+    It is empty for a folder or an unreadable file, and None for a path that is missing.
+    """
     if not (os.access(path, os.R_OK) and path.is_file()):
         return "" if os.access(path, os.F_OK) else None
     with path.open("rb") as file:
@@ -117,7 +117,7 @@ def fingerprint(path: Path) -> str | None:
 
 
 def available_bytes() -> int:
-    """Free memory, or less where a cgroup, such as a Slurm job's, sets a limit."""
+    """Return the free memory, or less where a cgroup, such as a job's, sets a limit."""
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     limits = [int(fields["MemAvailable:"]) * 1024]
     for line in Path("/proc/self/cgroup").read_text().splitlines():

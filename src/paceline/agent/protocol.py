@@ -1,34 +1,15 @@
-"""What the controller, the agents and the hooks say to each other: one JSON object a line.
+"""The messages between the controller, the agents and the hooks: one JSON object a line.
 
-Controller to agent, by `op`:
-    port                         Find a free port.
-    errand   id, errand, with    Do one of the things in errands.py, with these arguments.
-    start    ranks               Start these RankPlans.
-    stepping launch              Some rank has stepped: gather evidence from the silent ones too.
-    allow    launch, steps       Let parked ranks run this many steps, or to the end if null.
-    stop     launch, hang        End the launch. Given a `hang`, have the ranks print their stacks first.
-    End of input means: end everything and clean up.
+    controller --Command--> agent --HookSettings, Turn--> hook
+    controller <--Event---- agent <--HookHello, HookEvent-- hook
 
-Agent to controller, by `event`, each with its `node`, and all but the first five with `launch` and `rank`:
-    hello    machine, folder     The node, and the agent's private folder.
-    alive                        Every few seconds.
-    port     port
-    answer   id, ...             What the errand found, or its `failure`.
-    error    message             The agent cannot go on.
-    line     text, step, progress
-    tick     step, seconds       From the hook's clock. `seconds` is null for the first step after a pause.
-    parked   host_bytes, device_share
-    exit     code, outcome, stopped, evidence, cpu_fallback, log_error, frozen, stack
-
-A hook opens with `marker` and `evidence`, and is answered with `timed` and `steps`. If timed, it then sends
-`tick` and `parked`, which the agent passes on, and each `parked` is answered with `steps`.
+The end of an agent's input tells it to end everything and clean up.
 """
 
 import json
 import signal
-from typing import IO, Any, TypedDict
-
-Message = dict[str, Any]
+from collections.abc import Mapping
+from typing import IO, Any, Literal, TypedDict
 
 # The packages that join the path of a workload that needs them.
 CARRIED = ("train", "pipeline")
@@ -36,14 +17,119 @@ SOCKET_NAME = "agent.sock"
 STEPS_BEFORE_TRACE = 4
 # The name of the span around traced steps, before their number.
 TRACED_STEPS = "paceline: steps"
-BEAT_SECONDS = 2
+HEARTBEAT_SECONDS = 2
 # A rank that has not ended this long after it was told to never will.
 STOP_SECONDS = 45
 # Ignored by default, so it can be sent to every process of a rank, Python or not.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 
 
+def write_message(stream: IO[str], message: Mapping[str, object]) -> None:
+    stream.write(json.dumps(message, separators=(",", ":")) + "\n")
+    stream.flush()
+
+
+class NodeInfo(TypedDict):
+    """The fields of the record `Node`."""
+
+    host: str
+    cores: int
+    available_bytes: int
+    gpus: list[dict[str, str]]
+
+
+class ProcessInfo(TypedDict, total=False):
+    """The fields of the record `Evidence` that are known of a process."""
+
+    witness: Literal["hook", "proc", "start"]
+    executable: str
+    env: dict[str, str]
+    libraries: list[dict[str, str]]
+    banners: list[str]
+    versions: dict[str, str]
+    platform: str
+    devices: list[str]
+    global_devices: int
+
+
+# What the controller asks of a node before any launch, each followed by its reply.
+
+
+class RunRequest(TypedDict):
+    """Run a command. `env` goes over the agent's environment, and None unsets."""
+
+    kind: Literal["run"]
+    argv: list[str]
+    env: dict[str, str | None]
+    cwd: str
+    seconds: float
+    secrets: list[str]
+
+
+class RunReply(TypedDict):
+    output: str
+    errors: str
+
+
+class SurveyRequest(TypedDict):
+    """Describe the node, try a write in the shared `work` folder, and fingerprint `paths`."""
+
+    kind: Literal["survey"]
+    work: str
+    paths: list[str]
+
+
+class SurveyReply(TypedDict):
+    machine: NodeInfo
+    # The number and the bytes in use of each GPU on which something holds memory.
+    busy_gpus: list[tuple[int, int]]
+    # Soft and hard, under ulimit's names.
+    limits: dict[str, tuple[int, int]]
+    rdma: bool
+    free_bytes: dict[str, int]
+    # None for a path that is missing.
+    fingerprints: dict[str, str | None]
+
+
+class ListenRequest(TypedDict):
+    """Open a port that tells each caller which node this is."""
+
+    kind: Literal["listen"]
+    coordinator: str
+
+
+class ListenReply(TypedDict):
+    address: str
+    port: int
+
+
+class ConnectRequest(TypedDict):
+    """Connect to the open ports of other nodes, by their numbers."""
+
+    kind: Literal["connect"]
+    peers: list[tuple[int, ListenReply]]
+
+
+class ConnectReply(TypedDict):
+    # Each node that was not reached, and why.
+    unreached: list[tuple[int, str]]
+
+
+class CloseRequest(TypedDict):
+    """Close the port again. It has no reply."""
+
+    kind: Literal["close"]
+
+
+Request = RunRequest | SurveyRequest | ListenRequest | ConnectRequest | CloseRequest
+
+
+# From the controller to an agent.
+
+
 class RankPlan(TypedDict):
+    """All that an agent needs to run one rank."""
+
     launch: str
     rank: int
     host: str
@@ -69,6 +155,166 @@ class RankPlan(TypedDict):
     trace: tuple[str, int] | None
 
 
-def write_message(stream: IO[str], message: Message) -> None:
-    stream.write(json.dumps(message, separators=(",", ":")) + "\n")
-    stream.flush()
+class FindPort(TypedDict):
+    op: Literal["port"]
+
+
+class Ask(TypedDict):
+    """Is answered once, by an `Answer` with the same `id`."""
+
+    op: Literal["ask"]
+    id: int
+    request: Request
+
+
+class Start(TypedDict):
+    op: Literal["start"]
+    ranks: list[RankPlan]
+
+
+class Stepping(TypedDict):
+    """Says that some rank has stepped, so that evidence is gathered from the silent ones too."""
+
+    op: Literal["stepping"]
+    launch: str
+
+
+class Allow(TypedDict):
+    """Lets parked ranks run so many steps or, given None, to their end."""
+
+    op: Literal["allow"]
+    launch: str
+    steps: int | None
+
+
+class Stop(TypedDict):
+    """Ends a launch. Given the description of a `hang`, the ranks print their stacks first."""
+
+    op: Literal["stop"]
+    launch: str
+    hang: str | None
+
+
+Command = FindPort | Ask | Start | Stepping | Allow | Stop
+
+
+# Between a hook and its agent.
+
+
+class HookHello(TypedDict):
+    """Opens the connection, and is answered with `HookSettings`."""
+
+    marker: str
+    evidence: ProcessInfo
+
+
+class Turn(TypedDict):
+    """How many steps to run before parking. None means all that are left."""
+
+    steps: int | None
+
+
+class HookSettings(Turn):
+    timed: bool
+
+
+class HookTick(TypedDict):
+    """One step, on the hook's clock. `seconds` is None for the first step after a pause."""
+
+    event: Literal["tick"]
+    step: int
+    seconds: float | None
+
+
+class HookParked(TypedDict):
+    """Says that the process waits for its next `Turn`, and how much memory it has held."""
+
+    event: Literal["parked"]
+    host_bytes: int
+    device_share: float
+
+
+HookEvent = HookTick | HookParked
+
+
+# From an agent to the controller.
+
+
+class FromNode(TypedDict):
+    node: int
+
+
+class Hello(FromNode):
+    event: Literal["hello"]
+    machine: NodeInfo
+    # The agent's private folder.
+    folder: str
+
+
+class Heartbeat(FromNode):
+    event: Literal["alive"]
+
+
+class FreePort(FromNode):
+    event: Literal["port"]
+    port: int
+
+
+class Answer(FromNode):
+    event: Literal["answer"]
+    id: int
+    # Of the type that goes with the request. None after a failure.
+    reply: Any
+    failure: str | None
+
+
+class AgentError(FromNode):
+    """Says that the agent cannot go on. The cluster sends it for an agent that has died."""
+
+    event: Literal["error"]
+    message: str
+
+
+class FromRank(FromNode):
+    launch: str
+    rank: int
+
+
+class StepLine(FromRank):
+    """A line of output that one of the log formats matches."""
+
+    event: Literal["line"]
+    text: str
+    step: int | None
+    progress: bool
+
+
+class Tick(HookTick, FromRank):
+    """A hook's tick, passed on."""
+
+
+class Parked(HookParked, FromRank):
+    """A hook's parking, passed on."""
+
+
+class Exit(FromRank):
+    """Says that nothing of a rank is left."""
+
+    event: Literal["exit"]
+    code: int
+    # How it ended, in words.
+    outcome: str
+    # Whether it was told to stop, and whether a process of it had been stopped by a signal before that.
+    stopped: bool
+    frozen: bool
+    evidence: ProcessInfo
+    # The line that warned of a fall-back to the CPU.
+    cpu_fallback: str | None
+    log_error: str | None
+    # After a hang: the main thread's frames, innermost first.
+    stack: list[str]
+
+
+RankEvent = StepLine | Tick | Parked | Exit
+NodeEvent = Hello | Heartbeat | FreePort | Answer | AgentError
+Event = NodeEvent | RankEvent

@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from . import janitor, tree
-from .capture import MAX_LINE, Log, read_lines
+from . import reaper, tree
+from .capture import MAX_LINE, RankLog, read_lines
 from .masking import Masker
-from .protocol import STACK_SIGNAL, Message, RankPlan
-from .witness import mapped_libraries, relevant_env
+from .process_info import mapped_libraries, relevant_env
+from .protocol import STACK_SIGNAL, Event, Exit, FromRank, ProcessInfo, RankPlan, StepLine
 
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _CPU_FALLBACK = re.compile(r"[Ff]alling back to (?:cpu|CPU)")
@@ -26,18 +26,21 @@ _CONTAINER_TOOLS = re.compile(r"docker|podman|conmon|runc|crun|starter|apptainer
 _THREAD = re.compile(r"(Current t|T)hread 0x.*most recent call first")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _STACK_SECONDS = 0.3
-# From the weakest witness to the strongest. A Python without JAX may only be relaying its child's lines.
+# Sources of evidence, from the weakest to the strongest. A Python without JAX may only be relaying its child's lines.
 _STARTED, _BEFORE_STEPS, _PYTHON, _STEPPING, _JAX = range(5)
 
 
 class Rank:
-    def __init__(self, plan: RankPlan, marker: Path, send: Callable[[Message], None]) -> None:
-        self.plan, self._marker, self._send = plan, marker, send
+    """Starts one rank, logs its output, gathers its evidence and reports its end."""
+
+    def __init__(self, plan: RankPlan, node: int, send: Callable[[Event], None]) -> None:
+        self.plan, self._marker, self._send = plan, Path(plan["marker"]), send
+        self.sender = FromRank(node=node, launch=plan["launch"], rank=plan["rank"])
         self._mask = Masker(plan["secrets"])
         self._patterns = [re.compile(pattern) for pattern in plan["patterns"]]
         self._name = f"paceline: rank {plan['rank']} on {plan['host']}"
         self._lock = threading.Lock()
-        self._evidence: dict[str, Any] = {}
+        self._evidence = ProcessInfo()
         self._strength = _STARTED
         self._libraries: dict[str, dict[str, str]] = {}
         self._banners: set[str] = set()
@@ -50,15 +53,12 @@ class Rank:
         self.hook: IO[str] | None = None
         self.thread = threading.Thread(target=self._supervise, daemon=True)
 
-    def emit(self, event: str, **fields: Any) -> None:
-        self._send({"event": event, "launch": self.plan["launch"], "rank": self.plan["rank"], **fields})
-
     def start(self) -> None:
         plan = self.plan
         self._marker.write_text(json.dumps({key: plan[key] for key in ("patterns", "env_names", "libraries", "trace")}))
-        self._log = Log(Path(plan["log"]))
+        self._log = RankLog(Path(plan["log"]))
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
-        self._evidence = {"witness": "start", "env": relevant_env(env, plan["env_names"])}
+        self._evidence = ProcessInfo(witness="start", env=relevant_env(env, plan["env_names"]))
         _raise_limits(plan["limits"])
         try:
             self._process = subprocess.Popen(
@@ -73,18 +73,22 @@ class Rank:
         except OSError as error:
             self._finish(127, f"could not start {error.filename or plan['argv'][0]}: {error.strerror}")
         else:
-            janitor.enlist(self._marker, self._process.pid, plan["cleanup"])
+            reaper.register(self._marker, self._process.pid, plan["cleanup"])
             self.thread.start()
 
     def stop(self, hang: str | None = None) -> None:
+        """End the rank. Given the description of a `hang`, its processes print their stacks first."""
         if self._process is None or self._process.returncode is not None:
             return
         self._stopped = True
         processes = self._members()
         frozen = [process for process in processes if process.state in "Tt"]
-        self._frozen |= bool(frozen)
+        if frozen:
+            self._frozen = True
         if hang:
-            self._log.write(f"{self._name} hung: {hang}{', and its process is stopped' * self._frozen}", always=True)
+            if self._frozen:
+                hang += ", and its process is stopped"
+            self._log.write(f"{self._name} hung: {hang}", always=True)
             self._stack = []
             tree.signal_all(processes, STACK_SIGNAL)
             time.sleep(_STACK_SECONDS)
@@ -93,14 +97,16 @@ class Rank:
             time.sleep(_STACK_SECONDS)
         tree.end(self._process.pid, str(self._marker))
 
-    def saw_steps(self) -> None:
-        """Some rank of the launch has stepped, so this one has loaded what it trains with."""
+    def inspect_once(self) -> None:
+        """Gather evidence now: some rank of the launch has stepped, so this one has loaded what it trains with."""
         if not self._stepping.is_set() and self._process:
-            threading.Thread(target=self._look, args=(_STEPPING,), daemon=True).start()
+            threading.Thread(target=self._inspect, args=(_STEPPING,), daemon=True).start()
 
-    def testify(self, evidence: dict[str, Any], strength: int | None = None) -> None:
-        if strength is None:
-            strength = _JAX if evidence.get("platform") else _PYTHON
+    def add_hook_evidence(self, evidence: ProcessInfo) -> None:
+        self._add_evidence(evidence, _JAX if evidence.get("platform") else _PYTHON)
+
+    def _add_evidence(self, evidence: ProcessInfo, strength: int) -> None:
+        """Keep the libraries that any source saw, and the rest from the strongest source."""
         with self._lock:
             for library in evidence.pop("libraries"):
                 self._libraries[library["path"]] = self._libraries.get(library["path"], {}) | library
@@ -115,14 +121,14 @@ class Rank:
         process = self._process
         assert process
         helpers = [threading.Thread(target=self._read, args=(pipe,)) for pipe in (process.stdout, process.stderr)]
-        helpers.append(threading.Thread(target=self._watch))
+        helpers.append(threading.Thread(target=self._inspect_until_first_step))
         for helper in helpers:
             helper.daemon = True
             helper.start()
         code = process.wait()
         self._stepping.set()
-        janitor.clear(process.pid, str(self._marker), self.plan["cleanup"])
-        janitor.discharge(self._marker)
+        reaper.end_rank(process.pid, str(self._marker), self.plan["cleanup"])
+        reaper.unregister(self._marker)
         for helper in helpers:
             helper.join(timeout=10)
         if self._stopped:
@@ -136,19 +142,22 @@ class Rank:
     def _finish(self, code: int, outcome: str) -> None:
         self._log.close(f"{self._name} {outcome}")
         with self._lock:
-            evidence: dict[str, Any] = self._evidence | {"libraries": list(self._libraries.values())}
+            evidence = self._evidence | ProcessInfo(libraries=list(self._libraries.values()))
         evidence["env"] = {name: self._mask(value) for name, value in evidence["env"].items()}
-        self.emit(
-            "exit",
+        evidence["banners"] = sorted(self._banners)
+        event = Exit(
+            **self.sender,
+            event="exit",
             code=code,
             outcome=outcome,
             stopped=self._stopped,
-            evidence=evidence | {"banners": sorted(self._banners)},
-            cpu_fallback=self._fallback,
-            log_error=self._log.error and self._log.error.strerror,
             frozen=self._frozen,
+            evidence=evidence,
+            cpu_fallback=self._fallback,
+            log_error=self._log.error.strerror if self._log.error else None,
             stack=self._stack or [],
         )
+        self._send(event)
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
@@ -160,7 +169,8 @@ class Rank:
                     step = match.groupdict().get("step")
                     # Without a step group, as in a collective test, each line is progress.
                     progress = step is not None or "step" not in match.re.groupindex
-                    self.emit("line", text=line, step=step and int(step), progress=progress)
+                    number = int(step) if step else None
+                    self._send(StepLine(**self.sender, event="line", text=line, step=number, progress=progress))
                     if progress:
                         self._stepping.set()
                 elif "CCL version" in line and len(self._banners) < 8 and (banner := _BANNER.search(line)):
@@ -169,6 +179,7 @@ class Rank:
                     self._fallback = line[-300:]
 
     def _note_frame(self, line: str) -> bool:
+        """Record a line of a stack dump that was asked for. Returns whether it is one."""
         if self._stack is None:
             return False
         if thread := _THREAD.match(line):
@@ -177,30 +188,30 @@ class Rank:
             self._stack.append(f"{Path(frame[1]).name}:{frame[2]} in {frame[3]}")
         return bool(thread or frame)
 
-    def _watch(self) -> None:
-        """Look until the first step, since a short program may print only as it exits. Then leave it in peace."""
+    def _inspect_until_first_step(self) -> None:
+        """Gather evidence ever less often, since a short program may print only as it exits."""
         pause = 0.02
         while not self._stepping.wait(pause):
-            self._look(_BEFORE_STEPS, max_age=pause / 2)
+            self._inspect(_BEFORE_STEPS, max_age=pause / 2)
             pause = min(pause * 1.6, 10)
-        self._look(_STEPPING)
+        self._inspect(_STEPPING)
 
-    def _look(self, strength: int, max_age: float = 0) -> None:
+    def _inspect(self, strength: int, max_age: float = 0) -> None:
+        """Gather evidence from /proc."""
         processes = [p for p in self._members(max_age) if p.env and not _CONTAINER_TOOLS.match(p.name)]
         parents = {process.parent for process in processes}
         leaves = [process for process in processes if process.pid not in parents]
         if not leaves:
             return
-        # Wrappers come first and may change the environment, so the witness is at the end of a chain.
+        # Wrappers come first and may change the environment, so the one that trains is at the end of a chain.
         main = max(leaves, key=lambda process: process.pages)
-        evidence: dict[str, Any] = {"witness": "proc", "env": relevant_env(main.env, self.plan["env_names"])}
-        evidence["libraries"] = []
+        evidence = ProcessInfo(witness="proc", env=relevant_env(main.env, self.plan["env_names"]), libraries=[])
         for process in processes:
             with suppress(OSError):  # It has just exited.
                 evidence["libraries"] += mapped_libraries(process.pid, self.plan["libraries"])
                 if process is main:
                     evidence["executable"] = str(Path(f"/proc/{main.pid}/exe").readlink())
-        self.testify(evidence, strength)
+        self._add_evidence(evidence, strength)
 
 
 def _raise_limits(limits: dict[str, int]) -> None:

@@ -1,5 +1,6 @@
 """The agent: serves the controller on stdin and stdout, and the hooks on a private Unix socket."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,11 +14,28 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from . import janitor
-from .errands import Errands, beat
+from . import reaper
 from .node import describe_node, free_port
-from .protocol import BEAT_SECONDS, CARRIED, SOCKET_NAME, STOP_SECONDS, Message, write_message
+from .protocol import (
+    CARRIED,
+    HEARTBEAT_SECONDS,
+    SOCKET_NAME,
+    STOP_SECONDS,
+    AgentError,
+    Command,
+    Event,
+    FreePort,
+    Heartbeat,
+    Hello,
+    HookHello,
+    HookSettings,
+    Parked,
+    Tick,
+    Turn,
+    write_message,
+)
 from .rank import Rank
+from .requests import RequestHandler
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _BATCH_SECONDS = 0.25
@@ -25,18 +43,21 @@ _MAX_SOCKET_FOLDER = 70  # A socket's path has at most 107 bytes.
 
 
 class Agent:
-    def __init__(self, node: int, folder: Path) -> None:
+    """Carries out the controller's commands on one node, and passes on what its ranks report."""
+
+    def __init__(self, node: int, host: str, folder: Path) -> None:
         self.node, self.folder = node, folder
-        self.errands = Errands(node, self.send)
+        self.requests = RequestHandler(node, host, self.send)
+        # By their markers.
         self.ranks: dict[str, Rank] = {}
         self._lock = threading.Lock()
-        self._pending: list[Message] = []
+        self._pending: list[Event] = []
 
-    def send(self, message: Message) -> None:
-        """Steps travel in batches: waking the controller for each would take time from the workload."""
+    def send(self, event: Event) -> None:
+        """Send an event. Steps travel in batches: waking the controller for each would take time from the workload."""
         with self._lock:
-            self._pending.append(message)
-        if message["event"] not in ("line", "tick"):
+            self._pending.append(event)
+        if event["event"] not in ("line", "tick"):
             self._flush()
 
     def send_batches(self) -> None:
@@ -44,36 +65,51 @@ class Agent:
             time.sleep(_BATCH_SECONDS)
             self._flush()
 
+    def send_heartbeats(self) -> None:
+        """Send heartbeats, and end the agent once the run's end has removed its code.
+
+        A node that the scheduler has given up never sees the end of its input.
+        """
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self.send(Heartbeat(event="alive", node=self.node))
+            try:
+                Path(__file__).stat()
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ESTALE):
+                    os.kill(os.getpid(), signal.SIGTERM)
+
     def _flush(self) -> None:
         with self._lock, suppress(BrokenPipeError):  # The end of input follows.
-            messages, self._pending = self._pending, []
-            for message in messages:
-                write_message(sys.stdout, {"node": self.node, **message})
+            events, self._pending = self._pending, []
+            for event in events:
+                write_message(sys.stdout, event)
 
-    def handle(self, request: Message) -> None:
-        ranks = [rank for rank in self.ranks.values() if rank.plan["launch"] == request.get("launch")]
-        match request["op"]:
-            case "port":
-                self.send({"event": "port", "port": free_port()})
-            case "errand":
-                self.errands.start(request)
-            case "start":
-                self.ranks = {marker: rank for marker, rank in self.ranks.items() if rank.thread.is_alive()}
-                for plan in request["ranks"]:
-                    self.ranks[plan["marker"]] = rank = Rank(plan, Path(plan["marker"]), self.send)
-                    rank.start()
-            case "stepping":
-                for rank in ranks:
-                    rank.saw_steps()
-            case "allow":
-                for rank in ranks:
-                    rank.plan["steps"] = request["steps"]
-                    if rank.hook:
-                        with suppress(OSError, ValueError):  # It has exited.
-                            write_message(rank.hook, {"steps": request["steps"]})
-            case "stop":
-                for rank in ranks:
-                    threading.Thread(target=rank.stop, args=(request["hang"],), daemon=True).start()
+    def handle(self, command: Command) -> None:
+        if command["op"] == "port":
+            self.send(FreePort(event="port", node=self.node, port=free_port()))
+        elif command["op"] == "ask":
+            self.requests.start(command)
+        elif command["op"] == "start":
+            self.ranks = {marker: rank for marker, rank in self.ranks.items() if rank.thread.is_alive()}
+            for plan in command["ranks"]:
+                self.ranks[plan["marker"]] = rank = Rank(plan, self.node, self.send)
+                rank.start()
+        elif command["op"] == "stepping":
+            for rank in self._ranks_of(command["launch"]):
+                rank.inspect_once()
+        elif command["op"] == "allow":
+            for rank in self._ranks_of(command["launch"]):
+                rank.plan["steps"] = command["steps"]
+                if rank.hook:
+                    with suppress(OSError, ValueError):  # It has exited.
+                        write_message(rank.hook, Turn(steps=command["steps"]))
+        elif command["op"] == "stop":
+            for rank in self._ranks_of(command["launch"]):
+                threading.Thread(target=rank.stop, args=(command["hang"],), daemon=True).start()
+
+    def _ranks_of(self, launch: str) -> list[Rank]:
+        return [rank for rank in self.ranks.values() if rank.plan["launch"] == launch]
 
     def accept_hooks(self, listener: socket.socket) -> None:
         while True:
@@ -82,21 +118,22 @@ class Agent:
 
     def _serve_hook(self, connection: socket.socket) -> None:
         with suppress(OSError, ValueError), connection, connection.makefile() as lines:
-            opening = json.loads(lines.readline())
-            if not (rank := self.ranks.get(opening["marker"])):
+            hello: HookHello = json.loads(lines.readline())
+            if not (rank := self.ranks.get(hello["marker"])):
                 return
-            rank.testify(opening["evidence"])
+            rank.add_hook_evidence(hello["evidence"])
             with connection.makefile("w") as replies:
                 # The first process to step is the one that trains. A later one is relaying its lines.
                 timed = rank.plan["timed"] and rank.hook is None
-                write_message(replies, {"timed": timed, "steps": rank.plan["steps"]})
+                write_message(replies, HookSettings(timed=timed, steps=rank.plan["steps"]))
                 if timed:
                     rank.hook = replies
                 for line in lines:
-                    rank.emit(**json.loads(line))
+                    event: Tick | Parked = json.loads(line) | rank.sender
+                    self.send(event)
 
     def end_all(self) -> None:
-        self.errands.end()
+        self.requests.stop_commands()
         for rank in self.ranks.values():
             threading.Thread(target=rank.stop, daemon=True).start()
         deadline = time.monotonic() + STOP_SECONDS
@@ -116,29 +153,30 @@ def _unpack(folder: Path) -> None:
     (folder / "lib" / "paceline" / "__init__.py").touch()
 
 
-def _leave(number: int, frame: FrameType | None) -> None:
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
-def serve(node: int) -> None:
+def serve(node: int, host: str) -> None:
+    """Run the agent until its input ends. `host` is the cluster's name for this node."""
     for number in _ENDING_SIGNALS:
-        signal.signal(number, _leave)
+        signal.signal(number, _exit_on_signal)
     parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= _MAX_SOCKET_FOLDER else "/tmp"
-    agent = Agent(node, Path(tempfile.mkdtemp(prefix="paceline-", dir=parent)))
+    agent = Agent(node, host, Path(tempfile.mkdtemp(prefix="paceline-", dir=parent)))
     try:
-        janitor.hire(agent.folder)
-        threading.Thread(target=beat, args=(agent.send, BEAT_SECONDS), daemon=True).start()
+        reaper.start(agent.folder)
+        threading.Thread(target=agent.send_heartbeats, daemon=True).start()
         _unpack(agent.folder)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(agent.folder / SOCKET_NAME))
         listener.listen(256)
         threading.Thread(target=agent.accept_hooks, args=(listener,), daemon=True).start()
         threading.Thread(target=agent.send_batches, daemon=True).start()
-        agent.send({"event": "hello", "machine": describe_node(), "folder": str(agent.folder)})
+        agent.send(Hello(event="hello", node=node, machine=describe_node(host), folder=str(agent.folder)))
         for line in sys.stdin:
             agent.handle(json.loads(line))
     except OSError as error:
-        agent.send({"event": "error", "message": str(error)})
+        agent.send(AgentError(event="error", node=node, message=str(error)))
     finally:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

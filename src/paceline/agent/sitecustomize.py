@@ -1,4 +1,4 @@
-"""First on a workload's path, so Python runs it at start-up. It then runs the one that it hides."""
+"""Installs the hook. It is first on a workload's path, so Python runs it at start-up, and it runs the one it hides."""
 
 import sys
 from importlib import import_module

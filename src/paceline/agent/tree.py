@@ -34,25 +34,26 @@ class Process:
         return self.env.get(MARKER) if MARKER.encode() in self.environ else None
 
 
-class _Census:
-    """One reading of /proc serves all the ranks that are waiting for one."""
+class _ProcessTable:
+    """Reads /proc, so that one reading serves all the ranks that are waiting for one."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._began = self._ended = -1.0
-        self._everyone: list[Process] = []
+        self._processes: list[Process] = []
 
     def since(self, moment: float) -> list[Process]:
+        """Return a reading that began no earlier than `moment`."""
         with self._lock:
             if self._began < moment:
                 time.sleep(max(0, self._ended + _SCAN_PAUSE - time.monotonic()))
                 self._began = time.monotonic()
-                self._everyone = _scan()
+                self._processes = _scan()
                 self._ended = time.monotonic()
-            return self._everyone
+            return self._processes
 
 
-_CENSUS = _Census()
+_PROCESS_TABLE = _ProcessTable()
 
 
 def _scan() -> list[Process]:
@@ -60,10 +61,10 @@ def _scan() -> list[Process]:
 
 
 def members(session: int, marker: str, *, max_age: float = 0) -> list[Process]:
-    """By session and by descent, and by the marker variable for daemons and containers."""
-    everyone = _CENSUS.since(time.monotonic() - max_age)
-    found = {p.pid: p for p in everyone if p.session == session or p.marker == marker}
-    while children := {p.pid: p for p in everyone if p.parent in found and p.pid not in found}:
+    """Find a rank's processes by session and by descent, and by the marker variable for daemons and containers."""
+    processes = _PROCESS_TABLE.since(time.monotonic() - max_age)
+    found = {p.pid: p for p in processes if p.session == session or p.marker == marker}
+    while children := {p.pid: p for p in processes if p.parent in found and p.pid not in found}:
         found |= children
     return list(found.values())
 
@@ -89,7 +90,7 @@ def signal_all(processes: Iterable[Process], number: int) -> None:
 
 
 def end(session: int, marker: str) -> None:
-    """Ask once, then insist: a rank that hangs in a collective survives SIGTERM."""
+    """End a rank's processes with SIGTERM and then SIGKILL, as a rank that hangs in a collective survives the first."""
     remaining = members(session, marker)
     signal_all(remaining, signal.SIGTERM)
     asked = time.monotonic()

@@ -14,7 +14,7 @@ from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError
 from paceline.records.stack import PreparedStack
 from paceline.spec.document import map_texts
-from paceline.spec.load import Loaded, as_suite, load_resolved
+from paceline.spec.load import LoadedSpec, as_suite, load_resolved
 from paceline.stacks.images.tools import run
 from paceline.stacks.interpreters import installed_pythons
 from paceline.store.folder import check_unused, paths_to_try
@@ -24,7 +24,7 @@ _UNPACKED = "bundle"
 
 
 class Replay(NamedTuple):
-    loaded: Loaded
+    loaded: LoadedSpec
     kind: Literal["gate", "run"]
     out: Path
 
@@ -66,7 +66,7 @@ def _claim(out: Path | None) -> Path:
     return (folder / _UNPACKED).absolute()
 
 
-def _load(pinned: Pinned, home: Path, assignments: Sequence[str], say: Say) -> Loaded:
+def _load(pinned: Pinned, home: Path, assignments: Sequence[str], say: Say) -> LoadedSpec:
     data = map_texts(pinned.spec, lambda text: text.replace(HERE, str(home)))
     if not all(isinstance(data.get(arm), dict) for arm in pinned.environments):
         raise InputError("The bundle's spec lacks an arm. Make the bundle again.")

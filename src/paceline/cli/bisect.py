@@ -36,11 +36,10 @@ def bisect(
     json: Json = False,
 ) -> None:
     """Find the change that made it slower, or made it fail."""
-    from paceline.cli.output import progress, show
-    from paceline.experiments import points
-    from paceline.experiments.bisect import bisect, check_question, question
-    from paceline.experiments.progress import Progress
+    from paceline.cli.output import show, show_progress
     from paceline.reports.searches import bisect_summary
+    from paceline.search import points
+    from paceline.search.bisect import bisect, new_bisection
     from paceline.spec.load import load_spec
     from paceline.stacks.checkouts import top_of
     from paceline.store.searches import SearchFolder
@@ -55,21 +54,27 @@ def bisect(
     else:
         loaded, repository = load_spec(spec, set or ()), top_of(repo) if commits else None
         found = [
-            *(points.over(over) if over else ()),
-            *(points.dates(dates, use or ()) if dates else ()),
-            *(points.releases(releases) if releases else ()),
-            *(points.versions(package) if package else ()),
-            *(points.commits(commits, repo, use or ()) if commits else ()),
-            *(points.stacks(stacks) if stacks else ()),
+            *(points.from_values(over) if over else ()),
+            *(points.from_dates(dates, use or ()) if dates else ()),
+            *(points.from_releases(releases) if releases else ()),
+            *(points.from_versions(package) if package else ()),
+            *(points.from_commits(commits, repo, use or ()) if commits else ()),
+            *(points.from_stacks(stacks) if stacks else ()),
         ]
-        check_question(state := question(loaded, found, test=test, repository=repository, build=build, reduce=reduce))
+        state = new_bisection(loaded, found, test=test, repository=repository, build=build, reduce=reduce)
         if dry_run:
             labels = [point.label for point in state.points]
             plan = f"Dry run: {len(labels)} points, in about {(len(labels) - 2).bit_length() + 2} comparisons."
-            print(dumps({"points": labels})) if json else show(*labels, plan)
+            if json:
+                print(dumps({"points": labels}))
+            else:
+                show(*labels, plan)
             return
         folder = SearchFolder.create(out, f"bisect-{loaded.spec.workload.name}")
-    with progress() as (say, status):
-        result = state.result or bisect(state, folder, Progress(say, status))
-    print(result.model_dump_json(indent=2)) if json else show(bisect_summary(result))
+    with show_progress() as progress:
+        result = state.result or bisect(state, folder, progress)
+    if json:
+        print(result.model_dump_json(indent=2))
+    else:
+        show(bisect_summary(result))
     raise typer.Exit(_EXIT_CODES[result.outcome])

@@ -25,12 +25,12 @@ def bundle(
     import shlex
 
     from paceline.bundles.create import bundle_run
-    from paceline.cli.output import progress, show
+    from paceline.cli.output import show, show_progress
     from paceline.store.folder import RunFolder
 
     name = f"{run.resolve().name}.zip"
     path = (out / name if out and out.is_dir() else out or Path(name)).absolute()
-    with progress() as (say, _):
+    with show_progress() as (say, _):
         made = bundle_run(RunFolder(run.absolute()), path, include=include or (), say=say)
     size, names = path.stat().st_size, list(made.files)
     if json:

@@ -23,7 +23,7 @@ def compare(
 ) -> None:
     """Judge logs that were made elsewhere, as the gate would."""
     from paceline.cli.output import show_result
-    from paceline.experiments.compare import compare
+    from paceline.logs.compare import compare
 
     result = compare(baseline, candidate, tolerance=tolerance, launch_noise=launch_noise, different_work=different_work)
     show_result(result, json=json)

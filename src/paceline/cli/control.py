@@ -1,4 +1,4 @@
-"""What a Slurm job runs. It is not for users, and is left out of the help."""
+"""What a submitted job runs. It is not for users, and is left out of the help."""
 
 import typer
 
@@ -7,16 +7,15 @@ from paceline.cli.options import RunPath
 
 def control(run: RunPath) -> None:
     """Carry out a submitted run, inside its allocation."""
-    from paceline.cli.output import exit_code, progress
-    from paceline.experiments.conduct import HandedOver
-    from paceline.experiments.job import control as control_job
-    from paceline.experiments.progress import Progress
+    from paceline.cli.output import exit_code, show_progress
+    from paceline.experiments.execute import Resubmitted
+    from paceline.experiments.submit import control as control_job
     from paceline.store.folder import RunFolder
 
-    with progress() as (say, status):
+    with show_progress() as progress:
         try:
-            result = control_job(RunFolder(run), Progress(say, status))
-        except HandedOver as handover:
-            say(str(handover))
+            result = control_job(RunFolder(run), progress)
+        except Resubmitted as news:
+            progress.say(str(news))
             return
     raise typer.Exit(exit_code(result))

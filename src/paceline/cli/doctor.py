@@ -14,13 +14,19 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check that this machine, or a spec's nodes, are ready."""
-    from paceline.cli.output import progress, show
-    from paceline.experiments.doctor import doctor, doctor_of_nodes
-    from paceline.experiments.progress import Progress
+    from paceline.cli.output import show, show_progress
+    from paceline.experiments.validate import validate
+    from paceline.launch.doctor import check_machine, check_nodes
     from paceline.spec.load import load_spec
 
-    with progress() as (say, status):
-        checkup = doctor_of_nodes(load_spec(spec, set or ()), Progress(say, status)) if spec or set else doctor()
+    with show_progress() as progress:
+        if spec or set:
+            loaded = load_spec(spec, set or ())
+            validate(loaded, "gate")
+            # A suite's first workload stands for all.
+            checkup = check_nodes(loaded.spec, progress)
+        else:
+            checkup = check_machine()
     if json:
         print(checkup.model_dump_json(indent=2))
     else:

@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
 
-from paceline.cli.output import progress, show
-from paceline.experiments.checks import Kind, check_all, timetable_of
-from paceline.experiments.preview import ArmPreview, Preview, preview
-from paceline.spec.load import Loaded
+from paceline.cli.output import show, show_progress
+from paceline.clusters.timetable import timetable_of
+from paceline.experiments.validate import validate_spec
+from paceline.launch.dry_run import ArmPreview, Preview, preview
+from paceline.records.run import RunKind
+from paceline.spec.load import LoadedSpec
 from paceline.spec.units import format_duration
+from paceline.store.folder import check_unused
 
 
-def show_plan(loaded: Loaded, kind: Kind, *, out: Path | None, json: bool) -> None:
-    check_all(loaded, kind)
+def show_plan(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, json: bool) -> None:
+    validate_spec(loaded, kind)
+    if out:
+        check_unused(out)
     members = loaded.suite or (loaded,)
-    with progress() as (say, _):
-        plans = [preview(member, kind, out=out, say=say) for member in members]
+    with show_progress() as (say, _):
+        plans = [preview(member.spec, kind, say) for member in members]
     if json:
         data = [plan.model_dump(mode="json") for plan in plans]
         print(dumps({"workloads": data} if loaded.suite else data[0], indent=2))
@@ -27,7 +32,7 @@ def show_plan(loaded: Loaded, kind: Kind, *, out: Path | None, json: bool) -> No
     show("Dry run: nothing was started.")
 
 
-def _plan_lines(loaded: Loaded, kind: Kind, plan: Preview) -> list[str]:
+def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
     spec, cluster = loaded.spec, loaded.spec.cluster
     lines = [
         f"workload  {spec.workload.name} ({spec.workload.framework})",

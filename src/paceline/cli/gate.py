@@ -1,6 +1,5 @@
 """`paceline gate`"""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -24,14 +23,22 @@ def gate(
     json: Json = False,
 ) -> None:
     """Train a baseline and a candidate on the same nodes, and judge."""
-    from paceline.cli.launching import launch, launch_spec
-    from paceline.experiments.resume import reopen
+    import paceline
+    from paceline.cli.launching import launch_spec
+    from paceline.cli.output import finish, show_progress
+    from paceline.experiments.api import resume_gate
     from paceline.spec.load import load_spec
     from paceline.store.folder import RunFolder
 
     if resume and (spec or out or dry_run):
         raise InputError("--resume goes on in the run's folder, with its spec. Leave out SPEC, --out and --dry-run.")
     if resume:
-        launch(partial(reopen, RunFolder(resume.absolute()), set or ()), detach=detach, json=json)
-    else:
+        with show_progress() as progress:
+            outcome = resume_gate(RunFolder(resume.absolute()), set or (), progress=progress, detach=detach)
+        finish(outcome, json=json)
+    elif dry_run or detach:
         launch_spec(load_spec(spec, set or ()), "gate", out=out, dry_run=dry_run, detach=detach, json=json)
+    else:
+        with show_progress() as progress:
+            result = paceline.gate(spec, out=out, set=set or (), _progress=progress)
+        finish(result, json=json)

@@ -1,7 +1,7 @@
 """`paceline history`"""
 
-import re
 import sys
+from datetime import UTC, datetime, timedelta
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,8 +21,6 @@ Workload = Annotated[str, typer.Option(metavar="TEXT", help="Only workloads with
 Stack = Annotated[str, typer.Option(metavar="TEXT", help="Only stacks with this in their name.")]
 Since = Annotated[str | None, typer.Option(metavar="DATE|AGE", help="Such as 2026-03-01 or 30d.")]
 
-_DAYS = {"min": 1 / 1440, "h": 1 / 24, "d": 1, "w": 7, "mo": 30, "y": 365}
-_DAYS |= dict(zip(("minute", "hour", "day", "week", "month", "year"), _DAYS.values(), strict=True))
 _EMPTY = "No run in {} matches. Gates and runs add themselves; `paceline history import` adds others."
 
 
@@ -42,7 +40,10 @@ def _list(
         if workload or stack or since or last or json:
             raise InputError(f"Put the options after '{context.invoked_subcommand}'.")
         return
-    rows = (store := History()).rows(_selection(workload, stack, since))[-(last or 0) :]
+    store = History()
+    rows = store.rows(_selection(workload, stack, since))
+    if last:
+        rows = rows[-last:]
     _warn(store)
     if json:
         print(dumps([row | {"nodes": row["nodes"].split(",") if row["nodes"] else []} for row in rows]))
@@ -72,11 +73,11 @@ def import_(
     json: Json = False,
 ) -> None:
     """Add results from elsewhere. Importing twice adds nothing."""
-    from paceline.cli.output import progress
+    from paceline.cli.output import show_progress
     from paceline.history.database import History
     from paceline.history.imports import import_results
 
-    with progress() as (say, _):
+    with show_progress() as (say, _):
         new, known = import_results(store := History(), paths, say)
     print(dumps({"added": new, "known": known}) if json else f"Added {new:,} to {store.folder}; {known:,} were there.")
 
@@ -129,31 +130,38 @@ def prune(
         raise InputError(f"'{max_size}' is not a size. Write it like 500MB or 20GiB.") from None
     if limit is None and not older_than:
         raise InputError("Nothing says what to remove. Give --older-than, --max-size or both.")
-    for folder in (folder for folder in folders or () if not folder.is_dir()):
-        raise InputError(f"{folder} is not a folder. Give one that holds runs.")
-    recorded = (RunFolder(Path(row["run"])) for row in ([] if folders else History().rows(Selection())) if row["run"])
-    runs = [*recorded, *(run for folder in folders or () for run in find_runs(folder))]
-    done = prune(runs, before=_selection("", "", older_than).since, max_bytes=limit, dry_run=dry_run)
-    over = " What is kept exceeds --max-size." * (limit is not None and done.left_bytes > limit)
+    for folder in folders or ():
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder. Give one that holds runs.")
+    if folders:
+        runs = [run for folder in folders for run in find_runs(folder)]
+    else:
+        runs = [RunFolder(Path(row["run"])) for row in History().rows(Selection()) if row["run"]]
+    done = prune(runs, before=_parse_time(older_than) if older_than else None, max_bytes=limit, dry_run=dry_run)
+    over = " What is kept exceeds --max-size." if limit is not None and done.left_bytes > limit else ""
     verb, freed, left = "Would free" if dry_run else "Freed", decimal(done.freed_bytes), decimal(done.left_bytes)
     print(done.model_dump_json() if json else f"{verb} {freed} in {len(done.runs):,} runs, which leaves {left}.{over}")
 
 
 def _selection(workload: str, stack: str, since: str | None) -> "Selection":
-    from datetime import UTC, datetime, timedelta
-
     from paceline.history.database import Selection
 
-    if not since:
-        return Selection(workload, stack)
+    return Selection(workload, stack, _parse_time(since) if since else None)
+
+
+def _parse_time(text: str) -> datetime:
+    """Read a date, or an age that is counted back from now."""
+    from paceline.spec.units import parse_age
+
+    try:
+        age = parse_age(text)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if age is not None:
+        return datetime.now(UTC) - timedelta(seconds=age)
     from paceline.history.sheets import times
 
-    if not (age := re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?([a-z]*?)s?", since.strip().lower())):
-        return Selection(workload, stack, times([(since, "It needs an age, such as 30d, or a date")])[0])
-    # A bare m could be minutes or months, and pruning cannot be undone.
-    if age[2] not in _DAYS:
-        raise InputError(f"'{since}' is not an age. Give it in min, h, d, w, mo or y, such as 30d.")
-    return Selection(workload, stack, datetime.now(UTC) - timedelta(days=float(age[1]) * _DAYS[age[2]]))
+    return times([(text, "It needs an age, such as 30d, or a date")])[0]
 
 
 def _entries(workload: str, stack: str, since: str | None) -> list["Entry"]:
@@ -172,7 +180,7 @@ def _warn(store: "History") -> None:
 
 
 def _listing(rows: list[dict[str, Any]]) -> str:
-    """By hand: a table library takes seconds for ten thousand rows."""
+    """Lay out the runs as a table, by hand: a table library takes seconds for ten thousand rows."""
     table = [("Started (UTC)", "Workload", "Stack", "Platform", "Verdict", "Ratio", "Figure", "Run")]
     for row in rows:
         ratio = f"{row['ratio']:.3f}" if row["ratio"] else "-"

@@ -8,10 +8,11 @@ from typing import NoReturn
 
 import typer
 from rich.console import Console, RenderableType
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as LiveDisplay
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from paceline.cli.options import EXIT_CODES
-from paceline.records.base import Say
+from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Status
 from paceline.reports.terminal import gate_summary, run_summary
@@ -53,7 +54,7 @@ def show_status(status: Status, *, json: bool) -> None:
         return
     run = shlex.quote(str(status.run))
     about = ", ".join(filter(None, (status.job and f"job {status.job}", status.detail)))
-    show(f"{status.state.capitalize()}{about and ': '}{about}")
+    show(f"{status.state.capitalize()}: {about}" if about else status.state.capitalize())
     if status.result:
         show_result(status.result, json=False)
         return
@@ -65,7 +66,9 @@ def show_status(status: Status, *, json: bool) -> None:
 
 
 def exit_code(result: Result) -> int:
-    return (0 if result.ok else 3) if isinstance(result, RunResult) else EXIT_CODES[result.verdict]
+    if isinstance(result, RunResult):
+        return 0 if result.ok else 3
+    return EXIT_CODES[result.verdict]
 
 
 def finish(outcome: Result | Status, *, json: bool) -> NoReturn:
@@ -78,10 +81,10 @@ def finish(outcome: Result | Status, *, json: bool) -> NoReturn:
 
 
 @contextmanager
-def progress() -> Iterator[tuple[Say, Say]]:
-    """Gives one function for lines that stay, and one for the passing state.
+def show_progress() -> Iterator[Progress]:
+    """Show progress on stderr.
 
-    A terminal shows the state beside a spinner. Elsewhere it becomes a plain line twice a minute.
+    A terminal shows the passing state beside a spinner. Elsewhere it becomes a plain line twice a minute.
     """
     console = _console(stderr=True)
     last_line = time.monotonic()
@@ -91,11 +94,15 @@ def progress() -> Iterator[tuple[Say, Say]]:
         last_line = time.monotonic()
         console.print(line, soft_wrap=True)
 
+    def say_now_and_then(state: str) -> None:
+        if time.monotonic() - last_line > 30:
+            say(state)
+
     if not console.is_terminal:
-        yield say, lambda state: say(state) if time.monotonic() - last_line > 30 else None
+        yield Progress(say, say_now_and_then)
         return
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     # Redrawing takes time from a workload on the same cores.
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as live:
+    with LiveDisplay(*columns, console=console, transient=True, refresh_per_second=2) as live:
         task = live.add_task("")
-        yield say, lambda state: live.update(task, description=state)
+        yield Progress(say, lambda state: live.update(task, description=state))

@@ -23,12 +23,13 @@ def profile(
 ) -> None:
     """Show where a step's time goes, or what explains the difference between two."""
     from paceline.cli.dry_run import show_plan
-    from paceline.cli.output import progress, show
-    from paceline.experiments.profile import export_perfetto, profile_files, profile_spec
-    from paceline.experiments.progress import Progress
+    from paceline.cli.output import show, show_progress
+    from paceline.experiments.profile import profile_spec
+    from paceline.explain.files import export_perfetto, profile_or_difference, profile_traces
     from paceline.reports.profiles import profile_headline, profile_tables
     from paceline.reports.terminal import tables_summary
     from paceline.spec.load import load_spec
+    from paceline.store.traces import find_traces
 
     if perfetto and (perfetto.exists() or not perfetto.absolute().parent.is_dir()):
         raise InputError(f"{perfetto} exists, or its folder does not. Give --perfetto a new file.")
@@ -37,16 +38,16 @@ def profile(
         if dry_run:
             show_plan(loaded, "profile", out=out, json=json)
             return
-        with progress() as (say, status):
-            found = profile_spec(loaded, steps=steps, out=out, progress=Progress(say, status))
+        with show_progress() as progress:
+            found = profile_spec(loaded, steps=steps, out=out, progress=progress)
     elif out or set or dry_run:
         raise InputError("--out, --set and --dry-run are for a spec. Traces are only read.")
     else:
-        found = profile_files(sources)
+        found = profile_or_difference([profile_traces(traces) for traces in find_traces(sources)])
     if perfetto:
         export_perfetto(found, perfetto)
     if json:
         print(found.model_dump_json(indent=2))
     else:
-        ends = [f"Traces: {found.run}"] * bool(found.run) + [f"For Perfetto: {perfetto}"] * bool(perfetto)
+        ends = [f"{label}: {path}" for label, path in (("Traces", found.run), ("For Perfetto", perfetto)) if path]
         show(tables_summary(profile_headline(found), profile_tables(found), ends))

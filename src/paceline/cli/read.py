@@ -79,7 +79,7 @@ def _step_rows(reading: "Reading") -> Iterator[list[str]]:
 
 
 def _table(rows: Iterator[list[str]]) -> Iterator[str]:
-    """Columns that the log leaves empty are not shown. The last holds words, the others figures."""
+    """Lay out rows, without the columns that the log leaves empty. The last holds words, the others figures."""
     *figures, words = zip(*rows, strict=True)
     columns = [[cell.rjust(max(map(len, cells))) for cell in cells] for cells in figures if any(cells[1:])]
     for row in zip(*columns, *([words] if any(words[1:]) else []), strict=True):

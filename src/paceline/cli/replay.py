@@ -20,9 +20,9 @@ def replay(
     """Run a bundle again. It holds programs, so replay only what you trust."""
     from paceline.bundles.replay import open_replay
     from paceline.cli.launching import launch_spec
-    from paceline.cli.output import progress
+    from paceline.cli.output import show_progress
 
     with ExitStack() as stack:
-        with progress() as (say, _):
+        with show_progress() as (say, _):
             loaded, kind, out = stack.enter_context(open_replay(bundle, set or (), out=out, say=say))
         launch_spec(loaded, kind, out=out, dry_run=dry_run, detach=detach, json=json)

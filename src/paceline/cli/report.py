@@ -17,7 +17,7 @@ def report(
 ) -> None:
     """Show a stored run's result and write its HTML report again."""
     from paceline.cli.output import show, show_result
-    from paceline.experiments.conclude import write_report
+    from paceline.experiments.publish import write_report
     from paceline.store.folder import RunFolder
 
     folder = RunFolder(run.absolute())
@@ -27,13 +27,15 @@ def report(
         show_result(suite, json=json)
         return
     stored = folder.load()
-    page = (out / folder.report.name if out.is_dir() else out).absolute() if out else folder.report
+    if out and out.is_dir():
+        out /= folder.report.name
+    page = out.absolute() if out else folder.report
     page.parent.mkdir(parents=True, exist_ok=True)
     write_report(folder, page)
     if stored.result:
         show_result(stored.result.model_copy(update={"report": page}), json=json)
     elif json:
-        from paceline.experiments.trouble import invalid
+        from paceline.verdict.results import invalid
 
         unfinished = invalid("the run has not finished", f"It holds {len(stored.launches)} launches and no result.")
         show_result(unfinished.model_copy(update={"run": folder.path, "report": page}), json=True)

@@ -86,7 +86,10 @@ def show(
 
     is_profile = target.lower() in builtin_profiles() or target.endswith((".yaml", ".yml"))
     if is_profile and (profile := load_profile(target, folder=Path.cwd())):
-        print(profile.model_dump_json(indent=2)) if as_json else _show_profile(profile)
+        if as_json:
+            print(profile.model_dump_json(indent=2))
+        else:
+            _show_profile(profile)
         return
     [contents] = _describe([target], runtime, pull)
     if as_json:
@@ -153,7 +156,7 @@ def env(
     from paceline.stacks.inspection import open_stack
     from paceline.stacks.settings import settle_profile
 
-    with output.progress() as (say, _):
+    with output.show_progress() as (say, _):
         prepared = open_stack(target, runtime=runtime.value, say=say)
         if form is Format.env_file and not prepared.image:
             # The file is for a container, which this shell's variables do not reach.
@@ -178,7 +181,7 @@ def _describe(targets: Sequence[str], runtime: Runtime, pull: bool) -> "list[Con
     from paceline.cli import output
     from paceline.stacks.inspection import describe
 
-    with output.progress() as (say, state):
+    with output.show_progress() as (say, state):
         state(f"Looking into {' and '.join(targets)}")
         return [describe(target, runtime=runtime.value, pull=pull, say=say) for target in targets]
 
@@ -193,7 +196,8 @@ def _show_profile(profile: "Profile") -> None:
         for name, entry in section.items():
             lines.append(f"{dashes}{name}" + (" is unset" if entry.value is None else f"={entry.value}"))
             cited = f" [{sources.index(entry.source) + 1}]" if entry.source else ""
-            lines += [f"    {entry.reason or ''}{cited}"] if entry.reason or cited else []
+            if entry.reason or cited:
+                lines.append(f"    {entry.reason or ''}{cited}")
     output.show(*lines, "", *(f"[{number}] {source}" for number, source in enumerate(sources, 1)))
 
 

@@ -30,13 +30,13 @@ def build(
     """Build an image from a stack: its base, packages, libraries and tuning."""
     from rich.table import Table
 
-    from paceline.cli.output import progress, show
+    from paceline.cli.output import show, show_progress
     from paceline.frameworks.registry import framework
     from paceline.stacks.images.build import build_stack, load_source
 
     spec = load_source(source, assignments or ())
     requires = framework(spec.workload.framework).requires
-    with progress() as (say, _):
+    with show_progress() as (say, _):
         built = build_stack(spec, arm.value, requires=requires, push=push, say=say, dry_run=dry_run)
     if json:
         print(built.model_dump_json(indent=2))

@@ -10,7 +10,7 @@ from paceline.cli.options import Detach, DryRun, Json, Out, Set
 from paceline.records.errors import InputError
 
 if TYPE_CHECKING:
-    from paceline.experiments.sizing import Sizing
+    from paceline.launch.sizing import Sizing
 
 
 def train(
@@ -26,8 +26,8 @@ def train(
     json: Json = False,
 ) -> None:
     """Run the built-in trainer. Set its options by name: --set steps=100."""
-    from paceline.cli.output import exit_code, progress, show, show_result
-    from paceline.clusters.foreign import this_task
+    from paceline.cli.output import exit_code, show, show_progress, show_result
+    from paceline.clusters.tasks import this_task
     from paceline.spec.load import load_spec
     from paceline.spec.model import Spec
 
@@ -41,17 +41,23 @@ def train(
     if (framework := loaded.spec.workload.framework) != "builtin":
         raise InputError(f"{workload} is a {framework} workload, not the built-in trainer. Use `paceline run`.")
     if dry_run:
-        from paceline.experiments.sizing import size_up
+        from paceline.launch.sizing import estimate_size
 
-        sizing = size_up(loaded, devices=devices, gpu=gpu)
-        print(sizing.model_dump_json(indent=2)) if json else show(*_sizing_lines(sizing))
+        sizing = estimate_size(loaded, devices=devices, gpu=gpu)
+        if json:
+            print(sizing.model_dump_json(indent=2))
+        else:
+            show(*_sizing_lines(sizing))
     elif devices or gpu:
         raise InputError("--devices and --gpu are for --dry-run. Training uses the devices that the cluster has.")
     elif task := this_task():
-        from paceline.experiments.as_task import train_as_task
+        from paceline.experiments.validate import validate_workload
+        from paceline.launch.task import spec_for_task, train_as_task
 
-        with progress() as (say, _):
-            result = train_as_task(loaded, task, say)
+        loaded = spec_for_task(loaded, task)
+        validate_workload(loaded, ["baseline"])
+        with show_progress() as (say, _):
+            result = train_as_task(loaded.spec, task, say)
         if task.rank == 0:
             show_result(result, json=json)
         raise typer.Exit(exit_code(result))
@@ -64,11 +70,13 @@ def train(
 def _sizing_lines(sizing: "Sizing") -> Iterator[str]:
     from rich.filesize import decimal
 
-    trained = f", {sizing.trained_parameters:,} of them trained" * (sizing.trained_parameters < sizing.parameters)
+    trained = (
+        f", {sizing.trained_parameters:,} of them trained" if sizing.trained_parameters < sizing.parameters else ""
+    )
     layout = ", ".join(f"{name} {count}" for name, count in sizing.layout.items() if count > 1)
     yield f"parameters  {sizing.parameters:,}{trained}"
     yield f"step        {sizing.batch} x {sizing.seq_len} tokens, {sizing.flops_per_step:.3g} FLOPs"
-    yield f"devices     {sizing.devices}{f' ({layout})' * bool(layout)}"
+    yield f"devices     {sizing.devices} ({layout})" if layout else f"devices     {sizing.devices}"
     yield f"memory      about {decimal(sizing.bytes_per_device)} a device"
     yield from (f"  {use:12}{decimal(size):>10}" for use, size in sizing.memory.items())
     for label, answer in (("fits on", True), ("too big for", False)):

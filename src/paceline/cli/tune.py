@@ -22,15 +22,17 @@ def tune(
     json: Json = False,
 ) -> None:
     """Search for settings that make the baseline faster, and write them as a profile."""
-    from paceline.cli.output import progress, show
-    from paceline.experiments.progress import Progress
-    from paceline.experiments.spaces import given_space
-    from paceline.experiments.tune import check_tuning, tune
+    from paceline.cli.output import show, show_progress
     from paceline.reports.searches import tune_summary
+    from paceline.search.spaces import given_space
+    from paceline.search.tune import check_tuning, tune
     from paceline.spec.load import load_spec
     from paceline.spec.units import format_duration
 
-    loaded = check_tuning(load_spec(spec, [*(set or ()), *[f"gate.budget={budget}"] * bool(budget)]))
+    assignments = list(set or ())
+    if budget:
+        assignments.append(f"gate.budget={budget}")
+    loaded = check_tuning(load_spec(spec, assignments))
     values = given_space(loaded, over or (), space)
     if dry_run and json:
         print(dumps({"space": values or None, "budget": loaded.spec.gate.budget}))
@@ -38,7 +40,10 @@ def tune(
         lines = [f"{key}: {own}" for key, own in values.items()] or ["The default space for the nodes' GPUs."]
         show(*lines, f"Dry run: it would take {format_duration(loaded.spec.gate.budget)}.")
     else:
-        with progress() as (say, status):
-            result = tune(loaded, values, out=out, progress=Progress(say, status))
-        print(result.model_dump_json(indent=2)) if json else show(tune_summary(result))
+        with show_progress() as progress:
+            result = tune(loaded, values, out=out, progress=progress)
+        if json:
+            print(result.model_dump_json(indent=2))
+        else:
+            show(tune_summary(result))
         raise typer.Exit(_EXIT_CODES[result.outcome])

@@ -1,1 +1,1 @@
-"""Where a workload runs."""
+"""Where a workload runs: this machine or Slurm, behind the interfaces in `base.py`."""

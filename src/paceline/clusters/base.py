@@ -1,18 +1,110 @@
-"""All that the rest of Paceline knows of a cluster."""
+"""All that the rest of Paceline knows of a cluster. `registry.py` finds the one that a spec names."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
 
-from paceline.agent.protocol import Message
+from paceline.agent.protocol import Command, Event
+from paceline.clusters.timetable import Timetable
+from paceline.records.run import Job
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Nodes that this process may launch on."""
+
+    # By the nodes' numbers.
+    hosts: tuple[str, ...]
+    # Where ranks reach node 0.
+    coordinator_host: str
+    # When the nodes are taken back, on the monotonic clock. It may be infinite.
+    deadline: float
+    # The id of the scheduler's job that holds them.
+    job: str | None = None
 
 
 class Allocation(Protocol):
-    """A line to one agent on each node. Nodes are numbered from 0."""
+    """A connection to one agent on each leased node. Nodes are numbered from 0."""
 
-    # Where ranks reach node 0.
-    coordinator_host: str
+    def send(self, node: int, command: Command) -> None: ...
 
-    def send(self, node: int, message: Message) -> None: ...
+    def receive(self, timeout: float) -> Event | None:
+        """Return the next event of any agent, or None if there was none in time. A lost agent is an `error` event."""
 
-    def receive(self, timeout: float) -> Message | None:
-        """The next event of any agent, or None if there was none in time. A lost agent is an `error` event."""
-        ...
+
+@dataclass(frozen=True)
+class JobState:
+    """What a scheduler says of a job. One that is `ending` does no more work, but may still hold its nodes."""
+
+    id: str
+    phase: Literal["queued", "running", "ending", "ended"]
+    # Why it waits, where it runs, or the scheduler's word for its end.
+    detail: str
+    # A sentence on why it ended early, if the scheduler knows.
+    explanation: str = ""
+    # Whether its own program failed, so that its log may say more.
+    failed: bool = False
+
+    @property
+    def active(self) -> bool:
+        return self.phase in ("queued", "running")
+
+
+class Scheduler(Protocol):
+    """Runs the controller itself as a job, so that a run outlives the session that started it."""
+
+    # As users know it.
+    name: str
+    # The hosts that its jobs stay off, and how many times a run may add bad ones and be submitted again.
+    excluded: Sequence[str]
+    max_replacements: int
+
+    def request(self) -> list[str]:
+        """Return what a job asks for, in the scheduler's own words."""
+
+    def check(self) -> None:
+        """Raise InputError if such a job would never start."""
+
+    def submit(self, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]) -> str:
+        """Have a new job's first node run `argv`, in this environment plus `env`. Returns the job's id."""
+
+    def state(self, job: Job) -> JobState | None:
+        """Return the state of the latest job of this name, or None once it has been forgotten."""
+
+    def await_end(self, job: Job) -> JobState | None:
+        """Give a job that is ending a moment to free its nodes, and return its state."""
+
+    def cancel(self, job: Job) -> None:
+        """End every job of this name, and wait a moment for the nodes to be free."""
+
+    def excluding(self, hosts: Sequence[str], timetable: Timetable) -> "Scheduler":
+        """Return a scheduler whose jobs stay off these hosts too, and have these time limits."""
+
+    def own_nodes(self) -> str:
+        """Name the nodes of the job that this process is in."""
+
+
+class Cluster(Protocol):
+    """A place to run, as a spec's `cluster` section describes it."""
+
+    @property
+    def scheduler(self) -> Scheduler | None: ...
+
+    @property
+    def remote(self) -> bool:
+        """Whether the nodes are not this machine. They are then ours alone, and may lack what this one has."""
+
+    @property
+    def needs_job(self) -> bool:
+        """Whether nodes must be queued for, as this process holds none."""
+
+    def check(self, *, detach: bool = False) -> None:
+        """Raise InputError if the nodes can never be had or, with `detach`, if no job can be left to run."""
+
+    def lease(self) -> AbstractContextManager[Lease]:
+        """Hold the nodes. Those that this process has already are given at once, and others are waited for."""
+
+    def agents(self, lease: Lease, agent: Path) -> AbstractContextManager[Allocation]:
+        """Run the program `agent` on each node. On leaving, no process of it is left."""

@@ -1,15 +1,54 @@
-"""The baseline alone."""
+"""Step 4 of `paceline run`: one launch of the baseline, and its figures."""
 
-from pathlib import Path
-
-from paceline.experiments.experiment import begin
-from paceline.experiments.progress import Progress
-from paceline.experiments.start import carry_out
+from paceline.frameworks.peaks import peak_flops
+from paceline.launch.launcher import Launcher
+from paceline.launch.plan import ArmPlan
+from paceline.records.launch import Launch
 from paceline.records.result import RunResult
-from paceline.spec.load import Loaded
+from paceline.stacks.swap import prove
+from paceline.stats.loss import first_non_finite
+from paceline.stats.steady import summarise
+from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
 
 
-def benchmark(loaded: Loaded, *, out: Path | None, progress: Progress) -> RunResult:
-    result = carry_out(begin(loaded, "run", out=out, say=progress.say), progress)
-    assert isinstance(result, RunResult)
-    return result
+def run_benchmark(launcher: Launcher) -> RunResult:
+    """Launch the baseline once, and report its speed and loss, or why they cannot be trusted."""
+    launch, plan = launcher.run("baseline", 0), launcher.plans["baseline"]
+    curve = losses(launch)
+    proof = prove({"baseline": plan.stack}, [] if launch.failure else [launch])
+    reasons = [describe_failure(launch)] if launch.failure else [*launch.problems, *proof.problems]
+    if launch.failure and not is_failure(launch):
+        reasons = ["The budget ended before the run did. Raise gate.budget, which sets the job's time limit."]
+    if (step := first_non_finite(curve)) is not None:
+        reasons.append(f"The loss is {curve[step]} at step {step}.")
+    if any(size.wrong for size in launch.sizes):
+        reasons.append("The collective test got wrong values.")
+    # Too short for a steady state, a run still has a last step.
+    steady = summarise(launch.steps, launch.dropped)
+    summary = steady if steady.steady_steps else summarise(launch.steps[-1:], ())
+    notes = [*proof.statements, *plan.stack.notes]
+    if launch.steps and not steady.steady_steps:
+        notes.append("No step came after the warm-up, so the figures are the last step's. Run more steps.")
+    values = list(curve.values())
+    held_out = [step.eval_loss for step in launch.steps if step.eval_loss is not None]
+    return RunResult(
+        ok=not reasons,
+        tokens_per_s_per_device=summary.tokens_per_s_per_device,
+        step_seconds=summary.step_seconds,
+        first_loss=values[0] if values else None,
+        last_loss=values[-1] if values else None,
+        first_eval_loss=held_out[0] if held_out else None,
+        last_eval_loss=held_out[-1] if held_out else None,
+        mfu=_mfu(summary.tokens_per_s_per_device, launch, plan),
+        sizes=tuple({size.bytes: size for size in launch.sizes}.values()),
+        reasons=tuple(reasons),
+        diagnosis=diagnosis_of(launch),
+        notes=tuple(notes),
+    )
+
+
+def _mfu(tokens_per_s: float | None, launch: Launch, plan: ArmPlan) -> float | None:
+    devices = launch.evidence[0].devices
+    peak = peak_flops(plan.workload, devices[0]) if devices else None
+    flops = plan.framework.flops_per_token(plan.workload)
+    return tokens_per_s * flops / peak if tokens_per_s and flops and peak else None

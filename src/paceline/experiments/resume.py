@@ -1,55 +1,54 @@
-"""Going on with a gate that was cut short."""
+"""Steps 1 and 2 for a gate that was cut short: checks that it can go on, and prepares its stacks again."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from paceline.clusters.slurm.queue import list_jobs
-from paceline.experiments.checks import check_all, check_cluster
-from paceline.experiments.experiment import Experiment, Part, stacks_of
+from paceline.experiments.follow import is_active
+from paceline.experiments.prepare import Experiment, PreparedWorkload
+from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import InputError
 from paceline.records.stack import PreparedStack
-from paceline.spec.load import Loaded, load_resolved
+from paceline.spec.cluster import PLACEMENT_KEYS
+from paceline.spec.load import LoadedSpec, load_resolved
+from paceline.stacks.prepare import prepare_arms
 from paceline.store.folder import RunFolder, check_writable
 from paceline.store.lock import hold
 
 # What says where and when it runs, but not what is measured.
-_MAY_CHANGE = (
-    "gate.budget",
-    "notify",
-    *(f"cluster.{key}" for key in ("partition", "account", "qos", "exclude", "options", "queue_wait")),
-    *(f"cluster.{key}" for key in ("replace_bad_nodes", "setup", "images", "python")),
-)
+_MAY_CHANGE = ("gate.budget", "notify", *(f"cluster.{key}" for key in PLACEMENT_KEYS))
 
 
 @contextmanager
 def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: bool) -> Iterator[Experiment]:
-    """It gets its whole budget again. Nothing in the folder changes unless it can go on."""
+    """Lock and reopen a gate's folder, with its whole budget again. Nothing in it changes unless it can go on."""
     for assignment in assignments:
         if (key := assignment.partition("=")[0].strip()) not in _MAY_CHANGE:
             raise InputError(f"--set {key} would change what is measured. --resume takes: {', '.join(_MAY_CHANGE)}.")
     _unfinished(folder)
-    if (job := folder.job()) and any(each.active for each in list_jobs(job.name, job.user)):
+    job = folder.job()
+    if job and is_active(folder, job):
         raise InputError(f"Job {job.id} is still at work. Use `paceline attach {shlex.quote(str(folder.path))}`.")
     with hold(folder):
         if folder.job() != job:
             raise InputError(f"{folder.path} has just been resumed by another command.")
         loaded = {member: load_resolved(member.manifest().spec, assignments) for member in _unfinished(folder)}
         for each in loaded.values():
-            check_all(each, "gate")
-        check_cluster(each.spec, detach=detach)
+            validate_spec(each, "gate")
+        validate_cluster(each.spec, detach=detach)
         check_writable(folder)
-        parts = [_prepare(member, each, say) for member, each in loaded.items()]
+        workloads = [_prepare(member, each, say) for member, each in loaded.items()]
         folder.reopen()
-        for spec, stacks, member in parts:
+        for spec, stacks, member in workloads:
             member.reopen()
             changes = {"spec": spec.model_dump(mode="json"), "stacks": dict(stacks)}
             member.save_manifest(member.manifest().model_copy(update=changes))
-        yield Experiment("gate", folder, parts)
+        yield Experiment("gate", folder, workloads)
 
 
 def _unfinished(folder: RunFolder) -> list[RunFolder]:
+    """List the folders of the workloads that can go on. Raises InputError if there is none."""
     members = folder.members() or (folder,)
     if members[0].manifest().kind != "gate":
         raise InputError(f"{folder.path} holds a single launch, which has no pairs to go on from. Run it again.")
@@ -59,14 +58,16 @@ def _unfinished(folder: RunFolder) -> list[RunFolder]:
     raise InputError(f"{folder.path} has finished, and is never overwritten. `{shown}` shows its result.")
 
 
-def _prepare(folder: RunFolder, loaded: Loaded, say: Say) -> Part:
-    stacks = stacks_of(loaded.spec, ARMS, say)
-    for arm, before in folder.manifest().stacks.items() if folder.launch_count() else ():
+def _prepare(folder: RunFolder, loaded: LoadedSpec, say: Say) -> PreparedWorkload:
+    """Prepare a workload's stacks, and refuse any that is not what its earlier launches ran on."""
+    stacks = prepare_arms(loaded.spec, ARMS, say)
+    measured = folder.manifest().stacks if folder.launch_count() else {}
+    for arm, before in measured.items():
         if (old := _identity(before)) != (new := _identity(stacks[arm])):
             raise InputError(
                 f"The {arm} was {old}, and now is {new}. Its earlier pairs measured something else: start a new run."
             )
-    return Part(loaded.spec, stacks, folder)
+    return PreparedWorkload(loaded.spec, stacks, folder)
 
 
 def _identity(stack: PreparedStack) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from paceline.frameworks.base import TIMELINE_FILE
-from paceline.launch.blame import explain
-from paceline.launch.checks import find_problems
+from paceline.launch.diagnosis import diagnose_launch
+from paceline.launch.evidence import find_problems
 from paceline.launch.live import LiveLaunch
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.launch import Launch, PipelineTimeline
@@ -15,6 +15,7 @@ from paceline.stats.steady import cost, find_dropped
 
 
 def collect(live: LiveLaunch) -> Launch:
+    """Make the record of a launch that has ended."""
     fullest, logged = Parsed(), []
     merged: dict[int, Step] = {}
     for rank in live.ranks:
@@ -28,7 +29,7 @@ def collect(live: LiveLaunch) -> Launch:
         steps, dropped = _on_hook_clock(steps, live)
     else:
         dropped = find_dropped(steps)
-    failure = explain(live)
+    failure = diagnose_launch(live)
     launch = Launch(
         name=live.name,
         arm=live.plan.arm,
@@ -49,13 +50,16 @@ def collect(live: LiveLaunch) -> Launch:
 
 def _timeline(live: LiveLaunch) -> PipelineTimeline | None:
     try:
-        return PipelineTimeline.model_validate_json((live.ranks[0].seat.work / live.name / TIMELINE_FILE).read_bytes())
+        return PipelineTimeline.model_validate_json((live.ranks[0].slot.work / live.name / TIMELINE_FILE).read_bytes())
     except (OSError, ValueError):  # It has no pipeline, or was ended early.
         return None
 
 
 def _keep_slowest(merged: dict[int, Step], steps: Iterable[Step]) -> None:
-    """A step is done when its slowest rank is. Its loss is the first rank's, unless any has none finite."""
+    """Merge in one rank's steps. A step is done when its slowest rank is.
+
+    Its loss is the first rank's, unless any rank's is not finite.
+    """
     for step in steps:
         known = merged.setdefault(step.step, step)
         broken = step.loss is not None and not math.isfinite(step.loss)
@@ -65,15 +69,18 @@ def _keep_slowest(merged: dict[int, Step], steps: Iterable[Step]) -> None:
 
 
 def _on_hook_clock(logged: Sequence[Step], live: LiveLaunch) -> tuple[tuple[Step, ...], tuple[Dropped, ...]]:
-    """The framework's own clock runs on while it is parked, so only the work of a step is taken from it."""
+    """Time the steps by the hook, and say which are dropped.
+
+    The framework's own clock runs on while it is parked, so only the work of a step is taken from it.
+    """
     seconds = {number: time for number, time in live.slowest.items() if live.timed[number] == len(live.ranks)}
-    tokens, tflops = _work(logged, "tokens_per_s_per_device"), _work(logged, "tflops_per_device")
+    tokens, tflops = _work_per_step(logged, "tokens_per_s_per_device"), _work_per_step(logged, "tflops_per_device")
     steps = tuple(
         replace(
             step,
             seconds=(time := seconds.get(step.step)),
-            tokens_per_s_per_device=tokens and time and tokens / time,
-            tflops_per_device=tflops and time and tflops / time,
+            tokens_per_s_per_device=tokens / time if tokens and time else None,
+            tflops_per_device=tflops / time if tflops and time else None,
         )
         for step in logged
     )
@@ -85,8 +92,8 @@ def _on_hook_clock(logged: Sequence[Step], live: LiveLaunch) -> tuple[tuple[Step
     return steps, tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
 
 
-def _work(steps: Sequence[Step], rate: str) -> float | None:
-    """A rate times its step's seconds, from the late step in which rounding them matters least."""
+def _work_per_step(steps: Sequence[Step], rate: str) -> float | None:
+    """Multiply a rate by its step's seconds, in the late step in which rounding them matters least."""
     pairs = [(getattr(step, rate), step.seconds) for step in steps[len(steps) // 2 :]]
     known = [(value, time) for value, time in pairs if value and time and math.isfinite(value * time)]
     return math.prod(max(known, key=min)) if known else None

@@ -4,27 +4,29 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from paceline.agent.protocol import BEAT_SECONDS, STOP_SECONDS
-from paceline.launch.blame import lost_node
+from paceline.agent.protocol import HEARTBEAT_SECONDS, STOP_SECONDS, Allow, Start, Stepping, Stop
 from paceline.launch.collect import collect
+from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
-from paceline.launch.patience import Patience
-from paceline.launch.plan import ArmPlan, Seat, placement, plan_rank
+from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_rank
+from paceline.launch.watchdog import Watchdog
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Failure, Launch
 from paceline.spec.model import Gate
 from paceline.store.folder import RunFolder
 
 # After one rank fails, the others get this long to say what they saw.
-_LAST_WORDS_SECONDS = 0.5
+_CRASH_GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.25
 # An agent is given up after this long, or sooner if steps have stopped too.
 _SILENCE_SECONDS = 60
-_SILENCE_IN_A_HANG = 5 * BEAT_SECONDS
+_SILENCE_IN_A_HANG = 5 * HEARTBEAT_SECONDS
 
 
 class Launcher:
+    """Runs launches of the planned arms on the nodes, until `deadline` on the monotonic clock."""
+
     def __init__(
         self,
         nodes: Nodes,
@@ -38,11 +40,11 @@ class Launcher:
     ) -> None:
         self.nodes, self.plans, self.folder, self.deadline = nodes, plans, folder, deadline
         self._work, self._status = work, status
-        self._patience = Patience(gate)
+        self._watchdog = Watchdog(gate)
         self._live: list[LiveLaunch] = []
         self._started = folder.launch_count()
 
-    def alone(self, arm: Arm, pair: int) -> Launch:
+    def run(self, arm: Arm, pair: int) -> Launch:
         """Run one arm from start to end."""
         return self.finish(self.start(arm, pair))
 
@@ -52,30 +54,31 @@ class Launcher:
         name, plan = f"{self._started:03}-{arm}", self.plans[arm]
         cluster, port = plan.spec.cluster, self.nodes.free_port()
         sharers = cluster.ranks if self.nodes.one_machine else cluster.processes
-        seats = []
+        slots = []
         for rank in range(cluster.ranks):
             node = rank // cluster.processes
             machine, agent_folder = self.nodes.machines[node], self.nodes.folders[node]
             log = self.folder.log(name, rank, machine.host)
             coordinator = (self.nodes.coordinator_host, port)
             share = (rank % sharers, sharers)
-            seats.append(Seat(name, rank, machine, agent_folder, self._work, log, *coordinator, share))
-        place = placement(plan, seats[0])
+            slots.append(RankSlot(name, rank, machine, agent_folder, self._work, log, *coordinator, share))
+        place = placement(plan, slots[0])
         for folder in (place.output, place.compile_cache):
             folder.mkdir(exist_ok=True)
-        ranks = [plan_rank(plan, seat, steps=steps, trace=trace) for seat in seats]
+        ranks = [plan_rank(plan, slot, steps=steps, trace=trace) for slot in slots]
         self.folder.launch_folder(name).mkdir()
-        launch = LiveLaunch(name, plan, pair, seats)
+        launch = LiveLaunch(name, plan, pair, slots)
         launch.traced = bool(trace)
         self._live.append(launch)
         self.nodes.listeners[name] = launch.handle
         for node in range(cluster.nodes):
-            self.nodes.send(node, {"op": "start", "ranks": ranks[node * cluster.processes :][: cluster.processes]})
+            self.nodes.send(node, Start(op="start", ranks=ranks[node * cluster.processes :][: cluster.processes]))
         return launch
 
     def allow(self, launch: LiveLaunch, steps: int | None) -> None:
+        """Let a parked launch run so many steps or, given None, to its end."""
         launch.resume()
-        self.nodes.broadcast({"op": "allow", "launch": launch.name, "steps": steps})
+        self.nodes.broadcast(Allow(op="allow", launch=launch.name, steps=steps))
 
     def stop(self, launch: LiveLaunch, why: str) -> None:
         if launch.alive:
@@ -85,7 +88,7 @@ class Launcher:
         """Supervise all live launches until the condition holds."""
         next_check = 0.0
         while not until():
-            self.nodes.pump(_POLL_SECONDS)
+            self.nodes.dispatch(_POLL_SECONDS)
             if (now := time.monotonic()) >= next_check:
                 next_check = now + _POLL_SECONDS / 2
                 for launch in self._live:
@@ -94,9 +97,9 @@ class Launcher:
                         self._supervise(launch, now)
 
     def finish(self, launch: LiveLaunch) -> Launch:
-        """Wait for its end, and store it."""
+        """Wait for a launch's end, and store it."""
         self.wait(lambda: not launch.alive)
-        self._patience.learn(launch)
+        self._watchdog.learn(launch)
         self._live.remove(launch)
         del self.nodes.listeners[launch.name]
         record = collect(launch)
@@ -105,15 +108,16 @@ class Launcher:
         return record
 
     def _supervise(self, launch: LiveLaunch, now: float) -> None:
+        """Check one launch for a hang and for the deadline, and end its ranks once it has failed."""
         if launch.startup is not None and not launch.announced:
             launch.announced = True
-            self._patience.learn(launch)
-            self.nodes.broadcast({"op": "stepping", "launch": launch.name})
+            self._watchdog.learn(launch)
+            self.nodes.broadcast(Stepping(op="stepping", launch=launch.name))
         hang = "a node was lost" if self.nodes.lost and launch.running else None
         if launch.running and not launch.failure:
             state = "starting" if launch.step is None else f"step {launch.step}"
             self._status(f"Pair {launch.pair + 1}, {launch.plan.arm}: {state}" if len(self.plans) > 1 else state)
-            if (waited := now - launch.last_progress) > self._patience.limit(launch):
+            if (waited := now - launch.last_progress) > self._watchdog.limit(launch):
                 hang = f"no step for {waited:.0f} s"
                 since = "its start" if launch.step is None else f"step {launch.step}"
                 launch.stuck = [rank for rank in launch.ranks if rank.running]
@@ -121,21 +125,21 @@ class Launcher:
         if now > self.deadline:
             self.stop(launch, "the budget ended")
         failure = launch.failure
-        patient = failure and failure.kind == "crash" and now < launch.failed_at + _LAST_WORDS_SECONDS
-        if failure and not launch.stopping and not patient:
+        in_grace = failure and failure.kind == "crash" and now < launch.failed_at + _CRASH_GRACE_SECONDS
+        if failure and not launch.stopping and not in_grace:
             launch.stopping = now
-            self.nodes.broadcast({"op": "stop", "launch": launch.name, "hang": hang})
+            self.nodes.broadcast(Stop(op="stop", launch=launch.name, hang=hang))
 
     def _give_up_on_nodes(self, launch: LiveLaunch, now: float) -> None:
-        """Never wait for an agent that is silent, or for a process that cannot be killed."""
+        """Stop waiting for agents that are silent, and for processes that cannot be killed."""
         lost, processes = self.nodes.lost, launch.plan.spec.cluster.processes
         for node in self.nodes.silent(_SILENCE_IN_A_HANG if launch.stuck else _SILENCE_SECONDS):
             lost.setdefault(node, FELL_SILENT)
         if launch.stopping and now > launch.stopping + STOP_SECONDS:
             for rank in (rank for rank in launch.ranks if not rank.exit):
-                lost.setdefault(rank.seat.rank // processes, f"rank {rank.seat.rank} could not be ended")
+                lost.setdefault(rank.slot.rank // processes, f"rank {rank.slot.rank} could not be ended")
         for node, why in lost.items():
             for rank in (rank for rank in launch.ranks[node * processes :][:processes] if not rank.exit):
                 if not (launch.failure and launch.failure.diagnosis):
-                    launch.failure = lost_node(rank.seat.machine.host, why, launch.failure)
-                launch.abandon(rank)
+                    launch.failure = lost_node(rank.slot.machine.host, why, launch.failure)
+                launch.abandon(rank, node)

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paceline.agent.protocol import Message
-from paceline.launch.plan import ArmPlan, Seat
+from paceline.agent.protocol import Exit, Parked, ProcessInfo, RankEvent
+from paceline.launch.plan import ArmPlan, RankSlot
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Failure
 
 _PACKED_LINES = 32
 
 
-class Lines:
+class PackedLines:
     """A rank's step lines, packed: a thousand ranks log the same words at every step."""
 
     def __init__(self) -> None:
@@ -35,18 +35,18 @@ class Lines:
 
 @dataclass
 class RankState:
-    seat: Seat
-    lines: Lines = field(default_factory=Lines)
+    slot: RankSlot
+    lines: PackedLines = field(default_factory=PackedLines)
     # How many steps the hook has reported.
     ticks: int = 0
     step: int | None = None
-    parked: Message | None = None
-    exit: Message | None = None
+    parked: Parked | None = None
+    exit: Exit | None = None
     evidence: Evidence | None = None
 
     @property
     def name(self) -> str:
-        return f"rank {self.seat.rank} on {self.seat.machine.host}"
+        return f"rank {self.slot.rank} on {self.slot.machine.host}"
 
     @property
     def running(self) -> bool:
@@ -54,10 +54,10 @@ class RankState:
 
 
 class LiveLaunch:
-    def __init__(self, name: str, plan: ArmPlan, pair: int, seats: list[Seat]) -> None:
+    def __init__(self, name: str, plan: ArmPlan, pair: int, slots: list[RankSlot]) -> None:
         self.name, self.plan, self.pair = name, plan, pair
-        self.ranks = [RankState(seat) for seat in seats]
-        self.running = self.alive = len(seats)
+        self.ranks = [RankState(slot) for slot in slots]
+        self.running = self.alive = len(slots)
         self.started = self.last_progress = time.monotonic()
         self.ended: float | None = None
         # Seconds until the first step, and the waits for later ones.
@@ -82,39 +82,59 @@ class LiveLaunch:
         # The last step before it first parked. Up to there the other arm may have been starting.
         self.warm_up_until: int | None = None
 
-    def handle(self, event: Message) -> None:
+    def handle(self, event: RankEvent) -> None:
         rank = self.ranks[event["rank"]]
         if rank.exit:  # It was given up on.
             return
         was_running = rank.running
-        match event["event"]:
-            case "line":
-                rank.lines.append(event["text"])
-                if event["progress"]:
-                    self._progress(rank, event["step"])
-            case "tick":
-                rank.ticks += 1
-                if event["seconds"]:
-                    self.timed[event["step"]] += 1
-                    self.slowest[event["step"]] = max(event["seconds"], self.slowest.get(event["step"], 0))
+        if event["event"] == "line":
+            rank.lines.append(event["text"])
+            if event["progress"]:
                 self._progress(rank, event["step"])
-            case "parked":
-                rank.parked = event
-                if self.first_parked is None:
-                    self.first_parked, self.warm_up_until = time.monotonic(), rank.step
-            case "exit":
-                rank.evidence = Evidence(rank=event["rank"], host=rank.seat.machine.host, **event.pop("evidence"))
-                rank.exit = event
-                self.alive -= 1
-                self.ended = None if self.alive else time.monotonic()
-                if event["code"] and not event["stopped"]:
-                    self.fail(Failure(kind="crash", detail=f"{rank.name} {event['outcome']}"))
-        self.running -= was_running and not rank.running
+        elif event["event"] == "tick":
+            rank.ticks += 1
+            if event["seconds"]:
+                self.timed[event["step"]] += 1
+                self.slowest[event["step"]] = max(event["seconds"], self.slowest.get(event["step"], 0))
+            self._progress(rank, event["step"])
+        elif event["event"] == "parked":
+            rank.parked = event
+            if self.first_parked is None:
+                self.first_parked, self.warm_up_until = time.monotonic(), rank.step
+        else:
+            self._exited(rank, event)
+        if was_running and not rank.running:
+            self.running -= 1
 
-    def abandon(self, rank: RankState) -> None:
+    def _exited(self, rank: RankState, event: Exit) -> None:
+        rank.evidence = Evidence.model_validate(
+            {"rank": event["rank"], "host": rank.slot.machine.host, **event["evidence"]}
+        )
+        # Only the record is kept, as it shares what a thousand ranks have in common.
+        event["evidence"] = ProcessInfo()
+        rank.exit = event
+        self.alive -= 1
+        self.ended = None if self.alive else time.monotonic()
+        if event["code"] and not event["stopped"]:
+            self.fail(Failure(kind="crash", detail=f"{rank.name} {event['outcome']}"))
+
+    def abandon(self, rank: RankState, node: int) -> None:
         """Stop waiting for a rank whose end will never be reported."""
-        unknown = dict.fromkeys(("code", "cpu_fallback", "log_error", "frozen", "stack"))
-        self.handle({"event": "exit", "rank": rank.seat.rank, "evidence": {"witness": "start"}, **unknown})
+        unknown = Exit(
+            event="exit",
+            node=node,
+            launch=self.name,
+            rank=rank.slot.rank,
+            code=0,
+            outcome="was given up",
+            stopped=False,
+            frozen=False,
+            evidence=ProcessInfo(witness="start"),
+            cpu_fallback=None,
+            log_error=None,
+            stack=[],
+        )
+        self.handle(unknown)
 
     def resume(self) -> None:
         for rank in self.ranks:
@@ -123,11 +143,12 @@ class LiveLaunch:
         self.last_progress = time.monotonic()
 
     def fail(self, failure: Failure) -> None:
-        """The first failure stands: later ones are its echoes."""
+        """Record a failure, unless there is one already: later ones are the first one's effects."""
         if not self.failure:
             self.failure, self.failed_at = failure, time.monotonic()
 
     def _progress(self, rank: RankState, step: int | None) -> None:
+        """Note that a rank has stepped, and how long that took."""
         if step is not None and step == rank.step:
             return
         now = time.monotonic()

@@ -1,6 +1,6 @@
 """What each rank of a launch runs, and with which environment. Nothing here starts anything."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +8,16 @@ from paceline.agent.protocol import RankPlan
 from paceline.agent.tree import MARKER
 from paceline.containers import contain
 from paceline.frameworks.base import Framework, LogFormat, Placement
+from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
 from paceline.records.base import Arm
-from paceline.records.evidence import Node
+from paceline.records.evidence import Gpu, Node
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
-from paceline.spec.workload import Workload
-from paceline.stacks.settings import environment
+from paceline.spec.workload import Options, Workload
+from paceline.stacks.settings import environment, settle
+from paceline.stacks.swap import watched_libraries
+from paceline.stacks.tuning import load_profile
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class ArmPlan:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSlot:
     """Where one rank of one launch runs."""
 
     launch: str
@@ -64,35 +67,61 @@ class Seat:
         return self.work / self.launch / f"trace-{self.rank}"
 
 
-def placement(plan: ArmPlan, seat: Seat) -> Placement:
+def arm_workload(spec: Spec, arm: Arm, gpus: Sequence[Gpu]) -> Workload:
+    """Return an arm's workload as it will run. A profile's options win over the workload's, and lose to the arm's."""
+    options = spec.workload.options | _profile_options(spec, arm) | spec.stack(arm).options
+    workload = spec.workload.model_copy(update={"options": options}).on(gpus)
+    return framework_named(workload.framework).anchor(workload, spec.folder)
+
+
+def plan_arms(spec: Spec, stacks: Mapping[Arm, PreparedStack], gpus: Sequence[Gpu]) -> dict[Arm, ArmPlan]:
+    """Decide each arm's options and settings for nodes with these GPUs."""
+    framework, plans = framework_named(spec.workload.framework), {}
+    for arm, prepared in stacks.items():
+        stack, workload = spec.stack(arm), arm_workload(spec, arm, gpus)
+        tuned = {name: value for name, value in _profile_options(spec, arm).items() if name not in stack.options}
+        settled = settle(stack, workload, prepared, gpus, folder=spec.folder).model_copy(update={"options": tuned})
+        plans[arm] = ArmPlan(arm, spec, framework, workload, settled, watched_libraries(stacks))
+    return plans
+
+
+def _profile_options(spec: Spec, arm: Arm) -> Options:
+    profile = load_profile(spec.stack(arm).tuning, folder=spec.folder)
+    return profile.options if profile else {}
+
+
+def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
     return Placement(
         python=plan.stack.python,
         cluster=plan.spec.cluster,
-        gpus=seat.machine.gpus,
-        rank=seat.rank,
-        coordinator_host=seat.coordinator_host,
-        coordinator_port=seat.coordinator_port,
-        output=seat.work / seat.launch,
+        gpus=slot.machine.gpus,
+        rank=slot.rank,
+        coordinator_host=slot.coordinator_host,
+        coordinator_port=slot.coordinator_port,
+        output=slot.work / slot.launch,
         # Shared by the nodes: only rank 0 writes it, and ranks that disagree about a hit can deadlock.
-        compile_cache=seat.work / f"{plan.arm}-cache",
+        compile_cache=slot.work / f"{plan.arm}-cache",
     )
 
 
-def plan_rank(plan: ArmPlan, seat: Seat, *, steps: int | None, trace: int = 0) -> RankPlan:
-    """`steps` is how many to run before parking, or None never to park. `trace` is how many to trace."""
+def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 0) -> RankPlan:
+    """Plan one rank's command and environment.
+
+    `steps` is how many to run before parking, or None never to park. `trace` is how many to trace.
+    """
     assert plan.framework.invoke
-    place = placement(plan, seat)
+    place = placement(plan, slot)
     invocation = plan.framework.invoke(plan.workload, place)
     stack = plan.spec.stack(plan.arm)
-    marker = seat.agent_folder / f"{seat.launch}-{seat.rank}.json"
+    marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
     env: dict[str, str | None] = {
-        **_rank_variables(plan, seat, place),
+        **_rank_variables(plan, slot, place),
         **invocation.env,
         **environment(plan.stack),
     }
     carried = ["hook", "lib"] if plan.framework.carried else ["hook"]
     own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
-    env["PYTHONPATH"] = ":".join(filter(None, [*(str(seat.agent_folder / name) for name in carried), own_path]))
+    env["PYTHONPATH"] = ":".join(filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path]))
     env[MARKER] = str(marker)
     argv, cleanup = list(invocation.argv), []
     limits = {str(name): value for name, value in plan.workload.limits.items()}
@@ -102,21 +131,21 @@ def plan_rank(plan: ArmPlan, seat: Seat, *, steps: int | None, trace: int = 0) -
             argv,
             env=env,
             secrets=stack.secrets,
-            mounts=[*map(str, (plan.spec.folder, seat.agent_folder, seat.work)), *stack.mounts],
+            mounts=[*map(str, (plan.spec.folder, slot.agent_folder, slot.work)), *stack.mounts],
             workdir=plan.spec.folder,
-            gpus=seat.machine.gpus,
-            name=f"{seat.agent_folder.name}-{seat.launch}-{seat.rank}",
+            gpus=slot.machine.gpus,
+            name=f"{slot.agent_folder.name}-{slot.launch}-{slot.rank}",
             limits=limits,
         )
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
     return RankPlan(
-        launch=seat.launch,
-        rank=seat.rank,
-        host=seat.machine.host,
+        launch=slot.launch,
+        rank=slot.rank,
+        host=slot.machine.host,
         argv=argv,
         env=env,
         cwd=str(plan.spec.folder),
-        log=str(seat.log),
+        log=str(slot.log),
         marker=str(marker),
         cleanup=cleanup,
         limits=limits,
@@ -126,31 +155,31 @@ def plan_rank(plan: ArmPlan, seat: Seat, *, steps: int | None, trace: int = 0) -
         libraries=list(plan.libraries),
         timed=plan.hooked,
         steps=steps,
-        trace=(str(seat.trace), trace) if trace else None,
+        trace=(str(slot.trace), trace) if trace else None,
     )
 
 
-def _rank_variables(plan: ArmPlan, seat: Seat, place: Placement) -> Mapping[str, str]:
+def _rank_variables(plan: ArmPlan, slot: RankSlot, place: Placement) -> Mapping[str, str]:
     cluster = plan.spec.cluster
-    node, local_rank = divmod(seat.rank, cluster.processes)
+    node, local_rank = divmod(slot.rank, cluster.processes)
     variables = {
-        "RANK": seat.rank,
+        "RANK": slot.rank,
         "WORLD_SIZE": cluster.ranks,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": cluster.processes,
         "NODE_RANK": node,
         "NNODES": cluster.nodes,
-        "MASTER_ADDR": seat.coordinator_host,
-        "MASTER_PORT": seat.coordinator_port,
-        "JAX_COORDINATOR_ADDRESS": f"{seat.coordinator_host}:{seat.coordinator_port}",
+        "MASTER_ADDR": slot.coordinator_host,
+        "MASTER_PORT": slot.coordinator_port,
+        "JAX_COORDINATOR_ADDRESS": f"{slot.coordinator_host}:{slot.coordinator_port}",
         "JAX_NUM_PROCESSES": cluster.ranks,
-        "JAX_PROCESS_ID": seat.rank,
+        "JAX_PROCESS_ID": slot.rank,
         "JAX_COMPILATION_CACHE_DIR": place.compile_cache,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
         # Steps held back in a buffer would look like a hang.
         "PYTHONUNBUFFERED": 1,
     }
-    index, sharers = seat.share
-    if sharers > 1 and (each := len(seat.machine.gpus) // sharers):
+    index, sharers = slot.share
+    if sharers > 1 and (each := len(slot.machine.gpus) // sharers):
         variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(index * each, (index + 1) * each)))
     return {name: str(value) for name, value in variables.items()}

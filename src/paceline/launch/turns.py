@@ -21,7 +21,7 @@ _HOOK_SECONDS = 10
 _OUT_OF_MEMORY = ("gpu-oom", "host-oom")
 
 
-class Pairs:
+class PairRunner:
     """Runs pairs of launches: in turns while that works, and otherwise one after the other."""
 
     def __init__(self, launcher: Launcher, *, turns: str, note: Say) -> None:
@@ -32,16 +32,16 @@ class Pairs:
         self._retry_alone = self._start_together = False
 
     def run(self, pair: int, order: Sequence[Arm]) -> Iterator[list[Launch]]:
-        """Yields launches as they end, so that the caller can stop halfway through an alternating pair."""
+        """Run one pair, and yield launches as they end, so that the caller can stop halfway through."""
         if self._sharing and not self._retry_alone:
             launches = self._share(pair, order)
-            self._learn(launches)
+            self._note_failures(launches)
             yield launches
             order = order[len(launches) :]
         else:
             self._retry_alone = False
         for arm in order:
-            yield [self._launcher.alone(arm, pair)]
+            yield [self._launcher.run(arm, pair)]
 
     def _share(self, pair: int, order: Sequence[Arm]) -> list[Launch]:
         """Run both arms in turns or, if the first shows that this cannot work, the first alone."""
@@ -71,7 +71,7 @@ class Pairs:
         else:
             obstacle = None if self._forced else self._lack_of_memory(arms if len(arms) > 1 else arms * 2)
         if obstacle:
-            self._give_up(obstacle)
+            self._stop_sharing(obstacle)
         return not obstacle
 
     def _take_turns(self, arms: list[LiveLaunch], lengths: random.Random) -> None:
@@ -86,6 +86,7 @@ class Pairs:
                 return
 
     def _lack_of_memory(self, arms: list[LiveLaunch]) -> str | None:
+        """Say why the arms do not fit in memory together, if they do not."""
         nodes = self._launcher.nodes
         device = sum(max(rank.parked["device_share"] for rank in arm.ranks if rank.parked) for arm in arms)
         if device > MEMORY_SHARE:
@@ -97,14 +98,14 @@ class Pairs:
         needed: Counter[str] = Counter()
         for rank in (rank for arm in arms for rank in arm.ranks if rank.parked):
             assert rank.parked
-            needed[(nodes.machines[0] if nodes.one_machine else rank.seat.machine).host] += rank.parked["host_bytes"]
+            needed[(nodes.machines[0] if nodes.one_machine else rank.slot.machine).host] += rank.parked["host_bytes"]
         for machine in nodes.machines:
             if needed[machine.host] > MEMORY_SHARE * machine.available_bytes:
                 need, has = needed[machine.host] / 2**30, machine.available_bytes / 2**30
                 return f"together the arms would need {need:.1f} GiB of memory, and {machine.host} has {has:.1f}"
         return None
 
-    def _learn(self, launches: list[Launch]) -> None:
+    def _note_failures(self, launches: list[Launch]) -> None:
         for launch in launches:
             failure = launch.failure
             if launch.took_turns and failure and failure.kind != "stopped":
@@ -112,11 +113,11 @@ class Pairs:
                 self._failures += 1
                 self._retry_alone = True
                 if failure.diagnosis and failure.diagnosis.cause in _OUT_OF_MEMORY:
-                    self._give_up(f"the {launch.arm} ran out of memory while sharing")
+                    self._stop_sharing(f"the {launch.arm} ran out of memory while sharing")
                 elif self._failures > 1:
-                    self._give_up("launches kept failing while sharing")
+                    self._stop_sharing("launches kept failing while sharing")
 
-    def _give_up(self, why: str) -> None:
+    def _stop_sharing(self, why: str) -> None:
         if self._sharing:
             self._sharing = False
             self._note(f"Whole launches alternate instead of taking turns: {why}.")

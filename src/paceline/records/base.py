@@ -20,4 +20,4 @@ Loss = Annotated[
 
 
 class Record(BaseModel, frozen=True):
-    """Records are stored in run folders: add fields with defaults, and never rename or remove one."""
+    """A frozen value that may be stored. Add fields with defaults, and never rename or remove one."""

@@ -12,7 +12,10 @@ class LogLine(Record, frozen=True):
 
 
 class Diagnosis(Record, frozen=True):
-    """`cause` is a rule's id, None for a healthy job, or "unknown" for a failure that no rule explains."""
+    """The root cause of a failure, with its evidence and remedy.
+
+    `cause` is a rule's id, None for a healthy job, or "unknown" for a failure that no rule explains.
+    """
 
     cause: str | None
     node: str | None = None

@@ -13,6 +13,7 @@ Part = TypeVar("Part")
 
 @lru_cache(maxsize=256)
 def _one_copy(part: Part) -> Part:
+    """Return the first seen of all equal parts."""
     return part
 
 
@@ -48,7 +49,7 @@ class Library(Record, frozen=True):
 
 
 class Evidence(Record, frozen=True):
-    """One rank, as seen from inside by the hook, from outside in /proc, or only as it was started."""
+    """What one rank had, as seen from inside by the hook, from outside in /proc, or only as it was started."""
 
     rank: int
     host: str

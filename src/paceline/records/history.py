@@ -10,7 +10,7 @@ ENTRY_FORMAT = 1
 
 
 class Entry(Record, frozen=True):
-    """Runs with the same workload, stack, platform and unit are one series."""
+    """One run in the history. Runs with the same workload, stack, platform and unit are one series."""
 
     format: int = ENTRY_FORMAT
     id: str
@@ -39,6 +39,8 @@ class Entry(Record, frozen=True):
 
 
 class TrendChange(Record, frozen=True):
+    """A step or a drift in a series."""
+
     kind: Literal["step", "drift"]
     # The first run that shows it, and for a drift the last.
     time: datetime
@@ -51,6 +53,8 @@ class TrendChange(Record, frozen=True):
 
 
 class TrendPoint(Record, frozen=True):
+    """One run of a series, as measured and as fitted."""
+
     entry: str
     time: datetime
     # Both relative to the first run.
@@ -59,6 +63,8 @@ class TrendPoint(Record, frozen=True):
 
 
 class Trend(Record, frozen=True):
+    """One series over time, with the changes that were found in it."""
+
     workload: str
     stack: str
     platform: str

@@ -26,5 +26,5 @@ class Image(Record, frozen=True):
     rootless: bool = False
 
     def derived(self, **changes: object) -> "Image":
-        """An image made from this one, which must never be recorded as the stock one."""
+        """Describe an image made from this one, which must never be recorded as the stock one."""
         return self.model_copy(update={"digest": None, "base_digest": self.digest or self.base_digest, **changes})

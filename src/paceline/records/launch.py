@@ -12,6 +12,8 @@ OpRow = tuple[int, str, int, int, float, float]
 
 
 class PipelineTimeline(Record, frozen=True):
+    """One step of a pipeline, as measured and as the schedule predicts it."""
+
     schedule: str
     # How many of the model's parts each stage has.
     split: tuple[int, ...]
@@ -20,7 +22,7 @@ class PipelineTimeline(Record, frozen=True):
 
 
 class Failure(Record, frozen=True):
-    """`stopped` means that Paceline ended the launch, through no fault of the launch's own."""
+    """Why a launch did not run to its end. `stopped` means that Paceline ended it, through no fault of its own."""
 
     kind: Literal["crash", "hang", "stopped"]
     detail: str

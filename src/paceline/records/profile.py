@@ -31,7 +31,7 @@ class RankProfile(Record, frozen=True):
 
 
 class Profile(Record, frozen=True):
-    """The top level is the slowest rank's: the one that the others wait for."""
+    """Where one arm's time went. The top level is the slowest rank's: the one that the others wait for."""
 
     steps: int
     step_seconds: float
@@ -46,6 +46,8 @@ class Profile(Record, frozen=True):
 
 
 class Shift(Record, frozen=True):
+    """The time of one part or operation in each arm."""
+
     name: str
     part: Part
     baseline: float
@@ -57,7 +59,7 @@ class Shift(Record, frozen=True):
 
 
 class ProfileDifference(Record, frozen=True):
-    """`parts` and `operations` start with what explains most of the difference."""
+    """Two profiles compared. `parts` and `operations` start with what explains most of the difference."""
 
     sentence: str
     parts: tuple[Shift, ...]

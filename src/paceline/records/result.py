@@ -4,6 +4,8 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
+from pydantic import model_validator
+
 from paceline.records.base import Loss, Record
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.profile import ProfileDifference
@@ -19,8 +21,31 @@ class Verdict(StrEnum):
     INVALID = auto()  # the launches or their evidence are unsound
 
 
+class Cause(StrEnum):
+    """What made a verdict `regression`."""
+
+    SLOWDOWN = auto()  # The typical step is slower.
+    STALLS = auto()
+    LOSS = auto()  # A NaN, a diverging loss, or wrong values from a collective.
+    CRASH = auto()
+    HANG = auto()
+
+
+# The headlines of results that were stored without a cause. Any other regression was a slowdown.
+_CAUSE_OF_OLD_HEADLINE = {
+    "Regression: the candidate stalls": Cause.STALLS,
+    "Regression: the candidate's loss diverges": Cause.LOSS,
+    "Regression: the candidate's answer is wrong": Cause.LOSS,
+    "Regression: the candidate crashes": Cause.CRASH,
+    "Regression: the candidate hangs": Cause.HANG,
+}
+
+
 class Measure(Record, frozen=True):
-    """`ratio` is the candidate's throughput over the baseline's; both medians are in `unit`."""
+    """One figure, compared between the arms.
+
+    `ratio` is the candidate's throughput over the baseline's, and both medians are in `unit`.
+    """
 
     name: str
     unit: str
@@ -51,14 +76,21 @@ class Difference(Record, frozen=True):
 
 
 class Stall(Record, frozen=True):
+    """A step at which one arm alone stalled."""
+
     launch: str
     step: int
 
 
 class GateResult(Record, frozen=True):
-    """The top level shows the worst measure. `reasons` explain the verdict; `notes` are for context."""
+    """A gate's verdict and its grounds.
+
+    The top level shows the worst measure. `reasons` explain the verdict, and `notes` are for context.
+    """
 
     verdict: Verdict
+    # None unless it is a regression.
+    cause: Cause | None = None
     ratio: float | None = None
     interval: tuple[float, float] | None = None
     reasons: tuple[str, ...] = ()
@@ -86,9 +118,19 @@ class GateResult(Record, frozen=True):
     run: Path | None = None
     report: Path | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_missing_cause(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("verdict") == Verdict.REGRESSION and "cause" not in given:
+            return given | {"cause": _CAUSE_OF_OLD_HEADLINE.get(str(given.get("headline")), Cause.SLOWDOWN)}
+        return given
+
 
 class SuiteResult(Record, frozen=True):
-    """`verdict` is the first of regression, invalid, inconclusive and pass that occurs in `results`."""
+    """The results of several workloads.
+
+    `verdict` is the first of regression, invalid, inconclusive and pass that occurs in `results`.
+    """
 
     verdict: Verdict
     results: tuple[GateResult, ...]
@@ -102,7 +144,7 @@ class SuiteResult(Record, frozen=True):
 
 
 class RunResult(Record, frozen=True):
-    """One arm alone. If `ok` is false, `reasons` say why the figures cannot be trusted."""
+    """The figures of one arm alone. If `ok` is false, `reasons` say why they cannot be trusted."""
 
     ok: bool
     tokens_per_s_per_device: float | None = None

@@ -6,18 +6,22 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from paceline.records.base import Arm, Record
+from paceline.records.base import ARMS, Arm, Record
 from paceline.records.evidence import Node
 from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Result, RunResult
 from paceline.records.stack import PreparedStack
+
+RunKind = Literal["gate", "run", "profile"]
+# The arms that each kind of run prepares.
+ARMS_OF: dict[RunKind, tuple[Arm, ...]] = {"gate": ARMS, "run": ("baseline",), "profile": ARMS}
 
 
 class Manifest(Record, frozen=True):
     """What was asked for, and what it resolved to."""
 
     format: int
-    kind: Literal["gate", "run", "profile"]
+    kind: RunKind
     paceline: str
     started: datetime
     workload: str
@@ -35,9 +39,9 @@ class Run(Record, frozen=True):
 
 
 class Job(Record, frozen=True):
-    """A run's latest submission to Slurm."""
+    """A run's latest submission to the cluster's scheduler."""
 
-    # Unique, and shared by the jobs that replace it, so that one query or one scancel covers them all.
+    # Unique, and shared by the jobs that replace it, so that one query or one cancellation covers them all.
     name: str
     user: int
     # When the budget ends.
@@ -49,11 +53,11 @@ class Job(Record, frozen=True):
 
 
 class Status(Record, frozen=True):
-    """`interrupted` means that nothing is running and --resume can go on."""
+    """How far a run is. `interrupted` means that nothing is running and --resume can go on."""
 
     state: Literal["queued", "running", "finished", "interrupted"]
     job: str | None = None
-    # Slurm's reason for the wait, the nodes, or how the job ended.
+    # The scheduler's reason for the wait, the nodes, or how the job ended.
     detail: str = ""
     # The last line of progress.
     progress: str = ""

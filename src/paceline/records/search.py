@@ -7,11 +7,14 @@ from typing import Literal
 from pydantic import JsonValue
 
 from paceline.records.base import Record
+from paceline.records.result import Cause
 
 SEARCH_FORMAT = 1
 
 
 class Answer(StrEnum):
+    """What one comparison says of a point."""
+
     GOOD = auto()
     BAD = auto()
     UNSURE = auto()  # measured, but too noisy
@@ -29,17 +32,24 @@ class Point(Record, frozen=True):
 
 
 class Attempt(Record, frozen=True):
+    """One comparison of a bisection. A point that cannot be built has one without a baseline."""
+
     baseline: str
     candidate: str
     answer: Answer
     ratio: float | None = None
     interval: tuple[float, float] | None = None
+    # Of a gate that found a regression. Older searches did not store it.
+    cause: Cause | None = None
     detail: str = ""
     run: Path | None = None
 
 
 class BisectResult(Record, frozen=True):
-    """Unless it is `found`, the two are the narrowest bounds that are known, or null."""
+    """What a bisection found.
+
+    Unless it is `found`, `last_good` and `first_bad` are the narrowest bounds that are known, or null.
+    """
 
     outcome: Literal["found", "inconclusive", "invalid"]
     headline: str
@@ -56,7 +66,7 @@ class BisectResult(Record, frozen=True):
 
 
 class Bisection(Record, frozen=True):
-    """A question, and all that is known of its answer."""
+    """The state of a bisection: its question, and all that is known of the answer."""
 
     format: int = SEARCH_FORMAT
     # The spec as it was given, and its folder.
@@ -72,6 +82,8 @@ class Bisection(Record, frozen=True):
 
 
 class Trial(Record, frozen=True):
+    """One set of settings that a tuning tried, in one pair of launches."""
+
     settings: dict[str, JsonValue]
     # None if it failed or harmed the loss.
     ratio: float | None
@@ -80,7 +92,7 @@ class Trial(Record, frozen=True):
 
 
 class TuneResult(Record, frozen=True):
-    """`ratio` and `interval` are the confirming gate's, never the search's."""
+    """What a tuning found. `ratio` and `interval` are the confirming gate's, never the search's."""
 
     format: int = SEARCH_FORMAT
     outcome: Literal["gain", "no gain", "inconclusive", "invalid"]

@@ -58,6 +58,8 @@ class Contents(Record, frozen=True):
 
 
 class ContentsDifference(Record, frozen=True):
+    """One value that two stacks' contents do not share."""
+
     # A field of Contents.
     section: str
     name: str

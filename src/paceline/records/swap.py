@@ -6,6 +6,8 @@ from paceline.records.base import Record
 
 
 class Origin(Record, frozen=True):
+    """Where a swapped library came from."""
+
     # A path or a URL, as the spec gives it.
     source: str
     # Of the file that `source` names; for a folder, of the library in it.
@@ -22,7 +24,7 @@ class SearchPath(Record, frozen=True):
 
 
 class Bridge(Record, frozen=True):
-    """Another version stands in for a library that the new one needs."""
+    """A library that the new one needs, and the other version that stands in for it."""
 
     needed: str
     provided: str

@@ -9,7 +9,7 @@ import yaml
 
 @cache
 def workload_catalog() -> dict[str, dict[str, Any]]:
-    """Entries as they would be typed in a spec. One may extend another."""
+    """Load the catalog's entries, as they would be typed in a spec. One may extend another."""
     entries: dict[str, dict[str, Any]] = {}
     for file in sorted(files(__package__).joinpath("workloads").iterdir(), key=lambda file: file.name):
         entries |= yaml.safe_load(file.read_bytes())

@@ -1,13 +1,27 @@
-"""Where it runs."""
+"""The spec's `cluster` section, with the keys of each kind of cluster."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from paceline.spec.values import Command, Duration, Names, Program
 
-_FOR_SLURM = {"partition", "account", "qos", "exclude", "options", "queue_wait", "replace_bad_nodes"}
+# The keys that say where and when a run takes place, but not what it measures.
+PLACEMENT_KEYS = (
+    *("partition", "account", "qos", "exclude", "options", "queue_wait", "replace_bad_nodes"),
+    *("setup", "images", "python"),
+)
 # Options of sbatch that Paceline depends on, and what to do instead.
 _RESERVED = {
     "nodes N": "Set cluster.nodes.",
@@ -31,8 +45,9 @@ Line = Annotated[str, AfterValidator(_one_line)]
 
 
 class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
+    """The keys that every kind of cluster has."""
+
     kind: Literal["local", "slurm"] = "local"
-    # On a local cluster each node is an agent of its own on this machine.
     nodes: int = Field(default=1, ge=1, le=4096)
     # On each node.
     processes: int = Field(default=1, ge=1, le=256)
@@ -43,9 +58,15 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     images: Literal["registry", "archive"] = "registry"
     # Shell commands that each node runs first.
     setup: Names = ()
-    # What runs the agent on a Slurm node. By default the interpreter that runs Paceline.
+    # What runs the agent on another machine. By default the interpreter that runs Paceline.
     python: Program | None = None
 
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.processes
+
+
+class _SlurmKeys(ClusterSpec, frozen=True):
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -56,17 +77,6 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     queue_wait: Duration | None = None
     # How many times to exclude nodes that fail their checks and submit again.
     replace_bad_nodes: int = Field(default=0, ge=0, le=16)
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.processes
-
-    @model_validator(mode="after")
-    def _kind_is_meant(self) -> "ClusterSpec":
-        # Forgetting it would train on the login node.
-        if "kind" not in self.model_fields_set and (keys := self.model_fields_set & _FOR_SLURM):
-            raise ValueError(f"'{min(keys)}' is for Slurm, and the default cluster is local. Add 'kind: slurm'.")
-        return self
 
     @field_validator("exclude", "options")
     @classmethod
@@ -83,3 +93,36 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
                 if (named[1] or named[2]) in names.split():
                     raise ValueError(f"{named[0]} is Paceline's to set. {instead}")
         return options
+
+
+class SlurmSpec(_SlurmKeys, frozen=True):
+    """An exclusive allocation on a Slurm cluster."""
+
+
+class LocalSpec(_SlurmKeys, frozen=True):
+    """This machine, on which each node is an agent of its own.
+
+    It accepts Slurm's keys too: stored specs have them, and `--set cluster.kind=local` tries a spec out.
+    """
+
+    @model_validator(mode="after")
+    def _kind_is_meant(self) -> Self:
+        # Forgetting it would train on the login node.
+        slurm_keys = self.model_fields_set - ClusterSpec.model_fields.keys()
+        if slurm_keys and "kind" not in self.model_fields_set:
+            raise ValueError(f"'{min(slurm_keys)}' is for Slurm, and the default cluster is local. Add 'kind: slurm'.")
+        return self
+
+
+_SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {"local": LocalSpec, "slurm": SlurmSpec}
+
+
+def _validate_by_kind(given: object, info: ValidationInfo) -> ClusterSpec:
+    """Validate the section with the keys of its own kind. An unknown kind is left to the default one to refuse."""
+    if isinstance(given, ClusterSpec):
+        return given
+    kind = str(given.get("kind")) if isinstance(given, Mapping) else "local"
+    return _SPEC_OF_KIND.get(kind, LocalSpec).model_validate(given, context=info.context)
+
+
+AnyClusterSpec = Annotated[LocalSpec | SlurmSpec, BeforeValidator(_validate_by_kind)]

@@ -30,6 +30,7 @@ class Document:
         return InputError(self.locate(path, message))
 
     def locate(self, path: KeyPath, message: str) -> str:
+        """Put the place and the key path in front of a message."""
         prefixes = (path[:length] for length in range(len(path), -1, -1))
         place = next((self.places[prefix] for prefix in prefixes if prefix in self.places), None)
         return ": ".join(part for part in (place, ".".join(path), message) if part)
@@ -54,7 +55,7 @@ class Document:
         if path[-2:-1] in (("env",), ("xla_flags",)):
             parent[path[-1]] = None if text == "null" else text
         else:
-            parent[path[-1]] = _Reader("--set", self.places, lines=False).read(text, path)
+            parent[path[-1]] = _YamlReader("--set", self.places, lines=False).read(text, path)
         self.places[path] = "--set"
 
 
@@ -62,14 +63,16 @@ def parse_document(source: bytes, *, name: str) -> Document:
     if len(source) > MAX_BYTES:
         raise InputError(f"{name} is larger than 1 MiB, the limit for a spec. Is it the right file?")
     places: dict[KeyPath, str] = {(): name}
-    data = _Reader(name, places, lines=True).read(source, ())
+    data = _YamlReader(name, places, lines=True).read(source, ())
     if not isinstance(data, dict):
         found = "is empty" if data is None else "is not a mapping of keys to values"
         raise InputError(f"{name} {found}. The smallest spec is one line: 'workload: llama-tiny'.")
     return Document(data, places)
 
 
-class _Reader:
+class _YamlReader:
+    """Turns YAML into plain data, within the limits on size, and records the place of each key."""
+
     def __init__(self, name: str, places: dict[KeyPath, str], *, lines: bool) -> None:
         self.name, self.places, self.lines = name, places, lines
         self.values = 0
@@ -79,7 +82,7 @@ class _Reader:
         try:
             self._check_depth(source)
             root = yaml.compose(source, yaml.SafeLoader)
-            return root and self._value(root, path)
+            return None if root is None else self._value(root, path)
         except yaml.MarkedYAMLError as error:
             problem = ", ".join(filter(None, (error.context, error.problem)))
             hint = "Indent with spaces, and quote values that hold ': ' or start with a symbol."
@@ -91,7 +94,10 @@ class _Reader:
         # Composing recurses, and scanning is quadratic in the depth.
         depth = 0
         for event in yaml.parse(source, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_DEPTH:
                 raise self._too_large(event.start_mark)
 
@@ -144,6 +150,7 @@ class _Reader:
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Copy nested lists and mappings, with `change` applied to each text in them."""
     if isinstance(value, dict):
         return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):

@@ -26,25 +26,27 @@ Model = TypeVar("Model", bound=BaseModel)
 _MAPPINGS = ("env", "xla_flags", "options")
 
 
-class Loaded(NamedTuple):
+class LoadedSpec(NamedTuple):
+    """A spec, with the document that it came from."""
+
     spec: Spec
     # For later checks to name the place of what they refuse.
     document: Document
     # Each workload of a suite as a spec of its own. `spec` is then the first.
-    suite: tuple["Loaded", ...] = ()
+    suite: tuple["LoadedSpec", ...] = ()
 
 
-def load_spec(source: SpecSource, assignments: Sequence[str] = ()) -> Loaded:
+def load_spec(source: SpecSource, assignments: Sequence[str] = ()) -> LoadedSpec:
     """Load a file, a mapping or, given None, the embedded example."""
     return _load(*_open(source), assignments)
 
 
-def load_given(data: Mapping[str, Any], folder: Path, assignments: Sequence[str] = ()) -> Loaded:
-    """A spec as it was typed, in this folder."""
+def load_given(data: Mapping[str, Any], folder: Path, assignments: Sequence[str] = ()) -> LoadedSpec:
+    """Load a spec from the data that was typed, with paths that start at `folder`."""
     return _load(Document(deepcopy(dict(data))), folder, assignments)
 
 
-def _load(document: Document, folder: Path, assignments: Sequence[str]) -> Loaded:
+def _load(document: Document, folder: Path, assignments: Sequence[str]) -> LoadedSpec:
     take_workloads(document)
     for assignment in assignments:
         document.assign(assignment)
@@ -54,25 +56,26 @@ def _load(document: Document, folder: Path, assignments: Sequence[str]) -> Loade
     return as_suite([_resolve(member, folder) for member in split_suite(document)])
 
 
-def load_resolved(data: Mapping[str, Any], assignments: Sequence[str] = ()) -> Loaded:
-    """A spec as a run stores it. Nothing is inherited again, from the catalog or from the baseline."""
+def load_resolved(data: Mapping[str, Any], assignments: Sequence[str] = ()) -> LoadedSpec:
+    """Load a spec as a run stores it. Nothing is inherited again, from the catalog or from the baseline."""
     document = Document(deepcopy(dict(data)), {(): "the stored spec"})
     for assignment in assignments:
         document.assign(assignment)
     spec = _validate(Spec, document.data, (), document, Path(document.data.get("folder", ".")))
     refuse_secrets(spec, document)
-    return Loaded(spec, document)
+    return LoadedSpec(spec, document)
 
 
-def as_suite(members: Sequence[Loaded]) -> Loaded:
+def as_suite(members: Sequence[LoadedSpec]) -> LoadedSpec:
     return members[0]._replace(suite=tuple(members))
 
 
-def _resolve(document: Document, folder: Path) -> Loaded:
+def _resolve(document: Document, folder: Path) -> LoadedSpec:
+    """Validate one workload's spec, with what it inherits from the catalog and the baseline."""
     data = _without_empty_sections(document.data)
     keys = Spec.model_fields.keys() - {"folder"}
-    for key in data.keys() - keys:
-        raise document.error((key,), _unknown_key(key, keys, Spec))
+    if unknown := [key for key in data if key not in keys]:
+        raise document.error((unknown[0],), _unknown_key(unknown[0], keys, Spec))
     if "workload" not in data:
         raise document.error((), "no workload is given. Add a line such as 'workload: llama-tiny'.")
     workload = _workload(data["workload"], document, folder)
@@ -81,7 +84,7 @@ def _resolve(document: Document, folder: Path) -> Loaded:
     resolved = {"workload": workload, "baseline": baseline, "candidate": _candidate(baseline, changes)}
     spec = _validate(Spec, data | resolved | {"folder": folder}, (), document, folder)
     refuse_secrets(spec, document)
-    return Loaded(spec, document)
+    return LoadedSpec(spec, document)
 
 
 def _open(source: SpecSource) -> tuple[Document, Path]:
@@ -105,7 +108,7 @@ def _open(source: SpecSource) -> tuple[Document, Path]:
 
 
 def _without_empty_sections(data: dict[str, Any]) -> dict[str, Any]:
-    """A key with nothing after it, as is left when its entries are commented out, says nothing."""
+    """Drop keys with nothing after them, as are left when their entries are commented out."""
     return {
         key: {name: value for name, value in section.items() if value is not None or name not in _MAPPINGS}
         if isinstance(section, dict)
@@ -134,7 +137,7 @@ def _workload(given: Any, document: Document, folder: Path) -> Workload:
 
 
 def _overlay(base: Model, changes: Model) -> Model:
-    """Mappings merge by key; whatever else is given replaces."""
+    """Lay the fields that were given over `base`. Mappings merge by key, and whatever else is given replaces."""
     given = {key: getattr(changes, key) for key in changes.model_fields_set}
     merged = {key: getattr(base, key) | value if isinstance(value, dict) else value for key, value in given.items()}
     return base.model_copy(update=merged)
@@ -163,6 +166,7 @@ def _validate(model: type[Model], data: Any, path: KeyPath, document: Document, 
 
 
 def _explain(detail: ErrorDetails, model: type[BaseModel]) -> str:
+    """Reword one of Pydantic's errors for the spec's author."""
     given = detail["input"]
     match detail["type"]:
         case "extra_forbidden":
@@ -183,7 +187,7 @@ def _explain(detail: ErrorDetails, model: type[BaseModel]) -> str:
 
 
 def _section(model: type[BaseModel], key: str) -> type[BaseModel] | None:
-    """The model that a field holds, alone or in a container."""
+    """Return the model that a field holds, alone or in a container."""
     pending = [model.model_fields[key].annotation] if key in model.model_fields else []
     for kind in pending:
         if isinstance(kind, type) and issubclass(kind, BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from paceline.records.base import Arm
-from paceline.spec.cluster import ClusterSpec, Line
+from paceline.spec.cluster import AnyClusterSpec, Line, LocalSpec
 from paceline.spec.notify import Notifications
 from paceline.spec.stack import Stack
 from paceline.spec.values import Duration, Fraction
@@ -19,6 +19,8 @@ def _on_or_off(value: object) -> object:
 
 
 class Gate(BaseModel, frozen=True, extra="forbid"):
+    """How the arms are compared."""
+
     tolerance: Fraction = 0.02
     budget: Duration = 1800.0
     turns: Annotated[Literal["auto", "on", "off"], BeforeValidator(_on_or_off)] = "auto"
@@ -38,7 +40,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     workload: Workload
     baseline: Stack = Stack()
     candidate: Stack = Stack()
-    cluster: ClusterSpec = ClusterSpec()
+    cluster: AnyClusterSpec = LocalSpec()
     gate: Gate = Gate()
     notify: Notifications = ()
     # False keeps the run out of the history, and a name is its stack's name there.
@@ -50,5 +52,5 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
         return self.baseline if arm == "baseline" else self.candidate
 
     def workload_of(self, arm: Arm) -> Workload:
-        """The workload with this arm's options on top."""
+        """Return the workload with this arm's options on top."""
         return self.workload.model_copy(update={"options": self.workload.options | self.stack(arm).options})

@@ -7,14 +7,16 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ValidationInfo, field_validator, model_validator
 
 from paceline.records.result import Verdict
-from paceline.spec.values import listed
+from paceline.spec.values import as_list
 
 
 class Notify(BaseModel, frozen=True, extra="forbid"):
+    """One address to notify, and of which verdicts."""
+
     # Holds one Apprise URL. Those have passwords and tokens in them, so a spec only names it.
     variable: str
     # `run` counts as a pass, or as invalid if it failed.
-    when: Annotated[tuple[Verdict, ...], BeforeValidator(listed)] = tuple(Verdict)
+    when: Annotated[tuple[Verdict, ...], BeforeValidator(as_list)] = tuple(Verdict)
 
     @model_validator(mode="before")
     @classmethod
@@ -34,11 +36,11 @@ class Notify(BaseModel, frozen=True, extra="forbid"):
         return name
 
 
-Notifications = Annotated[tuple[Notify, ...], BeforeValidator(listed)]
+Notifications = Annotated[tuple[Notify, ...], BeforeValidator(as_list)]
 
 
 def _check_url(name: str) -> None:
-    """Nothing is sent, and no message shows the value."""
+    """Check that the variable holds a URL that Apprise can use. Nothing is sent, and no message shows the value."""
     if not (url := os.environ.get(name, "").strip()):
         raise ValueError(f"{name} is not set. Export its URL, or pass --set 'notify=[]' to tell nobody.")
     try:

@@ -1,4 +1,4 @@
-"""A spec is stored with its run, so it may name secrets but never hold one."""
+"""Keeps secrets out of specs. A spec is stored with its run, so it may name secrets but never hold one."""
 
 import os
 import re
@@ -14,6 +14,7 @@ _URL_WITH_LOGIN = re.compile(r"https?://(?!(?:[\w.-]+:)?\$\{\w+\}@)[^/\s@]+@")
 
 
 def refuse_secrets(spec: Spec, document: Document) -> None:
+    """Raise InputError if the document holds a secret, or names one that is not set."""
     values = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
     for arm in ARMS:
         for name in spec.stack(arm).secrets:
@@ -37,7 +38,7 @@ def refuse_secrets(spec: Spec, document: Document) -> None:
 
 
 def without_secrets(command: str) -> str:
-    """Its words, less those that give a token or a password to a variable or a flag."""
+    """Return a command without the words that give a token or a password to a variable or a flag."""
     words = command.split()
     return " ".join(word for before, word in zip(["", *words], words, strict=False) if not _gives_secret(before, word))
 

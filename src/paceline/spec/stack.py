@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, JsonValue, ValidationInfo, field_validator, model_validator
 
-from paceline.spec.values import Env, Names, Program, XlaFlags, from_spec_folder, listed
+from paceline.spec.values import Env, Names, Program, XlaFlags, as_list, from_spec_folder
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.I)
 _SIGNED = re.compile(r"[?&]([\w-]*(?:token|signature|sig|secret|password|key|jwt))=(?!\$\{\w+\}(?:&|$))", re.I)
@@ -83,4 +83,4 @@ class Stack(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, JsonValue] = {}
     mounts: Names = ()
     secrets: Names = ()
-    libraries: Annotated[tuple[Artifact, ...], BeforeValidator(listed)] = ()
+    libraries: Annotated[tuple[Artifact, ...], BeforeValidator(as_list)] = ()

@@ -6,7 +6,7 @@ MAX_WORKLOADS = 99
 
 
 def take_workloads(document: Document) -> None:
-    """`workloads: [a, b]` means `workload: [a, b]`."""
+    """Rewrite `workloads: [a, b]` as `workload: [a, b]`."""
     if (workloads := document.data.pop("workloads", None)) is None:
         return
     if document.data.get("workload") is not None and document.places.get(("workloads",)) != "--set":
@@ -19,7 +19,7 @@ def take_workloads(document: Document) -> None:
 
 
 def split_suite(document: Document) -> list[Document]:
-    """One document for each workload, which still knows the lines of its keys."""
+    """Make one document for each workload, which still knows the lines of its keys."""
     workloads = document.data["workload"]
     if not 0 < len(workloads) <= MAX_WORKLOADS:
         raise document.error(("workload",), f"a suite has 1 to {MAX_WORKLOADS} workloads, not {len(workloads)}.")

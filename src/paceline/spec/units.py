@@ -2,28 +2,30 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 from paceline.records.errors import suggest
 
-_SECONDS = {
-    "s": 1,
-    "sec": 1,
-    "second": 1,
-    "m": 60,
-    "min": 60,
-    "minute": 60,
-    "h": 3600,
-    "hr": 3600,
-    "hour": 3600,
+_DAY = 86400
+# Seconds in each unit.
+_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
+_UNITS |= {"d": _DAY, "day": _DAY}
+_LONG_UNITS = {
+    "w": 7 * _DAY,
+    "week": 7 * _DAY,
+    "mo": 30 * _DAY,
+    "month": 30 * _DAY,
+    "y": 365 * _DAY,
+    "year": 365 * _DAY,
 }
-_SECONDS |= {"d": 86400, "day": 86400}
-_SECONDS |= {f"{unit}s": size for unit, size in _SECONDS.items() if len(unit) > 1}
+# In an age a bare m could be minutes or months, and pruning cannot be undone.
+_AGE_UNITS = {unit: seconds for unit, seconds in (_UNITS | _LONG_UNITS).items() if seconds >= 60 and unit != "m"}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
 
 def parse_fraction(value: object) -> float:
-    """`2%` and `0.02` are both 0.02."""
+    """Read a percentage or a fraction: `2%` and `0.02` are both 0.02."""
     text = str(value).strip()
     # A decimal comma is unambiguous here: no percentage reaches a thousand.
     number = text.removesuffix("%").replace(",", ".")
@@ -40,7 +42,7 @@ def parse_fraction(value: object) -> float:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds from `90s`, `1h30m`, `2 hours` or `1:30:00`. A bare number is seconds."""
+    """Read `90s`, `1h30m`, `2 hours` or `1:30:00`, in seconds. A bare number is seconds."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)
@@ -50,7 +52,7 @@ def parse_duration(value: object) -> float:
         first, second = clock.groups()
         raise ValueError(f"'{text}' is ambiguous. Write '{first}h{second}m' or '{first}m{second}s'.")
     elif len(text) < 100 and text and not _PART.sub("", text):
-        seconds = sum(float(number) * _unit_seconds(unit, text) for number, unit in _PART.findall(text))
+        seconds = _add_up(text, _UNITS)
     else:
         raise ValueError(f"'{text}' is not a duration. Write it like 90s, 30m or 1h30m.")
     if not 0 < seconds < math.inf:
@@ -58,15 +60,35 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
-def _unit_seconds(unit: str, text: str) -> int:
-    if unit not in _SECONDS:
-        hint = suggest(unit, ["s", "m", "h", "d", "min", "seconds", "minutes", "hours"])
-        raise ValueError(f"'{unit}' in '{text}' is not a unit of time. {hint}")
-    return _SECONDS[unit]
+def parse_age(value: str) -> float | None:
+    """Read an age such as `30d` or `2 weeks`, in seconds. Returns None for anything else, which may be a date."""
+    text = value.strip().lower()
+    if not re.fullmatch(r"\d{1,3}(\.\d+)? ?[a-z]*", text):
+        return None
+    problem = ValueError(f"'{value}' is not an age. Give it in min, h, d, w, mo or y, such as 30d.")
+    if not _PART.fullmatch(singular := text.removesuffix("s")):
+        raise problem
+    try:
+        return _add_up(singular, _AGE_UNITS)
+    except ValueError:
+        raise problem from None
+
+
+def _add_up(text: str, units: Mapping[str, int]) -> float:
+    """Add up the parts of a text such as `1h30m`, in seconds."""
+    seconds = 0.0
+    for number, unit in _PART.findall(text):
+        # Only a word has a plural: ms is not minutes.
+        name = unit.removesuffix("s") if len(unit) > 2 else unit
+        if name not in units:
+            hint = suggest(unit, ["s", "m", "h", "d", "min", "seconds", "minutes", "hours"])
+            raise ValueError(f"'{unit}' in '{text}' is not a unit of time. {hint}")
+        seconds += float(number) * units[name]
+    return seconds
 
 
 def format_duration(seconds: float) -> str:
-    """The inverse of `parse_duration`, rounded up to what a person would type."""
+    """Write seconds as `parse_duration` reads them, rounded up to what a person would type."""
     if seconds < 120:
         return f"{math.ceil(seconds)}s"
     hours, minutes = divmod(math.ceil(seconds / 60), 60)

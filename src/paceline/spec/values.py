@@ -9,28 +9,24 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, ValidationInfo
 
 from paceline.spec.units import parse_duration, parse_fraction
+from paceline.spec.xla_flags import parse_flags
 
 _FLAG_WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
 
 
 def as_text(value: object) -> str:
-    """A value as a program expects it in its environment or on its command line."""
+    """Write a value as a program expects it in its environment or on its command line."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def parse_xla_flags(text: str) -> dict[str, str]:
-    """Flags by name from an XLA_FLAGS string. A bare flag is true, and the last of a name wins."""
-    flags = (word.lstrip("-").partition("=") for word in shlex.split(text))
-    return {name: value if equals else "true" for name, equals, value in flags}
-
-
 def package_name(requirement: str) -> str:
-    """The normalised project name of a requirement, or all of it if it is a path or a URL."""
+    """Return the normalised project name of a requirement, or all of it if it is a path or a URL."""
     named = re.match(r"[A-Za-z0-9][\w.-]*(?=$|[\s\[<>=!~;@])", requirement)
     return re.sub(r"[-_.]+", "-", named[0]).lower() if named else requirement
 
 
 def _texts(values: object) -> Any:
+    """Check a mapping of names to values, and turn the values into text."""
     if not isinstance(values, Mapping):
         raise ValueError("this needs a mapping, such as {NAME: value}.")
     for name, value in values.items():
@@ -41,18 +37,20 @@ def _texts(values: object) -> Any:
     return {name: None if value is None else as_text(value) for name, value in values.items()}
 
 
-def normal_flags(flags: object) -> Any:
-    """A mapping from a mapping, or from flags pasted as a string or a list."""
+def normalise_flags(flags: object) -> Any:
+    """Turn a mapping of XLA flags, or flags pasted as a string or a list, into one mapping of texts."""
     if isinstance(flags, list | tuple):
         flags = " ".join(map(str, flags))
     if isinstance(flags, str):
-        flags = parse_xla_flags(flags)
+        # They are pasted from a shell. The last of a name wins.
+        flags = dict(parse_flags(shlex.split(flags)))
     if isinstance(flags, Mapping):
         flags = {str(name).lstrip("-"): value for name, value in flags.items()}
     return {name: value and _FLAG_WORDS.get(value.lower(), value) for name, value in _texts(flags).items()}
 
 
 def _words(words: object) -> Any:
+    """Turn a command, given as one string or as a list, into its words."""
     if isinstance(words, str):
         return shlex.split(words)
     if isinstance(words, list | tuple):
@@ -60,12 +58,13 @@ def _words(words: object) -> Any:
     return words
 
 
-def listed(items: object) -> Any:
-    """A lone item stands for a list of one."""
+def as_list(items: object) -> Any:
+    """Wrap a lone item in a list."""
     return [items] if isinstance(items, str | Path | Mapping) else items or []
 
 
 def from_spec_folder(path: str | Path, info: ValidationInfo) -> Path:
+    """Make a path absolute, starting at the spec's folder."""
     # Links are kept: a virtual environment's python is one, and following it would leave the environment.
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     return folder / Path(path).expanduser()
@@ -81,9 +80,9 @@ Fraction = Annotated[float, BeforeValidator(parse_fraction), _AS_TYPED]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 # In both, null removes the entry.
 Env = Annotated[dict[str, str | None], BeforeValidator(_texts)]
-XlaFlags = Annotated[dict[str, str | None], BeforeValidator(normal_flags)]
+XlaFlags = Annotated[dict[str, str | None], BeforeValidator(normalise_flags)]
 Command = Annotated[tuple[str, ...], BeforeValidator(_words)]
-Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 LocalPath = Annotated[Path, AfterValidator(from_spec_folder)]
 # A path, or a bare name to be found on PATH.
 Program = Annotated[str, BeforeValidator(str), AfterValidator(_program)]

@@ -34,7 +34,7 @@ class Workload(BaseModel, frozen=True, extra="forbid"):
     limits: dict[Literal["nofile", "nproc", "memlock", "stack"], PositiveInt] = {}
 
     def on(self, gpus: Sequence[Gpu]) -> "Workload":
-        """With the defaults for a node's GPUs filled in. The more specific wins, and `options` over all."""
+        """Fill in the defaults for a node's GPUs. The more specific wins, and `options` over all."""
         keys = ["default"]
         for gpu in gpus[:1]:
             keys += [gpu.vendor, gpu.arch, *re.findall(r"[A-Za-z0-9]+", gpu.name)]

@@ -20,6 +20,7 @@ from paceline.records.errors import InputError
 from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Job, Manifest, Run
+from paceline.spec.model import Spec
 from paceline.store.files import write_atomically
 
 FORMAT = 1
@@ -157,6 +158,11 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no run.json. Give the folder that a run printed."
             )
         return read_record(Manifest, file)
+
+    def spec(self) -> Spec:
+        """Read the stored spec, or that of a suite's first workload. Its secrets and addresses need not be set."""
+        first, *_ = self.members() or (self,)
+        return Spec.model_validate(first.manifest().spec)
 
     def job(self) -> Job | None:
         return read_record(Job, file) if (file := self.path / "job.json").exists() else None

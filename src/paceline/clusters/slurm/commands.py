@@ -13,12 +13,12 @@ _FILTERS = ("SQUEUE_", "SCANCEL_")
 _SILENT = re.compile(r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted")
 
 
-class Refused(InputError):
+class SlurmRefusal(InputError):
     """Slurm said no. The message is in its own words."""
 
 
 def slurm(*argv: str, script: str = "", env: Mapping[str, str] | None = None, wait: float = 0) -> str:
-    """`wait` is how long it is meant to block."""
+    """Run one of Slurm's commands and return its output. `wait` is how long it is meant to block."""
     env = {name: value for name, value in (env or os.environ).items() if not name.startswith(_FILTERS)}
     try:
         done = subprocess.run(
@@ -39,16 +39,18 @@ def slurm(*argv: str, script: str = "", env: Mapping[str, str] | None = None, wa
     if not done.returncode:
         return done.stdout.strip()
     words = "; ".join((done.stderr or done.stdout).strip().splitlines())
-    raise PacelineError(f"Slurm does not answer: {words}") if _SILENT.search(words) else Refused(words)
+    if _SILENT.search(words):
+        raise PacelineError(f"Slurm does not answer: {words}")
+    raise SlurmRefusal(words)
 
 
 def show(kind: str, name: str) -> dict[str, str]:
-    """The fields of a node or a partition."""
+    """Return the fields of a node or a partition."""
     return dict(re.findall(r"(\w+)=(\S*)", slurm("scontrol", "--all", "--oneliner", "show", kind, name)))
 
 
-def seconds(duration: str) -> float:
-    """From Slurm's [DAYS-][HOURS:]MINUTES:SECONDS, or one of its words for no limit."""
+def parse_time(duration: str) -> float:
+    """Read Slurm's [DAYS-][HOURS:]MINUTES:SECONDS, or one of its words for no limit, in seconds."""
     if not (parts := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)):
         return 0 if duration == "INVALID" else float("inf")  # INVALID is a time left below zero.
     return sum(int(part or 0) * size for part, size in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))

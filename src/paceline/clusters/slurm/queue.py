@@ -4,15 +4,18 @@ import os
 import time
 from typing import NamedTuple
 
-from paceline.clusters.slurm.commands import Refused, seconds, show, slurm
+from paceline.clusters.base import Lease
+from paceline.clusters.slurm.commands import SlurmRefusal, parse_time, show, slurm
 from paceline.records.errors import InputError
-from paceline.spec.cluster import ClusterSpec
+from paceline.spec.cluster import SlurmSpec
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"REVOKED", "SPECIAL_EXIT", "TIMEOUT"}
 
 
-class Queued(NamedTuple):
+class QueuedJob(NamedTuple):
+    """One row of squeue."""
+
     id: str
     state: str
     nodes: str
@@ -24,28 +27,17 @@ class Queued(NamedTuple):
 
     @property
     def active(self) -> bool:
-        """A job on a dead node can stay COMPLETING for hours."""
+        """Whether it may still do work. A job on a dead node can stay COMPLETING for hours, so that does not count."""
         return not self.ended and self.state != "COMPLETING"
 
 
-class Held(NamedTuple):
-    """Nodes of a running job."""
-
-    job: str
-    hosts: tuple[str, ...]
-    # Where ranks reach the first.
-    address: str
-    # When Slurm takes them back, on the monotonic clock.
-    until: float
-
-
-def list_jobs(name: str, user: int) -> list[Queued]:
-    """Oldest first. Slurm remembers an ended job for a few minutes."""
+def list_jobs(name: str, user: int) -> list[QueuedJob]:
+    """List a user's jobs of this name, oldest first. Slurm remembers an ended job for a few minutes."""
     query = (f"--name={name}", f"--user={user}", "--all", "--states=all", "--sort=i", "--format=%i|%T|%N|%r")
-    return [Queued(*row.split("|", 3)) for row in slurm("squeue", "--noheader", *query).splitlines() if "|" in row]
+    return [QueuedJob(*row.split("|", 3)) for row in slurm("squeue", "--noheader", *query).splitlines() if "|" in row]
 
 
-def await_end(name: str, user: int, *, cancel: bool = False) -> list[Queued]:
+def await_end(name: str, user: int, *, cancel: bool = False) -> list[QueuedJob]:
     """Give jobs that are ending a quarter of a minute to free their nodes."""
     for pause in (0.25, 0.5, 1, 2, 4, 8):
         # Each time, because a controller may just have submitted its replacement.
@@ -63,14 +55,15 @@ def cancel_jobs(name: str, user: int) -> None:
 
 
 def surrounding_job() -> str | None:
-    """The allocation that this process is in."""
+    """Return the id of the allocation that this process is in."""
     return os.environ.get("SLURM_JOB_ID")
 
 
-def held_nodes(job: str, cluster: ClusterSpec) -> Held:
+def lease_of(job: str, cluster: SlurmSpec) -> Lease:
+    """Choose the nodes to use among those of a running job."""
     try:
         rows = slurm("squeue", "--noheader", f"--jobs={job}", "--states=running,configuring", "--format=%A %L %N")
-    except Refused:  # Slurm has forgotten it.
+    except SlurmRefusal:  # Slurm has forgotten it.
         rows = ""
     # One task of an array has the array's own ID, for which all of its tasks are listed.
     if not (row := next((row for row in map(str.split, rows.splitlines()) if row[0] == job), None)):
@@ -84,7 +77,7 @@ def held_nodes(job: str, cluster: ClusterSpec) -> Held:
             f"({nodes}). Allocate more, or run this outside any allocation."
         )
     address = show("node", hosts[0])["NodeAddr"] if cluster.nodes > 1 else "127.0.0.1"
-    return Held(job, tuple(hosts[: cluster.nodes]), address, time.monotonic() + seconds(left))
+    return Lease(tuple(hosts[: cluster.nodes]), address, deadline=time.monotonic() + parse_time(left), job=job)
 
 
 def _hosts(expression: str) -> list[str]:

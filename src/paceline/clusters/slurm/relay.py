@@ -1,7 +1,7 @@
 """Joins one node's agent to the streams that srun shares among all nodes: `python3 relay.py AGENT HOSTS`.
 
 srun gives every task all of its input, and cuts and interleaves output lines of more than 1,024 bytes. So an input
-line is `NODE REQUEST`, compressed since every node must receive it, and an output line is `@NODE KIND TEXT`.
+line is `NODE COMMAND`, compressed since every node must receive it, and an output line is `@NODE KIND TEXT`.
 This file runs on the nodes, with the standard library alone.
 """
 
@@ -20,17 +20,17 @@ PART, LAST, EXIT = b"+", b".", b"!"
 _PART_BYTES = 1000
 
 
-def pack(node: int, request: bytes) -> bytes:
-    return b"%d %s\n" % (node, base64.b64encode(zlib.compress(request, 1)))
+def pack(node: int, command: bytes) -> bytes:
+    return b"%d %s\n" % (node, base64.b64encode(zlib.compress(command, 1)))
 
 
-def _forward(node: int, requests: IO[bytes]) -> None:
+def _forward(node: int, agent_input: IO[bytes]) -> None:
     address = b"%d " % node
-    with suppress(BrokenPipeError, ValueError, zlib.error), requests, open(0, "rb") as lines:
+    with suppress(BrokenPipeError, ValueError, zlib.error), agent_input, open(0, "rb") as lines:
         for line in lines:
             if line.startswith(address):
-                requests.write(zlib.decompress(base64.b64decode(line[len(address) :])) + b"\n")
-                requests.flush()
+                agent_input.write(zlib.decompress(base64.b64decode(line[len(address) :])) + b"\n")
+                agent_input.flush()
 
 
 def _write(node: int, kind: bytes, text: bytes) -> None:
@@ -39,9 +39,11 @@ def _write(node: int, kind: bytes, text: bytes) -> None:
 
 
 def main(agent: str, hosts: str) -> None:
-    node = hosts.split(",").index(os.environ["SLURMD_NODENAME"])
+    # Slurm's name for a node is the one that excludes it.
+    host = os.environ["SLURMD_NODENAME"]
+    node = hosts.split(",").index(host)
     process = subprocess.Popen(
-        [sys.executable, "-I", "-S", "-B", agent, str(node)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-I", "-S", "-B", agent, str(node), host], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
     assert process.stdin
     assert process.stdout

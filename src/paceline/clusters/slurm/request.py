@@ -7,27 +7,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from paceline.clusters.slurm.commands import Refused, seconds, show, slurm
+from paceline.clusters.slurm.commands import SlurmRefusal, parse_time, show, slurm
 from paceline.clusters.slurm.queue import cancel_jobs, list_jobs
 from paceline.clusters.timetable import Timetable
 from paceline.records.errors import InputError, PacelineError
-from paceline.spec.cluster import ClusterSpec
+from paceline.spec.cluster import SlurmSpec
 from paceline.spec.units import format_duration
 
 # What tells Slurm's commands how to reach it. Its other variables describe the job that we may be in.
 _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
-def request_options(cluster: ClusterSpec, timetable: Timetable) -> list[str]:
-    """Each value is part of one argument, so it can be neither an option nor a command."""
+def request_options(cluster: SlurmSpec, timetable: Timetable) -> list[str]:
+    """Write the options of sbatch and salloc. Each value is part of one argument, so it cannot be an option itself."""
     named = {
         "partition": cluster.partition,
         "account": cluster.account,
         "qos": cluster.qos,
-        "gres": cluster.gpus and f"gpu:{cluster.gpus}",
+        "gres": f"gpu:{cluster.gpus}" if cluster.gpus else None,
         "exclude": ",".join(cluster.exclude),
         # An exclusive job gets all of a node's cores, but not all of its memory.
-        "mem": not any(option.startswith("--mem") for option in cluster.options) and "0",
+        "mem": None if any(option.startswith("--mem") for option in cluster.options) else "0",
     }
     return [
         *(f"--{name}={value}" for name, value in named.items() if value),
@@ -40,11 +40,12 @@ def request_options(cluster: ClusterSpec, timetable: Timetable) -> list[str]:
     ]
 
 
-def check_request(cluster: ClusterSpec, timetable: Timetable) -> None:
+def check_request(cluster: SlurmSpec, timetable: Timetable) -> None:
+    """Raise InputError if Slurm refuses the job, or would let it pend for ever."""
     options = request_options(cluster, timetable)
     try:
         slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n", env=_outside_any_job())
-    except Refused as refusal:
+    except SlurmRefusal as refusal:
         partitions = slurm("sinfo", "--noheader", "--summarize", "--format=%P (%D nodes, time limit %l)").splitlines()
         raise InputError(
             f"Slurm refuses the job: {refusal}\nIt was asked for {shlex.join(options)}\n"
@@ -56,14 +57,14 @@ def check_request(cluster: ClusterSpec, timetable: Timetable) -> None:
         raise InputError(obstacles)
 
 
-def _obstacles(cluster: ClusterSpec, timetable: Timetable) -> str:
-    """Empty if any of the partitions might run it."""
+def _obstacles(cluster: SlurmSpec, timetable: Timetable) -> str:
+    """Say why none of the partitions can run the job. It is empty if any of them might."""
     if any(each.startswith(("-p", "--partition")) for each in cluster.options):
         return ""
     names = cluster.partition or os.environ.get("SBATCH_PARTITION") or _default_partition()
     try:
         found = [_obstacle(show("partition", name), cluster, timetable) or "" for name in names.split(",") if name]
-    except Refused:  # There is no such partition, which sbatch says better.
+    except SlurmRefusal:  # There is no such partition, which sbatch says better.
         return ""
     return " ".join(found) if all(found) else ""
 
@@ -73,7 +74,7 @@ def _default_partition() -> str:
     return next((name.removesuffix("*") for name in names if name.endswith("*")), "")
 
 
-def _obstacle(partition: Mapping[str, str], cluster: ClusterSpec, timetable: Timetable) -> str | None:
+def _obstacle(partition: Mapping[str, str], cluster: SlurmSpec, timetable: Timetable) -> str | None:
     name, least, most = (partition[key] for key in ("PartitionName", "MinNodes", "MaxNodes"))
     if partition["State"] != "UP":
         return f"Partition {name} is {partition['State']}, so the job would not start. Set another cluster.partition."
@@ -83,8 +84,8 @@ def _obstacle(partition: Mapping[str, str], cluster: ClusterSpec, timetable: Tim
     if cluster.nodes < int(least) or (most.isdigit() and cluster.nodes > int(most)):
         limits = f"MinNodes={least} and MaxNodes={most}"
         return f"Partition {name} has {limits}, and cluster.nodes is {cluster.nodes}. Change one of the two."
-    if 60 * timetable.minutes > (limit := seconds(partition["MaxTime"])):
-        needs, fits = format_duration(60 * timetable.minutes), format_duration(limit + (timetable.set_aside or 0))
+    if 60 * timetable.minutes > (limit := parse_time(partition["MaxTime"])):
+        needs, fits = format_duration(60 * timetable.minutes), format_duration(limit + (timetable.queue_wait or 0))
         return (
             f"Partition {name} has MaxTime={partition['MaxTime']}, and the budget needs {needs}. "
             f"Set gate.budget to {fits} or less, or set another cluster.partition."
@@ -93,7 +94,7 @@ def _obstacle(partition: Mapping[str, str], cluster: ClusterSpec, timetable: Tim
 
 
 def submit_job(
-    cluster: ClusterSpec, timetable: Timetable, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]
+    cluster: SlurmSpec, timetable: Timetable, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]
 ) -> str:
     """Have the first node run `argv`, in this environment plus `env`. Returns the job's id."""
     options = [
@@ -109,21 +110,21 @@ def submit_job(
     script = f"#!/bin/sh\nexec {shlex.join(argv)}\n"
     try:
         answer = slurm("sbatch", "--parsable", *options, script=script, env={**_outside_any_job(), **env})
-    except Refused as refusal:
+    except SlurmRefusal as refusal:
         raise InputError(f"Slurm refuses the job: {refusal}") from None
     # A site's wrapper may print first, and a federation adds the cluster's name.
     return answer.rpartition("\n")[2].partition(";")[0]
 
 
 @contextmanager
-def borrow_nodes(cluster: ClusterSpec, timetable: Timetable, *, name: str) -> Iterator[str]:
-    """Hold nodes for this process. Gives the job's id."""
+def allocate(cluster: SlurmSpec, timetable: Timetable, *, name: str) -> Iterator[str]:
+    """Wait for nodes and hold them, as salloc does. Gives the job's id."""
     options = [*request_options(cluster, timetable), f"--job-name={name}", "--no-shell"]
     try:
         try:
             wait = math.ceil(timetable.queue)
             slurm("salloc", *options, f"--immediate={wait}", env=_outside_any_job(), wait=wait)
-        except Refused as refusal:
+        except SlurmRefusal as refusal:
             raise PacelineError(f"No nodes came free within {format_duration(timetable.queue)}: {refusal}") from None
         yield list_jobs(name, os.getuid())[-1].id
     finally:
@@ -131,7 +132,10 @@ def borrow_nodes(cluster: ClusterSpec, timetable: Timetable, *, name: str) -> It
 
 
 def _file_pattern(path: Path) -> str:
-    """Slurm expands % in a file's name, unless the name has a backslash, and then it takes backslashes as escapes."""
+    """Escape a path for --output.
+
+    Slurm expands % in a file's name, unless the name has a backslash, and then it takes backslashes as escapes.
+    """
     return str(path).replace("\\", "\\\\") if "\\" in str(path) else str(path).replace("%", "%%")
 
 

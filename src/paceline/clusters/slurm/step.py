@@ -13,10 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from paceline.agent.protocol import Message
-from paceline.clusters.base import Allocation
+from paceline.agent.protocol import AgentError, Command, Event
+from paceline.clusters.base import Allocation, Lease
 from paceline.clusters.slurm import relay
-from paceline.clusters.slurm.queue import Held
 
 _FRAME = re.compile(rb"@(\d+) (.) (.*)\n")
 _LOSS = re.compile(r"srun: error: (?:Node failure on (\S+)|(\S+): tasks? [\d,-]+: )")
@@ -26,32 +25,34 @@ _UNWANTED = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STD", "SLURM_NTASKS",
 _FIRST_SECONDS, _NEXT_SECONDS = 60, 15
 
 
-class _Step:
-    def __init__(self, held: Held, argv: list[str]) -> None:
-        self.coordinator_host, self._hosts = held.address, held.hosts
-        self._events: SimpleQueue[Message] = SimpleQueue()
-        self._requests: SimpleQueue[bytes] = SimpleQueue()
-        self._remarks: deque[str] = deque(maxlen=3)
+class _JobStep:
+    """The agents of all nodes, reached through the streams of one srun."""
+
+    def __init__(self, hosts: tuple[str, ...], argv: list[str]) -> None:
+        self._hosts = hosts
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._commands: SimpleQueue[bytes] = SimpleQueue()
+        self._stderr_tail: deque[str] = deque(maxlen=3)
         self._gone: set[int] = set()
         env = {name: value for name, value in os.environ.items() if not name.startswith(_UNWANTED)}
         # In a session of its own, so that Ctrl-C reaches only the controller, which then ends things in order.
         pipe = subprocess.PIPE
         self._srun = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True)
-        for task in (self._write, self._read, self._watch):
+        for task in (self._write, self._read, self._watch_stderr):
             threading.Thread(target=task, daemon=True).start()
 
-    def send(self, node: int, message: Message) -> None:
-        self._requests.put(relay.pack(node, json.dumps(message).encode()))
+    def send(self, node: int, command: Command) -> None:
+        self._commands.put(relay.pack(node, json.dumps(command).encode()))
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float) -> Event | None:
         try:
             return self._events.get(timeout=timeout)
         except Empty:
             return None
 
     def close(self) -> None:
-        """Stopping srun does not stop its tasks: the end of their input does."""
-        self._requests.put(b"")
+        """End the agents by ending their input, which stopping srun would not do, and then srun."""
+        self._commands.put(b"")
         gone, deadline = len(self._gone), time.monotonic() + (_NEXT_SECONDS if self._gone else _FIRST_SECONDS)
         while self._srun.poll() is None and time.monotonic() < deadline and gone < len(self._hosts):
             time.sleep(0.02)
@@ -65,11 +66,11 @@ class _Step:
         self._srun.wait()
 
     def _write(self) -> None:
-        """In a thread, because a silent node stops srun from reading."""
+        """Feed srun its input. This has a thread of its own, because a silent node stops srun from reading."""
         assert self._srun.stdin
         with suppress(BrokenPipeError), self._srun.stdin as stdin:
-            while request := self._requests.get():
-                stdin.write(request)
+            while line := self._commands.get():
+                stdin.write(line)
                 stdin.flush()
 
     def _read(self) -> None:
@@ -86,12 +87,12 @@ class _Step:
                 if kind == relay.LAST:
                     self._events.put(json.loads(b"".join(parts.pop(node))))
 
-    def _watch(self) -> None:
-        """Only srun can speak for a node that died."""
+    def _watch_stderr(self) -> None:
+        """Report the nodes that srun says it has lost: only it can speak for a node that died."""
         assert self._srun.stderr
         with self._srun.stderr as lines:
             for line in lines:
-                self._remarks.append(remark := line.decode(errors="replace").strip())
+                self._stderr_tail.append(remark := line.decode(errors="replace").strip())
                 if loss := _LOSS.match(remark):
                     host = loss[1] or loss[2]
                     self._lose(self._hosts.index(host) if host in self._hosts else 0, "Slurm ended its agent")
@@ -99,23 +100,29 @@ class _Step:
 
     def _lose(self, node: int, how: str) -> None:
         self._gone.add(node)
-        remarks = f" ({'; '.join(dict.fromkeys(self._remarks.copy()))})" if self._remarks else ""
-        self._events.put({"node": node, "event": "error", "message": how + remarks})
+        remarks = f" ({'; '.join(dict.fromkeys(self._stderr_tail.copy()))})" if self._stderr_tail else ""
+        self._events.put(AgentError(event="error", node=node, message=how + remarks))
 
 
 @contextmanager
-def start_agents(held: Held, agent: Path, *, python: str) -> Iterator[Allocation]:
-    """`agent` is in a folder that the nodes share."""
-    hosts, count = ",".join(held.hosts), len(held.hosts)
+def start_agents(lease: Lease, agent: Path, *, python: str) -> Iterator[Allocation]:
+    """Start an agent on each node. `agent` is in a folder that the nodes share."""
+    hosts, count = ",".join(lease.hosts), len(lease.hosts)
     options = [
-        *(f"--jobid={held.job}", f"--nodelist={hosts}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"),
+        *(
+            f"--jobid={lease.job}",
+            f"--nodelist={hosts}",
+            f"--nodes={count}",
+            f"--ntasks={count}",
+            "--ntasks-per-node=1",
+        ),
         # With all of each node, even if another step, such as the user's shell, holds its GPUs.
         *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all"),
         # When one agent ends, the others still have their ranks to clean up.
         *("--kill-on-bad-exit=0", "--wait=0", "--no-kill"),
     ]
     program = str(shutil.copy(relay.__file__, agent.parent))
-    step = _Step(held, ["srun", *options, python, "-I", "-S", "-B", program, str(agent), hosts])
+    step = _JobStep(lease.hosts, ["srun", *options, python, "-I", "-S", "-B", program, str(agent), hosts])
     try:
         yield step
     finally:

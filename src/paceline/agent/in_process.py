@@ -1,0 +1,112 @@
+"""What only the workload's own process can tell. JAX is used if the workload uses it, and never imported."""
+
+import os
+import platform
+import re
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from .process_info import mapped_libraries, relevant_env
+from .protocol import STEPS_BEFORE_TRACE, TRACED_STEPS, ProcessInfo
+
+_PACKAGES = re.compile(
+    r"jax|optax|flax|orbax|numpy|maxtext|.*levanter|equinox|t5x|paxml|torch-|transformer_engine|"
+    r"nvidia_(nccl|cudnn|cublas|cuda_runtime)|rocm|primus|megatron",
+    re.I,
+)
+_DEFAULT_MEMORY_FRACTION = 0.75
+
+
+def _running_jax() -> Any:
+    """Return the JAX module if it has devices already. Asking it for them would otherwise claim a GPU."""
+    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", lambda: True)
+    return sys.modules.get("jax") if started() else None
+
+
+def describe_process(env_names: Sequence[str], libraries: Sequence[str]) -> ProcessInfo:
+    """Report this process's settings, libraries, versions and devices."""
+    info = ProcessInfo(
+        witness="hook",
+        executable=sys.executable,
+        env=relevant_env(os.environ, env_names),
+        libraries=mapped_libraries(os.getpid(), libraries),
+        versions=_versions(),
+    )
+    if jax := _running_jax():
+        info["devices"] = [device.device_kind for device in jax.local_devices()]
+        info["platform"] = jax.default_backend()
+        info["global_devices"] = jax.device_count()
+    return info
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for entry in sys.path:
+        for folder in Path(entry).glob("*-*.dist-info"):
+            if _PACKAGES.match(folder.name):
+                name, version = folder.stem.split("-", 1)
+                versions.setdefault(name.lower().replace("_", "-"), version)
+    # What was imported outranks what is installed.
+    for name in ("jax", "jaxlib"):
+        if imported := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(imported)
+    return versions
+
+
+def drain() -> None:
+    """Wait until the devices have done all the work that was dispatched."""
+    if jax := _running_jax():
+        jax.block_until_ready(jax.live_arrays())
+
+
+def tracer(folder: str, steps: int) -> Iterator[None]:
+    """Trace `steps` steady steps. The hook advances this once a step.
+
+    Between two drains, the devices run exactly as many steps as are logged.
+    """
+    yield from [None] * (STEPS_BEFORE_TRACE - 1)
+    if not (jax := _running_jax()):
+        return
+    settings = {}
+    if hasattr(jax.profiler, "ProfileOptions"):
+        # Tracing Python's calls would slow the host down.
+        settings["profiler_options"] = options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+    drain()
+    jax.profiler.start_trace(folder, **settings)
+    if jax.process_count() > 1:
+        # Starting takes each rank another time, which would show as waiting.
+        import_module("jax.experimental.multihost_utils").sync_global_devices("trace")
+    with jax.profiler.TraceAnnotation(f"{TRACED_STEPS} {steps}"):
+        yield from [None] * steps
+        drain()
+    jax.profiler.stop_trace()
+
+
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def peak_device_share() -> float:
+    """Return the largest share of a GPU's memory that this process holds or has held."""
+    jax = _running_jax()
+    if not jax or jax.default_backend() == "cpu":
+        return 0.0
+    return max((device_share(device.memory_stats()) for device in jax.local_devices()), default=0.0)
+
+
+def device_share(stats: dict[str, int] | None) -> float:
+    """Work out the share of one GPU that JAX holds, from its allocator's statistics. Unknown counts as all."""
+    if not stats or not stats.get("bytes_limit"):
+        return 1.0
+    # JAX reports its allocator's limit, which is this fraction of the device.
+    given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    fraction = float(given or _DEFAULT_MEMORY_FRACTION)
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0"):
+        return fraction
+    held = max(stats.get(name, 0) for name in ("peak_pool_bytes", "pool_bytes", "peak_bytes_in_use"))
+    return fraction * held / stats["bytes_limit"]

@@ -1,0 +1,80 @@
+"""Where every run starts, from the command line, from Python and from a search alike."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from paceline.clusters.base import Lease
+from paceline.clusters.registry import cluster_of
+from paceline.experiments.execute import execute
+from paceline.experiments.follow import job_log_size, wait_or_cancel
+from paceline.experiments.prepare import Experiment, prepare
+from paceline.experiments.resume import reopen
+from paceline.experiments.submit import submit
+from paceline.experiments.validate import validate
+from paceline.records.progress import QUIET, Progress
+from paceline.records.result import GateResult, Result, SuiteResult
+from paceline.records.run import RunKind, Status
+from paceline.spec.load import LoadedSpec, SpecSource, load_spec
+from paceline.store.folder import RunFolder
+
+
+def gate(
+    spec: SpecSource = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    set: Sequence[str] = (),
+    _progress: Progress = QUIET,
+) -> GateResult | SuiteResult:
+    """Train both arms and judge the candidate against the baseline. Several workloads give a SuiteResult.
+
+    `spec` is the path of a YAML spec, or the same as a mapping; None runs the embedded example. `out` and
+    `set` are the command line's --out and --set. `_progress` is for the command line, and is not public.
+    Raises InputError if the spec cannot be used.
+    """
+    result = run_spec(load_spec(spec, set), "gate", out=Path(out) if out else None, progress=_progress)
+    assert isinstance(result, GateResult | SuiteResult)
+    return result
+
+
+def run_spec(
+    loaded: LoadedSpec,
+    kind: RunKind,
+    *,
+    out: Path | None,
+    progress: Progress,
+    detach: bool = False,
+    lease: Lease | None = None,
+) -> Result | Status:
+    """Run a spec and return its result or, with `detach`, the status of the job that is left to run it.
+
+    A caller that holds nodes for several runs gives their `lease`.
+    """
+    validate(loaded, kind, out=out, detach=detach, leased=lease is not None)
+    return _run(prepare(loaded, kind, out=out, say=progress.say), progress, detach=detach, lease=lease)
+
+
+def resume_gate(folder: RunFolder, assignments: Sequence[str], *, progress: Progress, detach: bool) -> Result | Status:
+    """Go on with an interrupted gate from its finished pairs."""
+    return _run(reopen(folder, assignments, say=progress.say, detach=detach), progress, detach=detach, lease=None)
+
+
+def _run(
+    preparing: AbstractContextManager[Experiment], progress: Progress, *, detach: bool, lease: Lease | None
+) -> Result | Status:
+    """Execute the experiment in this process if it has nodes, and otherwise in a job."""
+    with preparing as experiment:
+        spec, folder = experiment.spec, experiment.folder
+        cluster = cluster_of(spec)
+        if lease or not cluster.needs_job:
+            # Only a scheduler needs to know how long a single launch will take.
+            unlimited = experiment.kind == "run" and not cluster.scheduler
+            return execute(experiment, progress, seconds=math.inf if unlimited else spec.gate.budget, lease=lease)
+        already_logged = job_log_size(folder)
+        job = submit(experiment, progress.say)
+    # The folder's lock has been given up, for the job to take.
+    if detach:
+        return Status(state="queued", job=job.id, run=folder.path)
+    return wait_or_cancel(folder, progress, offset=already_logged)

@@ -1,0 +1,114 @@
+"""Step 3: leases and checks the nodes, and runs each workload on them."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from paceline.clusters.base import Lease
+from paceline.clusters.registry import cluster_of
+from paceline.clusters.timetable import timetable_of
+from paceline.experiments.benchmark import run_benchmark
+from paceline.experiments.gate_loop import GateLoop
+from paceline.experiments.prepare import Experiment, PreparedWorkload
+from paceline.experiments.publish import aborted_result, publish_experiment, publish_workload
+from paceline.launch.launcher import Launcher
+from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
+from paceline.launch.plan import plan_arms
+from paceline.launch.preflight.checks import preflight
+from paceline.launch.tracing import add_profile
+from paceline.records.errors import PacelineError
+from paceline.records.progress import Progress
+from paceline.records.result import GateResult, Result, RunResult
+from paceline.records.run import RunKind
+from paceline.spec.model import Spec
+from paceline.spec.units import format_duration
+
+# Is given the hosts that failed their checks. It raises Resubmitted, or returns the reasons why it does not.
+ReplaceNodes = Callable[[Sequence[str]], Sequence[str]]
+
+
+class Resubmitted(PacelineError):
+    """Another job goes on with the experiment."""
+
+
+def execute(
+    experiment: Experiment,
+    progress: Progress,
+    *,
+    seconds: float,
+    lease: Lease | None = None,
+    replace_nodes: ReplaceNodes = lambda hosts: (),
+) -> Result:
+    """Run the workloads in order within `seconds`, and publish each one's result and then the whole's.
+
+    Each gets an equal share of the time that is left, so one that hangs cannot starve the next.
+    """
+    budget_ends = time.monotonic() + seconds
+    suite, results = bool(experiment.folder.members()), {}
+    with nullcontext(lease) if lease else cluster_of(experiment.spec).lease() as nodes:
+        ends = last_launch_deadline(experiment.spec, nodes, budget_ends)
+        for index, workload in enumerate(experiment.workloads):
+            share = max(0, ends - time.monotonic()) / (len(experiment.workloads) - index)
+            if suite:
+                progress.say(f"Workload {workload.folder.path.name}, with {format_duration(share)} of the budget")
+            if index > 0:
+                workload = _without_setup(workload)
+            try:
+                result = _run_workload(workload, experiment.kind, nodes, share, progress, replace_nodes)
+            except Exception as error:
+                if not suite or isinstance(error, Resubmitted):
+                    raise
+                why = str(error) if isinstance(error, PacelineError | OSError) else f"internal error: {error!r}"
+                result = aborted_result("gate", "it could not run", [why])
+            results[workload.folder] = publish_workload(workload.folder, result, notify=not suite)
+            if suite and isinstance(result, GateResult):
+                progress.say(f"{workload.spec.workload.name}: {result.headline}")
+    return publish_experiment(experiment.folder, results)
+
+
+def last_launch_deadline(spec: Spec, lease: Lease, budget_ends: float) -> float:
+    """Return when launches must have ended. A scheduler will end the controller too, so it needs time to report."""
+    reporting = timetable_of(spec).reporting if cluster_of(spec).scheduler else 0
+    return min(budget_ends, lease.deadline) - reporting
+
+
+@contextmanager
+def open_launcher(
+    workload: PreparedWorkload, lease: Lease, *, deadline: float, progress: Progress
+) -> Iterator[Launcher]:
+    """Start the agents, check the nodes, and plan the arms for their GPUs. On leaving, no process is left."""
+    spec, stacks, folder = workload
+    with folder.work() as work, start_nodes(cluster_of(spec), lease, work, python=spec.cluster.python) as nodes:
+        checked = preflight(nodes, spec, stacks, work=work, say=progress.say)
+        if checked.bad_hosts:
+            raise BadNodes(" ".join(checked.problems), checked.bad_hosts)
+        plans = plan_arms(spec, stacks, nodes.machines[0].gpus)
+        planned = {arm: plan.stack for arm, plan in plans.items()}
+        folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))
+        yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
+
+
+def _run_workload(
+    workload: PreparedWorkload,
+    kind: RunKind,
+    lease: Lease,
+    seconds: float,
+    progress: Progress,
+    replace_nodes: ReplaceNodes,
+) -> GateResult | RunResult:
+    try:
+        with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=progress) as launcher:
+            if kind == "run":
+                return run_benchmark(launcher)
+            result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()
+            return add_profile(launcher, result) if workload.spec.gate.profile else result
+    except BadNodes as bad:
+        return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
+    except NodeLost as loss:
+        return aborted_result(kind, "a node was lost", [str(loss)])
+
+
+def _without_setup(workload: PreparedWorkload) -> PreparedWorkload:
+    """Drop the nodes' setup commands, which run only before a suite's first workload."""
+    cluster = workload.spec.cluster.model_copy(update={"setup": ()})
+    return workload._replace(spec=workload.spec.model_copy(update={"cluster": cluster}))

@@ -1,0 +1,169 @@
+"""Watches and cancels a run's job from outside. Progress comes from the run folder, which spares the scheduler."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from paceline.clusters.base import JobState
+from paceline.clusters.registry import scheduler_of
+from paceline.experiments.publish import publish_aborted
+from paceline.records.errors import InputError, PacelineError
+from paceline.records.progress import Progress
+from paceline.records.result import Result
+from paceline.records.run import Job, Status
+from paceline.store.folder import RunFolder
+from paceline.store.lock import hold, is_held
+
+_POLL_SECONDS = 0.2
+# Between two queries: a fifth of the time so far, within these bounds.
+_QUERY_SECONDS = (5, 60)
+# The scheduler may restart while the job runs on.
+_MAX_FAILED_QUERIES = 10
+# A lost login session, which is SIGHUP, is no reason to give up the nodes.
+_CANCELLING_EXITS = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def find_status(folder: RunFolder) -> Status:
+    """Say whether a run is queued, running, finished or interrupted."""
+    result, job = folder.result(), folder.job()
+    id = job.id if job else None
+    if result:
+        resumable = getattr(result, "resumable", False)
+        return Status(state="interrupted" if resumable else "finished", job=id, result=result, run=folder.path)
+    latest = scheduler_of(folder.spec()).state(job) if job else None
+    state: Literal["queued", "running", "interrupted"]
+    if latest and latest.phase == "queued":
+        state = "queued"
+    elif (latest and latest.active) or is_held(folder):
+        state = "running"
+    else:
+        state = "interrupted"
+    lines = [] if state == "queued" else _read_log(folder, 0)[0]
+    if folder.has_result():  # It has just ended.
+        return find_status(folder)
+    return Status(
+        state=state,
+        job=id,
+        detail=latest.detail if latest else "",
+        progress=lines[-1] if lines else "",
+        run=folder.path,
+    )
+
+
+def is_active(folder: RunFolder, job: Job) -> bool:
+    """Tell whether the run's job is queued or running."""
+    state = scheduler_of(folder.spec()).state(job)
+    return state is not None and state.active
+
+
+def cancel_run(folder: RunFolder) -> Status:
+    """End the run's job and free its nodes."""
+    job = _job_of(folder)
+    if is_active(folder, job):
+        # Tells the controller that nobody needs to be notified.
+        with suppress(OSError):
+            folder.save_job(job.model_copy(update={"cancelled": True}))
+        scheduler_of(folder.spec()).cancel(job)
+        folder.clear_images()
+    return find_status(folder)
+
+
+def wait_or_cancel(folder: RunFolder, progress: Progress, *, offset: int) -> Result:
+    """Follow a job that this process submitted. Ctrl-C and SIGTERM cancel it."""
+    try:
+        with _exiting_on_sigterm():
+            return follow(folder, progress, offset=offset)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, KeyboardInterrupt) or stop.code in _CANCELLING_EXITS:
+            progress.say(f"Cancelled job {cancel_run(folder).job}.")
+        raise
+
+
+def follow(folder: RunFolder, progress: Progress, *, offset: int = 0) -> Result:
+    """Pass on the job's progress, from that byte of its log, until it has a result or has ended without one."""
+    job, scheduler, started = _job_of(folder), scheduler_of(folder.spec()), time.monotonic()
+    next_query, failures, active, state = started + 1, 0, True, None
+    while active and not folder.has_result():
+        time.sleep(_POLL_SECONDS)
+        offset = _pass_on_log(folder, offset, progress)
+        if (now := time.monotonic()) < next_query:
+            continue
+        next_query = now + min(max((now - started) / 5, _QUERY_SECONDS[0]), _QUERY_SECONDS[1])
+        try:
+            state, failures = scheduler.state(job), 0
+            active = state is not None and state.active
+        except PacelineError as error:
+            if (failures := failures + 1) > _MAX_FAILED_QUERIES:
+                raise PacelineError(f"{error} Job {job.id} is left as it is: `paceline attach` finds it.") from None
+        if state:
+            progress.status(f"Job {state.id}: {state.detail if state.phase == 'queued' else 'running'}")
+    with suppress(PacelineError):
+        state = scheduler.await_end(job)
+    # The controller has the lock until its reports are written and its notifications are sent.
+    with hold(folder, wait=True):
+        _pass_on_log(folder, offset, progress)
+        return folder.result() or _publish_early_end(folder, state)
+
+
+def job_log_size(folder: RunFolder) -> int:
+    return folder.job_log.stat().st_size if folder.job_log.exists() else 0
+
+
+def _publish_early_end(folder: RunFolder, state: JobState | None) -> Result:
+    """Give a result to a run whose job ended without one."""
+    job = _job_of(folder)
+    ended = f"ended as {state.detail}" if state and state.phase == "ended" else "ended"
+    reasons = [f"Job {job.id} {ended}, before it had a result."]
+    if state and state.failed:
+        if lines := _read_log(folder, 0)[0]:
+            reasons.append(f"{state.explanation} Its log ends: {lines[-1]}")
+        else:
+            reasons.append("It wrote no log. Is the run folder on a file system that the nodes share?")
+    elif state and state.explanation:
+        reasons.append(state.explanation)
+    return publish_aborted(folder, "the job was cancelled" if job.cancelled else "the job ended early", reasons)
+
+
+def _job_of(folder: RunFolder) -> Job:
+    folder.result()  # Refuses a folder that holds no run.
+    if not (job := folder.job()):
+        raise InputError(f"{folder.path} was not submitted as a Slurm job. `paceline status` shows how far it is.")
+    return job
+
+
+def _pass_on_log(folder: RunFolder, offset: int, progress: Progress) -> int:
+    lines, offset = _read_log(folder, offset)
+    for line in lines:
+        progress.say(line)
+    return offset
+
+
+def _read_log(folder: RunFolder, offset: int) -> tuple[list[str], int]:
+    """Return the job log's whole lines, and where they end. It is opened afresh, which makes NFS fetch what is new."""
+    text = b""
+    with suppress(FileNotFoundError), folder.job_log.open("rb") as log:
+        log.seek(offset)
+        text = log.read()
+    whole = text[: text.rfind(b"\n") + 1]
+    return [line for line in whole.decode(errors="replace").splitlines() if line], offset + len(whole)
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into SystemExit for a Python caller, which has no handler and would die without cancelling."""
+
+    def exit_on_signal(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, exit_on_signal)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,213 @@
+"""Step 4: runs pairs of launches until the verdict is clear or the budget is spent."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+from paceline.history.database import History
+from paceline.history.entries import platform_of, work_of
+from paceline.history.noise import known_noise
+from paceline.launch.differences import find_differences
+from paceline.launch.launcher import Launcher
+from paceline.launch.nodes import NodeLost
+from paceline.launch.turns import PairRunner
+from paceline.logs.diagnose import diagnose_failure
+from paceline.records.base import ARMS, Say
+from paceline.records.counts import count
+from paceline.records.errors import PacelineError
+from paceline.records.launch import Launch
+from paceline.records.result import GateResult, LaunchNoise, Verdict
+from paceline.reports import wording
+from paceline.spec.units import format_duration
+from paceline.stacks.diff import diff_stacks
+from paceline.stacks.swap import prove
+from paceline.stats.decision import DEFAULT_LAUNCH_NOISE, ENOUGH_PAIRS, LOOKS, Rule
+from paceline.stats.loss import first_non_finite
+from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.judge import judge, pair_limit_remark
+from paceline.verdict.measures import Pair, complete_pairs
+from paceline.verdict.results import inconclusive, invalid, with_reason
+from paceline.verdict.validity import changed_versions, check_validity
+
+
+class GateLoop:
+    """One workload's gate. Of `earlier` launches only whole pairs count: half of one would be paired across leases."""
+
+    def __init__(self, launcher: Launcher, say: Say, earlier: Sequence[Launch] = ()) -> None:
+        self._launcher, self._say = launcher, say
+        plan = launcher.plans["baseline"]
+        self._gate = plan.spec.gate
+        self._stacks = {arm: each.stack for arm, each in launcher.plans.items()}
+        options = ({"options": launcher.plans[arm].workload.options} for arm in ARMS)
+        self._changed_options = {change.name for change in diff_stacks(*options)}
+        self._same_work = self._changed_options <= plan.framework.neutral_options
+        kept = complete_pairs(earlier)
+        self._launches = [launch for pair in kept for launch in pair]
+        self._notes: list[str] = []
+        # Of each complete pair.
+        self._pair_seconds = [_seconds(pair) for pair in kept]
+        self._first_attempt = max((launch.pair + 1 for launch in earlier), default=0)
+        if kept:
+            hosts = ", ".join(dict.fromkeys(each.host for launch in self._launches for each in launch.evidence))
+            self._note(
+                f"Resumed with {count(len(kept), 'pair')} from {hosts}. Both launches of a pair had the same nodes."
+            )
+
+    def run(self) -> GateResult:
+        """Run the loop, and add to its verdict how long it took, what differed and the notes."""
+        started = time.monotonic()
+        try:
+            result = self._loop()
+        except NodeLost as error:
+            result = invalid("a node was lost", str(error), resumable=True)
+        cluster_failed = result.verdict == Verdict.INVALID and result.diagnosis and result.diagnosis.infrastructure
+        context = {
+            "resumable": result.resumable or bool(cluster_failed),
+            "tolerance": self._gate.tolerance,
+            "seconds": time.monotonic() - started,
+            "differences": find_differences(self._launcher.plans, self._launches),
+            "notes": self._all_notes(result),
+        }
+        return result.model_copy(update=context)
+
+    def _loop(self) -> GateResult:
+        runner = PairRunner(self._launcher, turns=self._gate.turns, note=self._note)
+        # An earlier controller may have ended between its last pair and the verdict.
+        if self._launches and (result := self._check_validity() or self._early_verdict(self._gate.max_pairs)):
+            return result
+        for attempt in itertools.count(self._first_attempt):
+            done, started = len(self._pair_seconds), time.monotonic()
+            # Whichever arm starts first tends to differ a little, so they change places.
+            order = ARMS[::-1] if done % 2 or self._unconfirmed_failure() else ARMS
+            for launches in runner.run(attempt, order):
+                self._launches += launches
+                for launch in filter(is_failure, launches):
+                    self._say(describe_failure(launch))
+                if result := self._check_validity():
+                    return result
+                if time.monotonic() > self._launcher.deadline:
+                    break
+            if len(complete_pairs(self._launches)) > done:
+                self._pair_seconds.append(time.monotonic() - started)
+                if (room := self._pairs_within_budget()) <= len(self._pair_seconds):
+                    break
+                if result := self._early_verdict(room):
+                    return result
+            # A failed pair is tried again for as long as any time is left.
+            elif time.monotonic() >= self._launcher.deadline:
+                break
+        return self._final_verdict()
+
+    def _check_validity(self) -> GateResult | None:
+        """Return a final verdict if a failure or the evidence decides, and None if timing may."""
+        if result := check_validity(self._launches, same_work=self._same_work, same_length=not self._changed_options):
+            return result if result.diagnosis else self._with_nan_diagnosis(result)
+        finished = [launch for launch in self._launches if not launch.failure]
+        if complete_pairs(finished) and (problems := prove(self._stacks, finished).problems):
+            return invalid("the swap is not proven", *problems)
+        if self._first_attempt and (change := changed_versions(finished)):
+            return invalid("a stack changed while the run was interrupted", change)
+        return None
+
+    def _with_nan_diagnosis(self, result: GateResult) -> GateResult:
+        """Add a diagnosis from the logs of the first launch whose loss is not finite, if there is one."""
+        for launch in self._launches:
+            if first_non_finite(losses(launch)) is not None:
+                logs = {self._launcher.folder.log(launch.name, e.rank, e.host): e.host for e in launch.evidence}
+                return result.model_copy(update={"diagnosis": diagnose_failure(logs)})
+        return result
+
+    def _early_verdict(self, room: int) -> GateResult | None:
+        """Return the verdict if it is clear already, and the rule allows a look after this many pairs."""
+        result = self._judge(room)
+        if result.verdict == Verdict.INCONCLUSIVE or len(self._pair_seconds) not in LOOKS:
+            return None
+        low, high = result.interval or (1, 1)
+        gain_is_open = result.verdict == Verdict.PASS and low <= 1 < high - self._gate.tolerance
+        return None if self._gate.settle_gain and gain_is_open else result
+
+    def _final_verdict(self) -> GateResult:
+        """Judge what there is when the budget is spent, and say how much more would decide an inconclusive gate."""
+        budget = format_duration(self._gate.budget)
+        if failed := self._unconfirmed_failure():
+            reason = f"The budget of {budget} ended before it could be tried again."
+            return inconclusive(
+                "the candidate failed once", describe_failure(failed), reason, diagnosis=diagnosis_of(failed)
+            )
+        if not self._pair_seconds:
+            last = self._launches[-1]
+            reached = f"step {last.steps[-1].step}" if last.steps else "no step"
+            reason = f"The budget of {budget} ended with the {last.arm} at {reached}, before one pair had finished."
+            remedy = f"Give it at least twice the time ({format_duration(2 * self._gate.budget)}), or fewer steps."
+            return inconclusive("nothing was measured", reason, remedy)
+        result = self._judge(room=len(self._pair_seconds))
+        if not result.more_pairs:
+            return result
+        more = result.more_pairs * self._next_pair_seconds()
+        total = format_duration(sum(self._pair_seconds) + more + self._next_pair_seconds())
+        advice = f"About {format_duration(more)} more would settle it, which is a budget of {total}."
+        return with_reason(result, advice + pair_limit_remark(result)).model_copy(update={"more_seconds": more})
+
+    def _judge(self, room: int) -> GateResult:
+        """Judge the complete pairs, given `room` for so many in all, and tell of the outcome."""
+        pairs, fallback = complete_pairs(self._launches), DEFAULT_LAUNCH_NOISE
+        if room < ENOUGH_PAIRS and self._gate.launch_noise is None:
+            fallback = self._noise_from_history.get(pairs[-1].baseline.took_turns, fallback)
+        rule = Rule(self._gate.tolerance, room, self._gate.launch_noise, fallback=fallback)
+        result = judge(pairs, rule, same_work=self._same_work)
+        self._say(_progress_line(result))
+        return result
+
+    @cached_property
+    def _noise_from_history(self) -> dict[bool, LaunchNoise]:
+        plan, platform = self._launcher.plans["baseline"], platform_of(self._launcher.nodes.machines)
+        try:
+            return known_noise(History(), plan.workload.name, work_of(plan.spec), platform)
+        except (PacelineError, OSError) as error:
+            self._note(f"The history could not be read for its launch noise: {error}")
+            return {}
+
+    def _pairs_within_budget(self) -> int:
+        """Estimate how many pairs the budget has room for, counting those that are done."""
+        left = max(0, self._launcher.deadline - time.monotonic())
+        return min(self._gate.max_pairs, len(self._pair_seconds) + int(left / self._next_pair_seconds()))
+
+    def _next_pair_seconds(self) -> float:
+        # The first pair alone compiles from nothing.
+        later = self._pair_seconds[1:] or self._pair_seconds
+        return sum(later) / len(later)
+
+    def _unconfirmed_failure(self) -> Launch | None:
+        """Return the candidate's last failed launch, unless it has run to its end since."""
+        ended = [each for each in self._launches if each.arm == "candidate" and (is_failure(each) or not each.failure)]
+        return ended[-1] if ended and ended[-1].failure else None
+
+    def _note(self, sentence: str) -> None:
+        self._notes.append(sentence)
+        self._say(sentence)
+
+    def _all_notes(self, result: GateResult) -> tuple[str, ...]:
+        finished = [launch for launch in self._launches if not launch.failure]
+        notes = [*prove(self._stacks, finished).statements, *self._notes]
+        notes += [note for stack in self._stacks.values() for note in stack.notes]
+        if not self._same_work:
+            names = ", ".join(sorted(self._changed_options))
+            notes.append(
+                f"The arms do different work ({names}), so tokens/s is compared and the loss need only be sane."
+            )
+        failures = [describe_failure(launch) for launch in self._launches if is_failure(launch)]
+        notes += [failure for failure in failures if failure not in result.reasons]
+        return tuple(dict.fromkeys(notes))
+
+
+def _progress_line(result: GateResult) -> str:
+    if result.ratio is None:
+        return result.headline
+    interval = f" ({wording.interval(result.interval)})" if result.interval else ""
+    return f"After {count(result.pairs, 'pair')}: ratio {result.ratio:.3f}{interval}"
+
+
+def _seconds(pair: Pair) -> float:
+    walls = [launch.wall_seconds for launch in pair]
+    return max(walls) if pair.baseline.took_turns else sum(walls)

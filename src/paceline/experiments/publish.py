@@ -1,0 +1,172 @@
+"""Step 5: stores the result, and writes its reports, its history entry and its notifications.
+
+Nothing that goes wrong here changes the verdict: it becomes a note.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from paceline.history.database import History
+from paceline.history.entries import entry_of
+from paceline.records.result import GateResult, Result, RunResult, SuiteResult
+from paceline.records.run import RunKind
+from paceline.reports.html import render_report
+from paceline.reports.junit import render_junit
+from paceline.reports.madengine import PERF_COLUMNS, RESULTS_COLUMNS, Row, render_csv, result_rows
+from paceline.reports.markdown import render_suite_summary, render_summary
+from paceline.reports.notify import send
+from paceline.spec.notify import Notify
+from paceline.store.files import write_atomically
+from paceline.store.folder import RunFolder
+from paceline.verdict.judge import judge_suite
+from paceline.verdict.results import invalid
+
+WorkloadResult = TypeVar("WorkloadResult", GateResult, RunResult)
+AnyResult = TypeVar("AnyResult", GateResult, RunResult, SuiteResult)
+
+
+def publish_workload(folder: RunFolder, result: GateResult | RunResult, *, notify: bool) -> GateResult | RunResult:
+    """Publish one workload's result, which for a gate has the workload's name in it."""
+    if isinstance(result, RunResult):
+        return publish(folder, result, notify=notify)
+    return publish(folder, result.model_copy(update={"workload": folder.manifest().workload}), notify=notify)
+
+
+def publish(folder: RunFolder, result: WorkloadResult, *, notify: bool = True) -> WorkloadResult:
+    """Store a result with its reports, add it to the history, and send the spec's notifications."""
+    result = result.model_copy(update={"run": folder.path, "report": folder.report})
+    notes: list[str] = []
+    name, run = "", None
+    with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
+        folder.save_result(result)
+    with _failure_as_note(notes, "The run could not be read back for its reports"):
+        run = folder.load().model_copy(update={"result": result})
+    if run:
+        name = run.manifest.workload
+        files = {
+            folder.junit: lambda: render_junit([(name, result)]),
+            folder.summary: lambda: render_summary(name, result),
+            **_csv_files(folder, lambda: result_rows(name, run)),
+            folder.report: lambda: render_report(run),
+        }
+        notes += _write(files)
+        with _failure_as_note(notes, "The run could not be added to the history"):
+            if entry := entry_of(run):
+                History().add(entry)
+    if not folder.report.is_file():
+        result = result.model_copy(update={"report": None})
+    if notify:
+        notes += _notify(folder, name, result)
+    return _with_notes(folder, result, notes)
+
+
+def publish_experiment(folder: RunFolder, published: Mapping[RunFolder, GateResult | RunResult]) -> Result:
+    """Return the whole run's result, after publishing it if it is a suite's.
+
+    Workloads that are not among those just `published` have their results from an earlier attempt.
+    """
+    folder.clear_images()
+    if not (members := folder.members()):
+        return published.get(folder) or folder.result() or invalid("its result is missing")
+    results = [published.get(member) or member.result() for member in members]
+    return _publish_suite(folder, judge_suite([result for result in results if isinstance(result, GateResult)]))
+
+
+def publish_aborted(folder: RunFolder, headline: str, reasons: Sequence[str]) -> Result:
+    """Publish a run whose controller cannot. Workloads that have a result keep it."""
+    results = {}
+    for member in folder.members() or (folder,):
+        member.clear_work()
+        if not member.has_result():
+            result = aborted_result(member.manifest().kind, headline, reasons)
+            results[member] = publish_workload(member, result, notify=member == folder)
+    return publish_experiment(folder, results)
+
+
+def aborted_result(kind: RunKind, headline: str, reasons: Sequence[str]) -> GateResult | RunResult:
+    """Make the result of a workload that the cluster cut short."""
+    if kind == "run":
+        return RunResult(ok=False, reasons=tuple(reasons))
+    return invalid(headline, *reasons, resumable=True)
+
+
+def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
+    """Store a suite's result with its reports, and send the notifications that its workloads left out."""
+    suite = suite.model_copy(update={"run": folder.path})
+    notes: list[str] = []
+    with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
+        folder.save_result(suite)
+    members = folder.members()
+    names = _distinct_names([result.workload or "workload" for result in suite.results])
+
+    def rows() -> list[Row]:
+        return [
+            row
+            for name, member, result in zip(names, members, suite.results, strict=False)
+            for row in result_rows(name, member.load().model_copy(update={"result": result}))
+        ]
+
+    files = {
+        folder.junit: lambda: render_junit(list(zip(names, suite.results, strict=True))),
+        folder.summary: lambda: render_suite_summary(suite, names),
+    }
+    notes += _write(files | _csv_files(folder, rows))
+    notes += _notify(members[0], folder.path.name, suite)
+    return _with_notes(folder, suite, notes)
+
+
+def write_report(folder: RunFolder, path: Path) -> None:
+    write_atomically(path, render_report(folder.load()))
+
+
+def _distinct_names(names: Sequence[str]) -> list[str]:
+    """Number the names that occur twice, as CI servers and dashboards merge results of the same name."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
+
+
+def _csv_files(folder: RunFolder, rows: Callable[[], list[Row]]) -> dict[Path, Callable[[], str]]:
+    rows = cache(rows)
+    return {
+        folder.perf_csv: lambda: render_csv(PERF_COLUMNS, rows()),
+        folder.results_csv: lambda: render_csv(RESULTS_COLUMNS, rows()),
+    }
+
+
+def _write(files: Mapping[Path, Callable[[], str]]) -> list[str]:
+    """Render and write each file. Returns a note for each that failed."""
+    notes: list[str] = []
+    for path, render in files.items():
+        with _failure_as_note(notes, f"{path} could not be written"):
+            write_atomically(path, render())
+    return notes
+
+
+def _notify(folder: RunFolder, name: str, result: GateResult | RunResult | SuiteResult) -> list[str]:
+    notes: list[str] = []
+    with _failure_as_note(notes, "Nobody was notified"):
+        targets = TypeAdapter(list[Notify]).validate_python(folder.manifest().spec.get("notify", []))
+        notes += send(targets, name, result)
+    return notes
+
+
+def _with_notes(folder: RunFolder, result: AnyResult, notes: Sequence[str]) -> AnyResult:
+    if notes:
+        result = result.model_copy(update={"notes": (*result.notes, *notes)})
+        with suppress(OSError):  # One of the notes already says so.
+            folder.save_result(result)
+    return result
+
+
+@contextmanager
+def _failure_as_note(notes: list[str], failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - not even a bug in a report may cost hours of measurements.
+        notes.append(f"{failure}: {getattr(error, 'strerror', None) or repr(error)}.")

@@ -1,0 +1,105 @@
+"""Step 1: refuses what cannot run, before anything is built or leased."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from paceline.clusters.registry import cluster_of
+from paceline.clusters.timetable import timetable_of
+from paceline.containers.mounts import parse_mounts
+from paceline.frameworks.base import Framework, OptionError
+from paceline.frameworks.registry import framework as framework_named
+from paceline.launch.plan import arm_workload
+from paceline.records.base import Arm
+from paceline.records.errors import InputError
+from paceline.records.run import ARMS_OF, RunKind
+from paceline.spec.load import LoadedSpec
+from paceline.spec.model import Spec
+from paceline.spec.units import format_duration
+from paceline.stacks.settings import check_stack
+from paceline.store.folder import check_unused
+
+
+def validate(
+    loaded: LoadedSpec, kind: RunKind, *, out: Path | None = None, detach: bool = False, leased: bool = False
+) -> None:
+    """Raise InputError if the spec, the run folder or the cluster will not do. The cheap checks come first."""
+    validate_spec(loaded, kind)
+    if out:
+        check_unused(out)
+    if not leased:
+        validate_cluster(loaded.spec, detach=detach)
+
+
+def validate_spec(loaded: LoadedSpec, kind: RunKind) -> None:
+    """Check that each workload of the spec can have this kind of run."""
+    if loaded.suite and kind != "gate":
+        remedy = "Choose one with --set workload=NAME, or use `paceline gate`."
+        raise loaded.document.error(("workload",), f"this takes one workload, not a suite. {remedy}")
+    for each in loaded.suite or (loaded,):
+        framework = validate_workload(each, ARMS_OF[kind])
+        if kind == "profile" and not (framework.hook or each.spec.workload.hook):
+            remedy = "Add 'hook: true' to a workload that is written in JAX, or give a trace that it wrote."
+            raise each.document.error(("workload",), f"a {framework.name} workload cannot be traced. {remedy}")
+    if (wait := timetable_of(loaded.spec).queue_wait) and wait >= (budget := loaded.spec.gate.budget):
+        rule = f"this is part of gate.budget ({format_duration(budget)}), and leaves nothing to run in."
+        remedy = f"Raise the budget to {format_duration(wait + budget)} or so."
+        raise loaded.document.error(("cluster", "queue_wait"), f"{rule} {remedy}")
+
+
+def validate_cluster(spec: Spec, *, detach: bool = False) -> None:
+    """Check that the spec's nodes can be had from this machine."""
+    if sys.platform != "linux":
+        raise InputError("Launching needs Linux. The commands that only read files work here.")
+    cluster_of(spec).check(detach=detach)
+
+
+def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
+    """Check one workload and these arms' stacks, and name the place in the spec of what cannot run."""
+    spec, document = loaded.spec, loaded.document
+    workload = spec.workload
+    try:
+        framework = framework_named(workload.framework)
+    except OptionError as error:
+        raise document.error(("workload", "framework"), str(error)) from None
+    if not framework.invoke:
+        raise document.error(("workload", "framework"), "only its logs are known. Run it with 'framework: command'.")
+    if spec.cluster.nodes < workload.nodes:
+        needs = f"{workload.name} needs {workload.nodes} nodes, and this cluster has {spec.cluster.nodes}."
+        raise document.error(("cluster", "nodes"), f"{needs} Set it to {workload.nodes}.")
+    if spec.gate.turns == "on" and not (framework.hook or workload.hook):
+        remedy = "Use 'turns: auto', or add 'hook: true' to a workload that is written in JAX."
+        raise document.error(("gate", "turns"), f"a {framework.name} workload cannot take turns. {remedy}")
+    for arm in arms:
+        try:
+            check_stack(spec.stack(arm), folder=spec.folder)
+        except InputError as error:
+            raise document.error((arm, getattr(error, "key", "")), str(error)) from None
+        try:
+            own = arm_workload(spec, arm, ())
+            solo = sorted(name for name in framework.solo_options if own.options.get(name))
+            if solo and len(arms) > 1:
+                raise OptionError(
+                    "a gate repeats short launches. Leave this out, or use `paceline run`.", option=solo[0]
+                )
+            framework.check(own, spec.cluster)
+            if spec.stack(arm).image:
+                _check_mounted(spec, arm, {name: own.options.get(name) for name in framework.solo_options})
+        except OptionError as error:
+            owner = arm if error.option in spec.stack(arm).options else "workload"
+            raise document.error((owner, "options", error.option) if error.option else (owner,), str(error)) from None
+    return framework
+
+
+def _check_mounted(spec: Spec, arm: Arm, options: Mapping[str, object]) -> None:
+    """Check that the paths in these options are mounted: what a container writes anywhere else is deleted with it."""
+    mounts = parse_mounts(spec.stack(arm).mounts, spec.folder)
+    shared = [spec.folder, *(mount.target for mount in mounts if not mount.read_only)]
+    for name, path in options.items():
+        if (
+            isinstance(path, str)
+            and path.startswith("/")
+            and not any(map(Path(os.path.normpath(path)).is_relative_to, shared))
+        ):
+            raise OptionError(f"{path} is not in the container. Add its folder to 'mounts'.", option=name)

@@ -1,0 +1,94 @@
+"""Checks a finished launch for what would make its numbers mean something else than they seem to."""
+
+from collections.abc import Iterator, Sequence
+
+from paceline.launch.live import LiveLaunch
+from paceline.launch.plan import ArmPlan
+from paceline.records.evidence import Evidence
+from paceline.records.launch import Launch
+from paceline.records.stack import Setting
+from paceline.spec.values import normalise_flags
+from paceline.spec.xla_flags import parse_flags, split_flags
+
+
+def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
+    """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
+    problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live)]
+    for setting in live.plan.stack.settings:
+        # A program may overrule a profile or the shell. The report shows what it had.
+        if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
+            problems.append(problem)
+    for rank in live.ranks:
+        if rank.exit and rank.exit["log_error"]:
+            problems.append(f"The log of {rank.name} could not be written: {rank.exit['log_error']}.")
+    return tuple(problems)
+
+
+def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> Iterator[str]:
+    plan, arm = live.plan, launch.arm
+    if not launch.steps and not launch.sizes:
+        names = ", ".join(log_format.name for log_format in plan.formats)
+        yield (
+            f"The {arm} ended without printing a step in a known format ({names}). It needs lines such as "
+            f"'completed step: 3, seconds: 0.52, Tokens/s/device: 7876.9, loss: 6.1'; see {live.ranks[0].slot.log}."
+        )
+        return
+    expected = plan.framework.expected_steps(plan.workload)
+    if expected and launch.steps and len(launch.steps) < expected:
+        yield f"The {arm} logged {len(launch.steps)} of its {expected} steps."
+    # Some frameworks log on one rank only. A rank that logs at all must log everything.
+    for rank, count in zip(live.ranks, logged, strict=True):
+        if count < len(launch.steps) and (count or plan.framework.name == "builtin"):
+            yield f"In the {arm}, {rank.name} logged {count} of {len(launch.steps)} steps."
+            break
+
+
+def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:
+    platforms = live.plan.env.get("JAX_PLATFORMS", live.plan.env.get("JAX_PLATFORM_NAME", ""))
+    on_purpose = platforms.startswith("cpu") or live.plan.workload.options.get("hardware") == "cpu"
+    for rank, evidence in zip(live.ranks, launch.evidence, strict=True):
+        gpus = rank.slot.machine.gpus
+        warning = rank.exit["cpu_fallback"] if rank.exit else None
+        fell_back = evidence.platform == "cpu" and (gpus or platforms)
+        if not on_purpose and (fell_back or (warning and evidence.platform in (None, "cpu"))):
+            sign = f"'{warning}'" if warning else f"it was meant for {gpus[0].name if gpus else platforms}"
+            yield (
+                f"The {launch.arm} fell back to the CPU ({rank.name}: {sign}). "
+                "Install JAX's plugin for the GPU, or set JAX_PLATFORMS=cpu if the CPU is meant."
+            )
+            break
+    seen = [evidence for evidence in launch.evidence if evidence.global_devices]
+    if len(seen) == len(launch.evidence) > 1 and live.plan.framework.hook:
+        devices = sum(len(evidence.devices) for evidence in seen)
+        if apart := [evidence for evidence in seen if evidence.global_devices != devices]:
+            yield (
+                f"The {launch.arm}'s ranks did not train together: rank {apart[0].rank} on {apart[0].host} saw "
+                f"{apart[0].global_devices} of their {devices} devices."
+            )
+
+
+def _never_arrived(setting: Setting, launch: Launch, plan: ArmPlan) -> str | None:
+    """Describe the first rank that did not have this setting, if there is one."""
+    for evidence in launch.evidence:
+        # Of a container that was never seen into, only its runtime's environment is known.
+        if evidence.witness == "start" and plan.stack.image:
+            continue
+        found = _value(setting, evidence)
+        # Wrappers extend search paths, and so does Paceline.
+        extended = setting.name.endswith("PATH") and f":{setting.value}:" in f":{found}:"
+        if found != setting.value and not extended:
+            wanted = f"{setting.name}={setting.value}" if setting.value is not None else f"unset {setting.name}"
+            return (
+                f"The {launch.arm}'s setting {wanted} never arrived: rank {evidence.rank} on {evidence.host} had "
+                f"{'it unset' if found is None else repr(found)}. Look for a wrapper or a line of code that sets it."
+            )
+    return None
+
+
+def _value(setting: Setting, evidence: Evidence) -> str | None:
+    if setting.kind == "env":
+        return evidence.env.get(setting.name)
+    words, _ = split_flags(evidence.env.get("XLA_FLAGS", ""))
+    value = dict(parse_flags(words)).get(setting.name)
+    flags: dict[str, str | None] = normalise_flags({setting.name: value})
+    return flags[setting.name]

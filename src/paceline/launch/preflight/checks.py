@@ -1,0 +1,166 @@
+"""The checks of the nodes, in the order in which they run."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from paceline.agent.node import fingerprint
+from paceline.agent.protocol import (
+    CloseRequest,
+    ConnectReply,
+    ConnectRequest,
+    ListenReply,
+    ListenRequest,
+    SurveyReply,
+    SurveyRequest,
+)
+from paceline.agent.requests import CONNECT_SECONDS
+from paceline.containers.here import PROBES
+from paceline.containers.mounts import parse_mounts
+from paceline.launch.nodes import SILENCE_SECONDS, Nodes
+from paceline.launch.preflight.checker import NodeChecker
+from paceline.launch.preflight.images import distribute_image
+from paceline.launch.preflight.problems import (
+    NodeProblem,
+    describe_survey,
+    gpu_mismatches,
+    low_limits,
+    peers_of,
+    resource_shortages,
+    unreachable_nodes,
+)
+from paceline.records.base import Arm, Record, Say
+from paceline.records.evidence import Node
+from paceline.records.stack import PreparedStack
+from paceline.spec.model import Spec
+from paceline.stacks.images.tools import ENGINES, short
+
+SETUP_SECONDS = 600
+_PROBE_SECONDS = 15
+
+
+class NodeCheck(Record, frozen=True):
+    host: str
+    status: Literal["ok", "warning", "failed"]
+    # What is wrong with it, or else what it has.
+    detail: str
+
+    @property
+    def line(self) -> str:
+        return f"{self.host}: {self.status}: {self.detail}"
+
+
+class Preflight(Record, frozen=True):
+    checks: tuple[NodeCheck, ...]
+
+    @property
+    def bad_hosts(self) -> tuple[str, ...]:
+        return tuple(check.host for check in self.checks if check.status == "failed")
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """A sentence for each bad node."""
+        return tuple(
+            f"Node {each.host} is not ready: {each.detail}." for each in self.checks if each.status == "failed"
+        )
+
+
+def preflight(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], *, work: Path, say: Say) -> Preflight:
+    """Run the setup commands, and check each node's hardware, container runtime, network and images.
+
+    Images travel last, and only if all nodes are healthy: nobody should wait for a pull to hear of a bad node.
+    """
+    checker = NodeChecker(nodes, spec)
+    # A local run's images have just been prepared, by this machine's own runtime.
+    images = {stack.image.id: stack.image for stack in stacks.values() if stack.image and nodes.remote}
+    for command in spec.cluster.setup:
+        checker.run(f"its setup command '{command}' failed", ["/bin/sh", "-c", command], seconds=SETUP_SECONDS)
+    facts = _survey(checker, spec, stacks, work)
+    for runtime in sorted({image.runtime for image in images.values()}):
+        for node, reply in checker.run(f"{runtime} does not work", PROBES[runtime], seconds=_PROBE_SECONDS).items():
+            if not reply["output"]:  # Some Docker clients exit with 0 when they reach no engine.
+                checker.add(node, NodeProblem(f"{runtime} does not work: {reply['errors'] or 'it gave no version'}"))
+            facts[node].append(runtime)
+    if len(checker.healthy) > 1:
+        _check_network(checker)
+    for image in images.values():
+        if not checker.any_failed:
+            distribute_image(checker, image, spec, work=work, say=say)
+            for node in checker.healthy:
+                facts[node].append(f"image {short(image.id)[:12]}")
+    checks = tuple(_check(machine, checker.problems[node], facts[node]) for node, machine in enumerate(nodes.machines))
+    for check in checks:
+        if nodes.remote or check.status != "ok":
+            say(check.line)
+    return Preflight(checks=checks)
+
+
+def _check(machine: Node, problems: list[NodeProblem], facts: list[str]) -> NodeCheck:
+    if fatal := [problem.text.rstrip(".") for problem in problems if problem.fatal]:
+        return NodeCheck(host=machine.host, status="failed", detail="; ".join(fatal))
+    detail = "; ".join([*(problem.text for problem in problems), ", ".join(facts)])
+    return NodeCheck(host=machine.host, status="warning" if problems else "ok", detail=detail)
+
+
+def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack], work: Path) -> list[list[str]]:
+    """Check each node's GPUs, disks, limits and shared files. Returns a few words on each node."""
+    nodes, remote = checker.nodes, checker.nodes.remote
+    paths = dict(_needed_paths(spec, stacks)) if remote else {}
+    request = SurveyRequest(kind="survey", work=str(work), paths=list(paths))
+    surveys: dict[int, SurveyReply] = checker.ask_all(
+        "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS
+    )
+    # Docker's engine sets a container's limits, whatever the user's are.
+    user_limits_apply = any(not s.image or s.image.runtime != "docker" or s.image.rootless for s in stacks.values())
+    facts: list[list[str]] = [[] for _ in nodes.machines]
+    machines = list(nodes.machines)
+    for node, survey in surveys.items():
+        # Setup may have loaded the GPUs' driver.
+        machines[node] = machine = Node.model_validate({**survey["machine"], "host": machines[node].host})
+        facts[node].append(describe_survey(machine, survey))
+        checker.add(node, *resource_shortages(machine, survey, exclusive=remote))
+        if user_limits_apply:
+            checker.add(node, *low_limits(survey, spec.workload.limits, together=not nodes.one_machine))
+        for path, found in survey["fingerprints"].items():
+            if found is None:
+                checker.add(node, NodeProblem(f"it has no {path}, which must be on a file system that the nodes share"))
+            elif paths[path] not in (None, found):
+                checker.add(node, NodeProblem(f"its {path} is not the image that was prepared"))
+    nodes.machines = tuple(machines)
+    for node, problem in gpu_mismatches(machines, spec.cluster.gpus if remote else None):
+        checker.add(node, problem)
+    return facts
+
+
+def _needed_paths(spec: Spec, stacks: Mapping[Arm, PreparedStack]) -> Iterator[tuple[str, str | None]]:
+    """Yield the paths that every node must have, each with its fingerprint if its content matters."""
+    yield str(spec.folder), None
+    for arm, stack in stacks.items():
+        if not (image := stack.image):
+            yield stack.python, None
+            continue
+        yield from ((str(mount.source), None) for mount in parse_mounts(spec.stack(arm).mounts, spec.folder))
+        if image.runtime not in ENGINES:
+            yield from ((path, fingerprint(Path(path))) for path in (str(image.file), *image.overlays))
+
+
+def _check_network(checker: NodeChecker) -> None:
+    """Have each node open a port for a moment, and connect to some of the others'."""
+    coordinator = checker.nodes.coordinator_host
+    listen = ListenRequest(kind="listen", coordinator=coordinator)
+    ports: dict[int, ListenReply] = checker.ask_all(
+        f"it has no route to {coordinator}", listen, seconds=SILENCE_SECONDS
+    )
+    listening = sorted(ports)
+    calls = {
+        node: ConnectRequest(kind="connect", peers=[(peer, ports[peer]) for peer in peers])
+        for node in listening
+        if (peers := peers_of(node, listening))
+    }
+    replies: dict[int, ConnectReply] = checker.ask(
+        "it could not call the other nodes", calls, seconds=3 * CONNECT_SECONDS
+    )
+    checker.ask_all("it could not close its port", CloseRequest(kind="close"), seconds=SILENCE_SECONDS)
+    unreached = {(node, peer): why for node in sorted(replies) for peer, why in replies[node]["unreached"]}
+    for node, problem in unreachable_nodes(unreached, [machine.host for machine in checker.nodes.machines]):
+        checker.add(node, problem)

@@ -1,0 +1,62 @@
+"""The built-in trainer as one task of the user's own srun or mpirun: no agent, and no run folder."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+from paceline.agent.node import find_gpus
+from paceline.clusters.tasks import LauncherTask, rank_variables
+from paceline.launch.plan import plan_arms
+from paceline.logs.steps import parse_lines
+from paceline.records.base import Say
+from paceline.records.evidence import Gpu
+from paceline.records.result import RunResult
+from paceline.spec.cluster import LocalSpec
+from paceline.spec.load import LoadedSpec
+from paceline.spec.model import Spec
+from paceline.stacks.interpreters import on_this_machine
+from paceline.stats.steady import find_dropped, summarise
+
+
+def spec_for_task(loaded: LoadedSpec, task: LauncherTask) -> LoadedSpec:
+    """Fit the spec to the nodes that the launcher has chosen."""
+    stack = loaded.spec.baseline
+    if stack.image or stack.python or stack.packages or stack.libraries:
+        remedy = "Start Paceline once, with 'cluster: {kind: slurm}'."
+        raise loaded.document.error(("baseline",), f"under srun or mpirun the stack is this Python. {remedy}")
+    workload = loaded.spec.workload.model_copy(update={"nodes": 1})
+    spec = loaded.spec.model_copy(update={"cluster": LocalSpec(nodes=task.ranks), "workload": workload})
+    return loaded._replace(spec=spec)
+
+
+def train_as_task(spec: Spec, task: LauncherTask, say: Say) -> RunResult:
+    """Run this task's rank of the trainer. Rank 0 passes its output on."""
+    gpus = tuple(map(Gpu.model_validate, find_gpus()))
+    plan = plan_arms(spec, {"baseline": on_this_machine(sys.executable)}, gpus)["baseline"]
+    argv, lines = [sys.executable, "-m", "paceline.train", json.dumps(plan.workload.options)], []
+    with (
+        rank_variables(task) as variables,
+        subprocess.Popen(argv, env=os.environ | plan.env | variables, stdout=subprocess.PIPE, text=True) as trainer,
+    ):
+        try:
+            assert trainer.stdout
+            for line in trainer.stdout:
+                lines.append(line)
+                if task.rank == 0:
+                    say(line.rstrip())
+        except BaseException:
+            trainer.kill()
+            raise
+    steps = parse_lines(lines, plan.framework.formats).steps
+    if trainer.returncode or not steps:
+        return RunResult(ok=False, reasons=(f"Rank {task.rank} exited with code {trainer.returncode}.",))
+    summary = summarise(steps, find_dropped(steps))
+    return RunResult(
+        ok=all(step.loss is not None and math.isfinite(step.loss) for step in steps),
+        tokens_per_s_per_device=summary.tokens_per_s_per_device,
+        step_seconds=summary.step_seconds,
+        first_loss=steps[0].loss,
+        last_loss=steps[-1].loss,
+    )

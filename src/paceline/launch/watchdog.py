@@ -1,0 +1,39 @@
+"""How long a running launch may go without a step before it counts as hung."""
+
+from dataclasses import dataclass
+
+from paceline.launch.live import LiveLaunch
+from paceline.spec.model import Gate
+
+LONGEST_START = 3600
+
+
+@dataclass
+class Watchdog:
+    """Learns the pace from the launches that it has seen."""
+
+    gate: Gate
+    longest_start: float | None = None
+    longest_wait: float = 0
+
+    def learn(self, launch: LiveLaunch) -> None:
+        if launch.startup is not None:
+            self.longest_start = max(self.longest_start or 0, launch.startup)
+        self.longest_wait = max(self.longest_wait, launch.longest_wait)
+
+    def limit(self, launch: LiveLaunch) -> float:
+        """Return the seconds after its last progress at which this launch counts as hung."""
+        # A tenth of the budget leaves time to see whether a hang recurs.
+        least = min(max(self.gate.budget / 10, 5), 60)
+        if launch.startup is None:
+            if self.gate.start_timeout:
+                return self.gate.start_timeout
+            # One arm may compile or autotune for much longer than the other.
+            return LONGEST_START if self.longest_start is None else max(3 * least, 10 * self.longest_start)
+        if self.gate.hang_timeout:
+            return self.gate.hang_timeout
+        if launch.traced or any(map(launch.plan.workload.options.get, launch.plan.framework.solo_options)):
+            return LONGEST_START
+        # Until the pace shows, the next step may compile again, or sit in a buffer.
+        unsure = 2 * launch.startup if launch.waits < 2 else 0
+        return max(least, 10 * max(self.longest_wait, launch.longest_wait), unsure)

@@ -1,0 +1,212 @@
+"""The gate's verdict, from logs that were made elsewhere."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from paceline.logs.diagnose import diagnose
+from paceline.logs.read import read_log
+from paceline.records.base import ARMS, Arm
+from paceline.records.errors import InputError
+from paceline.records.launch import Failure, Launch
+from paceline.records.reading import Reading
+from paceline.records.result import GateResult
+from paceline.spec.units import parse_fraction
+from paceline.stats.decision import Rule
+from paceline.stats.steady import median_of, steady_steps
+from paceline.verdict.failures import describe_failure, diagnosis_of
+from paceline.verdict.judge import judge, pair_limit_remark
+from paceline.verdict.measures import Pair
+from paceline.verdict.results import invalid, with_reason
+from paceline.verdict.validity import check_validity
+
+Logs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+# Jobs are often left to run until the scheduler ends them.
+_NOT_CRASHES = (None, "time-limit", "preemption")
+_UNPROVEN = "Logs do not show that the arms had the same nodes or the intended stacks. `paceline gate` proves both."
+
+
+class _LoggedLaunch(NamedTuple):
+    launch: Launch
+    reading: Reading
+
+
+def compare(
+    baseline: Logs,
+    candidate: Logs,
+    *,
+    tolerance: str | float = "2%",
+    launch_noise: str | float | None = None,
+    different_work: bool = False,
+) -> GateResult:
+    """Judge the candidate's logs against the baseline's. Each path is one launch, and they pair up in order.
+
+    `different_work` declares that model, batch, precision or seed differ on purpose.
+    """
+    limit = _fraction("tolerance", tolerance)
+    noise = None if launch_noise is None else _fraction("launch noise", launch_noise)
+    paths = {"baseline": _paths("baseline", baseline), "candidate": _paths("candidate", candidate)}
+    if sum(names.count("-") for names in paths.values()) > 1:
+        raise InputError("Standard input can be read only once. Give the other logs as files.")
+    logs = [_read(arm, index, path) for arm in ARMS for index, path in enumerate(paths[arm])]
+    logs = [_LoggedLaunch(_excuse_teardown(launch, logs[0].launch), reading) for launch, reading in logs]
+    result = _judge_logs(logs, limit, noise, different_work)
+    notes = [note for launch, reading in logs for note in (*_describe_dropped(launch), *reading.notes)]
+    failures = [describe_failure(launch) for launch, _ in logs if launch.failure]
+    notes += [failure for failure in failures if failure not in result.reasons]
+    return result.model_copy(update={"tolerance": limit, "notes": (*dict.fromkeys(notes), _UNPROVEN)})
+
+
+def _judge_logs(
+    logs: Sequence[_LoggedLaunch], tolerance: float, noise: float | None, different_work: bool
+) -> GateResult:
+    launches = [launch for launch, _ in logs]
+    if result := check_validity(launches, same_work=not different_work, same_length=False):
+        return result
+    finished = [[launch for launch in launches if launch.arm == arm and not launch.failure] for arm in ARMS]
+    if not all(finished):
+        failed = [launch for launch in launches if launch.failure]
+        advice = "One failure may be chance. Give the log of a second launch of the candidate."
+        return invalid(
+            "the candidate failed", *map(describe_failure, failed), advice, diagnosis=diagnosis_of(failed[-1])
+        )
+    if problems := list(_mismatches(logs, different_work)):
+        return invalid("these logs cannot be compared", *problems)
+    count = min(map(len, finished))
+    pairs = [Pair(*(_pooled(arm[index::count]) for arm in finished)) for index in range(count)]
+    result = judge(pairs, Rule(tolerance, count, noise), same_work=not different_work)
+    if not result.more_pairs:
+        return result
+    advice = f"About {result.more_pairs} more launches of each arm would settle it.{pair_limit_remark(result)}"
+    return with_reason(result, advice)
+
+
+def _fraction(name: str, value: str | float) -> float:
+    try:
+        return parse_fraction(value)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _paths(arm: Arm, logs: Logs) -> list[str]:
+    paths = [os.fspath(logs)] if isinstance(logs, str | os.PathLike) else [os.fspath(log) for log in logs]
+    if not paths:
+        raise InputError(f"The {arm} has no log. Give one for each of its launches.")
+    if len({Path(path).resolve() for path in paths}) < len(paths):
+        raise InputError(f"A log of the {arm} is given twice, and would count as two launches. Give each once.")
+    return paths
+
+
+@contextmanager
+def _twice_readable(path: str) -> Iterator[Path]:
+    """Give a path that can be read twice, which for a pipe is a copy."""
+    if path != "-" and not Path(path).is_fifo():
+        yield Path(path)
+        return
+    with TemporaryDirectory() as folder:
+        with (
+            (copy := Path(folder, "stdin")).open("wb") as file,
+            sys.stdin.buffer if path == "-" else Path(path).open("rb") as pipe,
+        ):
+            shutil.copyfileobj(pipe, file)
+        yield copy
+
+
+def _shows_a_crash(file: Path) -> bool:
+    try:
+        return diagnose(file).cause not in _NOT_CRASHES
+    except InputError:
+        return False
+
+
+def _excuse_teardown(launch: Launch, baseline: Launch) -> Launch:
+    """Make a problem of the candidate's unexplained error after all the baseline's steps: it may be its teardown's."""
+    diagnosis = diagnosis_of(launch)
+    unexplained = launch.arm == "candidate" and diagnosis and diagnosis.cause == "unknown"
+    if unexplained and 0 < len(baseline.steps) <= len(launch.steps):
+        problem = f"{launch.name} ends in errors after its last step. If they are harmless, cut them off."
+        return launch.model_copy(update={"failure": None, "problems": (problem,)})
+    return launch
+
+
+def _read(arm: Arm, index: int, path: str) -> _LoggedLaunch:
+    with _twice_readable(path) as file:
+        try:
+            reading = read_log(file)
+        except InputError as unread:
+            if not _shows_a_crash(file):
+                raise InputError(str(unread).replace(str(file), path)) from None
+            reading = Reading(format="")
+        diagnosis = diagnose(file)
+    # A NaN that is in the steps is judged from them. Megatron ends before it prints one.
+    in_steps = diagnosis.cause == "nan-loss" and reading.non_finite_step is not None
+    crashed = diagnosis.cause not in _NOT_CRASHES and not in_steps
+    failure = Failure(kind="crash", detail=f"its cause is {diagnosis.cause}", diagnosis=diagnosis) if crashed else None
+    problems: tuple[str, ...] = ()
+    if diagnosis.cause == "cpu-fallback":
+        failure, problems = None, (f"The {arm} fell back to the CPU in {path}. {diagnosis.remedy}",)
+    launch = Launch(
+        name=path,
+        arm=arm,
+        pair=index,
+        format=reading.format,
+        steps=reading.steps,
+        sizes=reading.rows,
+        dropped=reading.dropped,
+        problems=problems,
+        failure=failure,
+    )
+    return _LoggedLaunch(launch, reading)
+
+
+def _mismatches(logs: Sequence[_LoggedLaunch], different_work: bool) -> Iterator[str]:
+    """Yield the ways in which the logs' stated work or their lengths differ."""
+    (first, stated), *others = [(launch, reading) for launch, reading in logs if not launch.failure]
+    for launch, reading in others:
+        if different_work and launch.arm != first.arm:
+            first, stated = launch, reading
+        facts = [{"format": each.format, **each.work} for each in (stated, reading)]
+        for name in sorted(facts[0].keys() & facts[1].keys()):
+            if facts[0][name] != facts[1][name]:
+                values = f"{facts[0][name]} in {first.name} and {facts[1][name]} in {launch.name}"
+                yield f"The work differs: {name} is {values}. If that is meant, pass --different-work."
+        short, long = sorted((first, launch), key=lambda each: len(each.steps))
+        if len(short.steps) < len(long.steps) / 2:
+            counts = f"{short.name} has {len(short.steps)} and {long.name} has {len(long.steps)}"
+            yield f"Steps are missing: {counts}. Check that the job ran to its end, or cut the longer log."
+
+
+def _pooled(launches: Sequence[Launch]) -> Launch:
+    """Merge several launches of the arm that has more into one, so that no launch of the other counts twice."""
+    if len(launches) == 1 or launches[0].sizes:
+        by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
+        sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
+        return launches[0].model_copy(update={"sizes": sizes})
+    steps = tuple(
+        replace(
+            alike[0],
+            # No launch's divergence is hidden.
+            loss=max((step.loss for step in alike if step.loss is not None), default=None),
+            seconds=median_of(step.seconds for step in alike),
+            tokens_per_s_per_device=median_of(step.tokens_per_s_per_device for step in alike),
+        )
+        for alike in zip(*(steady_steps(launch.steps, launch.dropped) for launch in launches), strict=False)
+    )
+    return launches[0].model_copy(update={"steps": steps, "dropped": ()})
+
+
+def _describe_dropped(launch: Launch) -> Iterator[str]:
+    by_reason: dict[str, list[int]] = {}
+    for drop in launch.dropped:
+        by_reason.setdefault(drop.reason, []).append(drop.step)
+    for reason, steps in by_reason.items():
+        more = f" and {len(steps) - 10} more" if len(steps) > 10 else ""
+        noun = "steps" if len(steps) > 1 else "step"
+        yield f"{launch.name}: dropped {noun} {', '.join(map(str, steps[:10]))}{more} ({reason})."

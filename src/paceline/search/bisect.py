@@ -1,0 +1,171 @@
+"""Finds the first bad one among ordered stacks, and then the fewest of its differences that matter."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from paceline.experiments.validate import validate_cluster, validate_spec
+from paceline.records.errors import InputError, PacelineError
+from paceline.records.progress import Progress
+from paceline.records.search import Answer, Bisection, BisectResult, Point
+from paceline.search.changes import Change, apply_changes, changes_between, changes_between_images
+from paceline.search.oracle import BASELINE, LabelledStack, Oracle, midway_tolerance, shorten, with_checkout
+from paceline.search.points import check_points
+from paceline.search.trials import ClusterFailure
+from paceline.spec.document import Document
+from paceline.spec.load import LoadedSpec, load_given
+from paceline.spec.secrets import refuse_secrets
+from paceline.stats.search import first_bad, insist, minimise
+from paceline.store.lock import hold
+from paceline.store.searches import SearchFolder
+
+# Nightly images go missing for days on end.
+_MOST_MISSING_AT_AN_END = 10
+
+
+def new_bisection(loaded: LoadedSpec, points: Sequence[Point], **options: Any) -> Bisection:
+    """Make and check a bisection's question, before it has a folder. Without points, the spec's arms are the ends."""
+    ends = tuple(points) or (BASELINE, Point(label="candidate"))
+    state = Bisection(spec=loaded.document.data, folder=loaded.spec.folder, points=ends, **options)
+    check_points(state.points)
+    # Each of them, since a secret in one must not be stored.
+    for assignments in dict.fromkeys(tuple(with_checkout(point)) for point in state.points):
+        loaded = load_given(state.spec, state.folder, assignments)
+    if loaded.suite:
+        raise loaded.document.error(("workload",), "this bisects one workload. Choose it with --set workload=NAME.")
+    refuse_secrets(loaded.spec, Document({"--test": state.test, "--build": state.build}))
+    if not state.test:
+        validate_spec(load_given(state.spec, state.folder), "gate")
+    if not any(point.assignments for point in state.points) and loaded.spec.baseline == loaded.spec.candidate:
+        raise InputError("The arms are the same, so there is nothing to search. Say what to bisect, as with --over.")
+    validate_cluster(loaded.spec)
+    return state
+
+
+def bisect(state: Bisection, folder: SearchFolder, progress: Progress) -> BisectResult:
+    """Run or resume a bisection. Its result is stored unless the cluster failed, so that it can then go on."""
+    with hold(folder.lockable):
+        folder.save(state)
+        progress.say(f"Bisecting {len(state.points):,} points in {folder.path}")
+        oracle = Oracle(state, folder, progress)
+        try:
+            result = _with_attempts(_search(oracle, progress), oracle, folder)
+        except ClusterFailure as failure:
+            notes = (str(failure), f"Go on with: paceline bisect --resume {folder.path}")
+            return _with_attempts(
+                BisectResult(outcome="invalid", headline="The cluster failed", notes=notes), oracle, folder
+            )
+        folder.save(oracle.state.model_copy(update={"result": result}))
+        folder.drop_checkouts()
+        return result
+
+
+def _with_attempts(result: BisectResult, oracle: Oracle, folder: SearchFolder) -> BisectResult:
+    last = {attempt.candidate: attempt.answer for attempt in oracle.attempts}
+    labels = (point.label for point in oracle.state.points)
+    skipped = tuple(label for label in labels if last.get(label) in (Answer.BROKEN, Answer.UNSURE))
+    return result.model_copy(update={"attempts": tuple(oracle.attempts), "skipped": skipped, "run": folder.path})
+
+
+def _search(oracle: Oracle, progress: Progress) -> BisectResult:
+    points = _trim_unbuildable_ends(oracle, oracle.state.points)
+    if result := _check_ends(oracle, oracle.stack_at(points[0]), oracle.stack_at(points[-1])):
+        return result
+    ends, whole = oracle.attempts[-1], None
+    if ends.ratio and oracle.is_slowdown(ends):
+        whole, oracle.tolerance = ends.ratio, midway_tolerance(ends.ratio)
+
+    bounds = first_bad(len(points), lambda a, b: oracle.compare(oracle.stack_at(points[a]), oracle.stack_at(points[b])))
+    good, bad = oracle.stack_at(points[bounds.good]), oracle.stack_at(points[bounds.bad])
+    ratios = [each.ratio for each in oracle.attempts if (each.baseline, each.candidate) == (good.label, bad.label)]
+    step = ratios[-1] if ratios else None
+    neighbours = partial(BisectResult, last_good=good.label, first_bad=bad.label, ratio=step)
+    first, second = shorten(good.label), shorten(bad.label)
+    if not bounds.confirmed:
+        spread = "The change is spread over several points, or the noise is too large: raise gate.budget."
+        headline = f"Inconclusive: {first} and {second} are on either side of halfway, but hardly differ"
+        return neighbours(outcome="inconclusive", headline=headline, notes=(spread,))
+
+    changes, notes = _reduce(oracle, good, bad, progress) if oracle.state.reduce and not bad.commit else ([], [])
+    culprits = tuple(map(str, changes))
+    alone = {each.candidate: each.ratio for each in oracle.attempts}.get(", ".join(culprits))
+    if whole and step and alone:
+        notes += _unexplained(oracle, step, alone, "That change alone", "Put it in both arms, and bisect again.")
+    subject = "The first bad one"
+    if unjudged := bounds.bad - bounds.good - 1:
+        subject += " that runs"
+        notes.append(f"The {unjudged} between them could not be judged, and the change may be in any of those.")
+    relation = "after"
+    if whole and step:
+        relation = f"which is {1 - step:.1%} slower than"
+        notes += _unexplained(oracle, whole, step, f"The step to {second}", "Search the points on either side too.")
+    headline = f"{subject} is {second}, {relation} {first}"
+    return neighbours(outcome="found", headline=headline, culprits=culprits, notes=tuple(notes))
+
+
+def _unexplained(oracle: Oracle, whole: float, part: float, what: str, advice: str) -> list[str]:
+    """Return a note if `part` leaves much of the `whole` slowdown unexplained: a search finds the largest cause."""
+    if whole / part > 1 - max(oracle.loaded.spec.gate.tolerance, (1 - whole) / 4):
+        return []
+    return [f"{what} costs {1 - part:.1%} of the {1 - whole:.1%} that is lost, so there may be more causes. {advice}"]
+
+
+def _trim_unbuildable_ends(oracle: Oracle, points: Sequence[Point]) -> Sequence[Point]:
+    """Move each end inward to the first point that can be built."""
+    for _ in ("good end", "bad end"):
+        tried = points[: min(_MOST_MISSING_AT_AN_END, len(points) - 1)]
+        start = next((at for at, point in enumerate(tried) if oracle.can_build(oracle.stack_at(point))), None)
+        if start is None:
+            raise InputError(
+                f"Nothing at the end {shorten(points[0].label)} can be built. {oracle.attempts[-1].detail}"
+            )
+        points = points[start:][::-1]
+    return points
+
+
+def _check_ends(oracle: Oracle, good: LabelledStack, bad: LabelledStack) -> BisectResult | None:
+    """Compare the ends. Returns the result if there is nothing to search between them."""
+    first, last = shorten(good.label), shorten(bad.label)
+
+    def inconclusive(why: str, *notes: str) -> BisectResult:
+        return BisectResult(outcome="inconclusive", headline=f"Inconclusive: {why}", notes=notes)
+
+    fails_at_first = oracle.state.test and oracle.compare(good, good) != Answer.GOOD
+    answer, attempt = insist(lambda: oracle.compare(good, bad)), oracle.attempts[-1]
+    if answer == Answer.GOOD and (fails_at_first or (attempt.interval and attempt.interval[0] > 1.02)):
+        how = "passes, and the first does not" if fails_at_first else f"is {attempt.ratio:.2f} times as fast as {first}"
+        return inconclusive(f"the ends are reversed: {last} {how}", "Give the good end first.")
+    if fails_at_first:
+        return inconclusive(f"the test does not pass at the good end, {first}", "Give an earlier one.")
+    if answer == Answer.GOOD:
+        return inconclusive(f"the ends do not differ: {last} is as good as {first}", attempt.detail)
+    if answer == Answer.UNSURE:
+        return inconclusive("the ends are too noisy to tell apart", attempt.detail, "Raise gate.budget.")
+    if answer == Answer.BROKEN:
+        return BisectResult(outcome="invalid", headline="Invalid: the ends cannot be compared", notes=(attempt.detail,))
+    return None
+
+
+def _reduce(
+    oracle: Oracle, good: LabelledStack, bad: LabelledStack, progress: Progress
+) -> tuple[list[Change], list[str]]:
+    """Find the fewest of two stacks' differences that make the good one bad. Also returns notes."""
+
+    def causes(changes: Sequence[Change]) -> bool:
+        other = LabelledStack(", ".join(map(str, changes)), apply_changes(good.stack, changes))
+        return insist(lambda: oracle.compare(good, other)) == Answer.BAD
+
+    culprits = minimise(changes_between(good.stack, bad.stack), causes)
+    if [each.key for each in culprits] != ["image"] or not (good.stack.image and bad.stack.image):
+        return culprits, []
+    try:
+        runtime = oracle.loaded.spec.cluster.runtime
+        inner = list(changes_between_images(good.stack.image, bad.stack.image, runtime=runtime, say=progress.say))
+    except PacelineError as error:
+        return culprits, [f"The images could not be looked into. {error}"]
+    # Packages that were built inside an image often cannot be had from an index.
+    for changes in dict.fromkeys((tuple(inner), tuple(each for each in inner if each.key != "packages"))):
+        if changes and causes(changes):
+            return minimise(changes, causes), []
+    rest = f"`paceline stack diff {good.stack.image} {bad.stack.image}` lists the rest."
+    return culprits, [f"Carrying over the image's packages, variables and flags did not cause it. {rest}"]

@@ -1,0 +1,25 @@
+"""What went wrong in one launch."""
+
+from paceline.records.diagnosis import Diagnosis
+from paceline.records.launch import Launch
+
+
+def is_failure(launch: Launch) -> bool:
+    """Tell whether a launch crashed or hung. One that Paceline stopped did neither."""
+    return launch.failure is not None and launch.failure.kind != "stopped"
+
+
+def describe_failure(launch: Launch) -> str:
+    failure = launch.failure
+    assert failure
+    verb = "hung" if failure.kind == "hang" else "crashed"
+    return f"The {launch.arm} {verb} in launch {launch.name}: {failure.detail}."
+
+
+def diagnosis_of(launch: Launch) -> Diagnosis | None:
+    return launch.failure.diagnosis if launch.failure else None
+
+
+def losses(launch: Launch) -> dict[int, float]:
+    """Return the losses that a launch logged, by step."""
+    return {step.step: step.loss for step in launch.steps if step.loss is not None}

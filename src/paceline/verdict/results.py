@@ -1,0 +1,34 @@
+"""Makes the results that have no figures, and adds to any result."""
+
+from paceline.records.diagnosis import Diagnosis
+from paceline.records.result import Cause, GateResult, Verdict
+
+
+def invalid(headline: str, *reasons: str, diagnosis: Diagnosis | None = None, resumable: bool = False) -> GateResult:
+    return GateResult(
+        verdict=Verdict.INVALID,
+        headline=f"Invalid: {headline}",
+        reasons=reasons,
+        diagnosis=diagnosis,
+        resumable=resumable,
+    )
+
+
+def inconclusive(headline: str, *reasons: str, diagnosis: Diagnosis | None = None) -> GateResult:
+    return GateResult(
+        verdict=Verdict.INCONCLUSIVE, headline=f"Inconclusive: {headline}", reasons=reasons, diagnosis=diagnosis
+    )
+
+
+def regression(cause: Cause, headline: str, *reasons: str, diagnosis: Diagnosis | None = None) -> GateResult:
+    return GateResult(
+        verdict=Verdict.REGRESSION,
+        cause=cause,
+        headline=f"Regression: {headline}",
+        reasons=reasons,
+        diagnosis=diagnosis,
+    )
+
+
+def with_reason(result: GateResult, reason: str) -> GateResult:
+    return result.model_copy(update={"reasons": (*result.reasons, reason)})

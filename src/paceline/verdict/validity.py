@@ -1,0 +1,129 @@
+"""Verdicts that need no statistics: crashes, hangs, wrong answers and unsound evidence."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from paceline.records.base import ARMS
+from paceline.records.launch import Launch
+from paceline.records.result import Cause, GateResult
+from paceline.stats.loss import first_non_finite
+from paceline.stats.steady import median_of, steady_steps
+from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.results import invalid, regression
+
+MIN_STEADY_STEPS = 3
+_DECLARE = "If that is meant, declare it: in the candidate's `options`, or for logs with --different-work."
+
+
+def check_validity(launches: Sequence[Launch], *, same_work: bool, same_length: bool) -> GateResult | None:
+    """Return a final verdict, or None if timing may decide. The candidate is blamed only once the baseline has run."""
+    for launch in filter(is_failure, launches):
+        diagnosis = diagnosis_of(launch)
+        if diagnosis and diagnosis.infrastructure:
+            return invalid("a node or the cluster failed", describe_failure(launch), diagnosis=diagnosis)
+        if launch.arm == "baseline" and not launch.took_turns:
+            return invalid("the baseline failed", describe_failure(launch), diagnosis=diagnosis)
+
+    baseline, candidate = ([launch for launch in launches if launch.arm == arm] for arm in ARMS)
+    if wrong := _wrong_answer(baseline):
+        return invalid("the baseline's answer is wrong", wrong)
+    if problems := [problem for launch in baseline for problem in _problems(launch)]:
+        return invalid("the baseline's measurement cannot be trusted", *dict.fromkeys(problems))
+
+    reference = next((launch for launch in baseline if not launch.failure), None)
+    if wrong := _wrong_answer(candidate):
+        return regression(Cause.LOSS, "the candidate's answer is wrong", wrong) if reference else None
+    if reference and (recurring := _recurring_failure(candidate)):
+        return recurring
+
+    problems = [problem for launch in candidate for problem in _problems(launch)]
+    for launch in launches:
+        if reference and launch is not reference and not launch.failure and not _problems(launch):
+            same_arm = launch.arm == "baseline"
+            problems += _undeclared_differences(reference, launch, same_work or same_arm, same_length or same_arm)
+    return invalid("the measurement cannot be trusted", *dict.fromkeys(problems)) if problems else None
+
+
+def changed_versions(launches: Sequence[Launch]) -> str | None:
+    """Describe the first package whose version changed between two launches of one arm."""
+    first: dict[tuple[str, str], str] = {}
+    for launch in launches:
+        for name, version in launch.evidence[0].versions.items():
+            if (before := first.setdefault((launch.arm, name), version)) != version:
+                return f"The {launch.arm} had {name} {before}, and has {version} in {launch.name}. Start a new run."
+    return None
+
+
+def _recurring_failure(candidate: Sequence[Launch]) -> GateResult | None:
+    """Return a regression if the candidate failed more than once, the last time with the nodes to itself."""
+    failed = list(filter(is_failure, candidate))
+    if len(failed) < 2 or failed[-1].took_turns:
+        return None
+    last = failed[-1].failure
+    assert last
+    reasons = (*map(describe_failure, failed), "It recurred with the candidate alone, and the baseline ran to its end.")
+    if last.kind == "hang":
+        return regression(Cause.HANG, "the candidate hangs", *reasons, diagnosis=last.diagnosis)
+    return regression(Cause.CRASH, "the candidate crashes", *reasons, diagnosis=last.diagnosis)
+
+
+def _wrong_answer(launches: Sequence[Launch]) -> str | None:
+    """Describe the first loss that is not finite, or the first collective with wrong values."""
+    for launch in launches:
+        curve = losses(launch)
+        if (step := first_non_finite(curve)) is not None:
+            value = "NaN" if math.isnan(curve[step]) else "infinite"
+            return f"The {launch.arm}'s loss is {value} at step {step} of {launch.name}."
+        if size := next((size for size in launch.sizes if size.wrong), None):
+            return f"The {launch.arm} got {size.wrong} values wrong at {size.bytes} bytes in {launch.name}."
+    return None
+
+
+def _problems(launch: Launch) -> tuple[str, ...]:
+    """List why one launch's numbers cannot be trusted."""
+    steady = len(launch.steps) - len(launch.dropped)
+    if launch.problems or launch.failure or launch.sizes or steady >= MIN_STEADY_STEPS:
+        return launch.problems
+    return (
+        f"The {launch.arm} has {steady} steady steps of {len(launch.steps)} in {launch.name}, and a verdict "
+        f"needs at least {MIN_STEADY_STEPS}. Run 30 steps or more.",
+    )
+
+
+def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, same_length: bool) -> Iterator[str]:
+    """Yield the ways in which a launch did other work than the baseline's first, though nothing says that it should."""
+    first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
+    if {size.bytes for size in reference.sizes} != {size.bytes for size in launch.sizes}:
+        yield f"The message sizes differ between {first} and {other}."
+    if same_length and len(reference.steps) != len(launch.steps):
+        yield f"Steps are missing: {first} logged {len(reference.steps)} and {other} {len(launch.steps)}."
+    if losses(reference) and not losses(launch):
+        yield f"There is no evidence that {other} computes the right answer: unlike {first}, it logs no loss."
+    devices = [_devices(each) for each in (reference, launch)]
+    if all(devices) and devices[0] != devices[1]:
+        yield f"The devices differ: {first} ran on {devices[0]} and {other} on {devices[1]}."
+    if not same_work:
+        return
+    batches = [median_of(step.batch for step in each.steps) for each in (reference, launch)]
+    if batches[0] and batches[1] and abs(batches[1] / batches[0] - 1) > 0.02:
+        yield f"The work differs: a step's batch is {batches[0]:g} in {first} and {batches[1]:g} in {other}. {_DECLARE}"
+        return
+    (low, high), (other_low, other_high) = _tokens_per_step(reference), _tokens_per_step(launch)
+    if high and other_high and (other_low > 1.02 * high or low > 1.02 * other_high):
+        tokens = f"about {(low + high) / 2:.0f} tokens per device in {first} and {(other_low + other_high) / 2:.0f}"
+        yield f"The work differs: a step has {tokens} in {other}. {_DECLARE}"
+
+
+def _devices(launch: Launch) -> str | None:
+    kinds = [device for evidence in launch.evidence for device in evidence.devices]
+    whole = all(evidence.devices for evidence in launch.evidence)
+    return f"{len(kinds)} x {'/'.join(sorted(set(kinds)))}" if kinds and whole else None
+
+
+def _tokens_per_step(launch: Launch) -> tuple[float, float]:
+    """Bound a step's tokens, since logs round seconds to three decimals. Both are zero where the log does not say."""
+    steps = steady_steps(launch.steps, launch.dropped)
+    known = [(step.tokens_per_s_per_device, step.seconds) for step in steps]
+    bounds = [(rate * (time - 0.0005), rate * (time + 0.0005)) for rate, time in known if rate and time]
+    return (median(low for low, _ in bounds), median(high for _, high in bounds)) if bounds else (0, 0)
