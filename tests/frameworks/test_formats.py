@@ -1,12 +1,11 @@
-import json
 import math
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SHARED, needs_shared
+from public_logs import FOLDER, READABLE, index_entry
+from support import needs_shared
 
 from paceline.frameworks.registry import log_formats
 from paceline.logs.steps import parse_lines
@@ -161,15 +160,14 @@ def test_odd_numbers_never_raise(value):
 
 
 @needs_shared
-def test_public_logs_agree_with_their_index():
-    for entry in json.loads((SHARED / "data/index.json").read_text()):
-        if Path(entry["file"]).parts[0] != "logs":
-            continue
-        parsed, expected = read((SHARED / "data" / entry["file"]).read_text()), entry["expected"]
-        assert parsed.format == entry["kind"]
-        if parsed.sizes:
-            assert len(parsed.sizes) == expected["rows"]
-            assert max(size.bus_gb_per_s for size in parsed.sizes) == expected["peak_out_of_place_busbw"]
-        else:
-            assert len(parsed.steps) == expected["distinct_steps"]
-            assert parsed.steps[-1].loss == expected["last_loss"]
+@pytest.mark.parametrize("name", READABLE)
+def test_public_logs_agree_with_their_index(name):
+    entry = index_entry(name)
+    parsed, expected = read((FOLDER / name).read_text()), entry["expected"]
+    assert parsed.format == entry["kind"]
+    if parsed.sizes:
+        assert len(parsed.sizes) == expected["rows"]
+        assert max(size.bus_gb_per_s for size in parsed.sizes) == expected["peak_out_of_place_busbw"]
+    else:
+        assert len(parsed.steps) == expected["distinct_steps"]
+        assert parsed.steps[-1].loss == expected["last_loss"]

@@ -3,7 +3,8 @@ import json
 import random
 
 import pytest
-from support import SHARED, needs_shared, paceline, paceline_json
+from public_logs import FOLDER, READABLE, index_entry
+from support import needs_shared, paceline, paceline_json
 
 from paceline.logs.read import read_log
 from paceline.records.errors import InputError
@@ -136,18 +137,17 @@ def test_the_command(tmp_path):
 
 
 @needs_shared
-def test_real_logs_are_within_two_percent():
-    for entry in json.loads((SHARED / "data/index.json").read_text()):
-        if not entry["file"].startswith("logs/"):
-            continue
-        reading, expected = read_log(SHARED / "data" / entry["file"]), entry["expected"]
-        assert reading.format == entry["kind"]
-        if reading.sizes:
-            assert len(reading.rows) == expected["rows"]
-            assert max(size.bus_gb_per_s for size in reading.sizes) == expected["peak_out_of_place_busbw"]
-            continue
-        assert (len(reading.steps), reading.steps[-1].loss) == (expected["distinct_steps"], expected["last_loss"])
-        assert bool(reading.no_steady_state) == (expected["distinct_steps"] == 1)
-        for name in ("step_seconds", "tokens_per_s_per_device", "tflops_per_device"):
-            if (value := expected[f"median_{name}"]) is not None:
-                assert getattr(reading.summary, name) == pytest.approx(value, rel=0.02)
+@pytest.mark.parametrize("log", READABLE)
+def test_real_logs_are_within_two_percent(log):
+    entry = index_entry(log)
+    reading, expected = read_log(FOLDER / log), entry["expected"]
+    assert reading.format == entry["kind"]
+    if reading.sizes:
+        assert len(reading.rows) == expected["rows"]
+        assert max(size.bus_gb_per_s for size in reading.sizes) == expected["peak_out_of_place_busbw"]
+        return
+    assert (len(reading.steps), reading.steps[-1].loss) == (expected["distinct_steps"], expected["last_loss"])
+    assert bool(reading.no_steady_state) == (expected["distinct_steps"] == 1)
+    for name in ("step_seconds", "tokens_per_s_per_device", "tflops_per_device"):
+        if (value := expected[f"median_{name}"]) is not None:
+            assert getattr(reading.summary, name) == pytest.approx(value, rel=0.02)
