@@ -82,7 +82,10 @@ def main() -> None:
             for command in ("read", "diagnose"):
                 seconds, megabytes, output = measure(sys.executable, "-m", "paceline", command, path, "--json")
                 answer = json.loads(output)
-                assert len(answer["steps"]) == STEPS if command == "read" else answer["cause"] == "gpu-oom"
+                if command == "read":
+                    assert len(answer["steps"]) == STEPS
+                else:
+                    assert answer["cause"] == "gpu-oom"
                 counts = [repeat["count"] for repeat in answer["repeats"]]
                 print(f"  {command}: {seconds:.2f} s, {seconds / grep:.1f} x grep, ", end="")
                 print(f"{megabytes:.0f} MB, repeats {counts}")

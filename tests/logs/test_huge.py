@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from paceline.logs.diagnose import diagnose
-from paceline.logs.files import BLOCK_BYTES, Log
+from paceline.logs.files import BLOCK_BYTES, LogFile
 from paceline.logs.read import read_log
 from paceline.logs.scan import scan
 
@@ -35,7 +35,7 @@ def test_scanning_keeps_every_message_its_count_and_its_line_number(tmp_path, se
     lines = [f"{draw.randrange(120)} {word} {'z' * 40}" for word in chosen]
     (tmp_path / "job.log").write_text("\n".join(lines))
     counts = dict.fromkeys(words, 0)
-    for line in scan(Log(tmp_path / "job.log")):
+    for line in scan(LogFile(tmp_path / "job.log")):
         assert line.text == lines[line.number - 1]
         counts[line.text.split()[1]] += line.times
     assert counts == {word: chosen.count(word) for word in words}

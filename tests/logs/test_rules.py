@@ -5,10 +5,10 @@ from public_logs import DIAGNOSABLE, FOLDER
 from support import ROOT, SHARED, needs_shared
 
 from paceline.logs.diagnose import diagnose, diagnose_failure
-from paceline.logs.rulebook import KINDS, classify, load, signs
+from paceline.logs.rulebook import KINDS, all_signs, classify, load_rules
 
-GENERAL = load("general")
-RULES = {name: table for file in GENERAL["files"] for name, table in load(file).items()}
+GENERAL = load_rules("general")
+RULES = {name: table for file in GENERAL["files"] for name, table in load_rules(file).items()}
 RULE_SAMPLES = [(name, sample) for name, table in RULES.items() for sample in table["samples"]]
 GENERAL_SAMPLES = [(kind, sample) for kind in KINDS for sample in GENERAL.get(kind, {}).get("samples", ())]
 # The cases are named, as their folder also holds failures that no rule is written for.
@@ -38,7 +38,7 @@ def test_each_general_sample_is_of_its_kind(kind, sample):
 
 def test_every_pattern_has_a_sample():
     matched = {sign for _, sample in RULE_SAMPLES + GENERAL_SAMPLES for sign in classify(sample)}
-    assert [sign.pattern for sign in signs() if sign not in matched] == []
+    assert [sign.pattern for sign in all_signs() if sign not in matched] == []
 
 
 def test_every_rule_is_ordered_and_documented():

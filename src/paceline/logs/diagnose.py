@@ -7,10 +7,10 @@ from enum import IntEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.logs.files import Log, NotTextError, find_logs
-from paceline.logs.findings import Finding, Findings, examine
+from paceline.logs.files import LogFile, NotTextError, find_logs
 from paceline.logs.repeats import Repeats, quote
-from paceline.logs.rulebook import signs
+from paceline.logs.rulebook import all_signs
+from paceline.logs.signs import LogSigns, Occurrence, find_signs
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.errors import InputError
 
@@ -19,31 +19,33 @@ _EVIDENCE_LINES = 4
 _MESSAGE_LINES = 4
 
 
-class _Weight(IntEnum):
-    """How well a finding explains a failure, best first."""
+class _Strength(IntEnum):
+    """How well a sign explains a failure, strongest first."""
 
     CAUSE = auto()
     CRASH = auto()
     HINT_BEFORE_DEATH = auto()
     DEATH = auto()
     SYMPTOM = auto()
-    OUTLIVED_CAUSE = auto()
+    SURVIVED_CAUSE = auto()
     HINT = auto()
     EXIT = auto()
     ECHO = auto()
     ODD = auto()
 
 
-class _Suspect(NamedTuple):
-    weight: _Weight
-    findings: Findings
-    finding: Finding
+class _Explanation(NamedTuple):
+    """A sign that may be the root cause, and the log that it is in."""
+
+    strength: _Strength
+    signs: LogSigns
+    occurrence: Occurrence
 
     @property
     def order(self) -> tuple[int, int]:
         # Without a rule to rank them, the earliest line is the best guess.
-        sign = self.finding.sign
-        return self.weight, sign.rank if sign.rule else len(signs())
+        sign = self.occurrence.sign
+        return self.strength, sign.rank if sign.rule else len(all_signs())
 
 
 def diagnose(path: str | os.PathLike[str], *more_paths: str | os.PathLike[str]) -> Diagnosis:
@@ -53,19 +55,19 @@ def diagnose(path: str | os.PathLike[str], *more_paths: str | os.PathLike[str]) 
     job = []
     for log in logs.values():
         try:
-            job.append(examine(log, repeats))
+            job.append(find_signs(log, repeats))
         except NotTextError:
-            if not log.found:
+            if not log.in_folder:
                 raise
-    if not any(findings.recognised for findings in job):
-        names = ", ".join(Log(Path(each)).name for each in (path, *more_paths))
-        empty = job and not any(findings.last for findings in job)
+    if not any(signs.recognised for signs in job):
+        names = ", ".join(LogFile(Path(each)).name for each in (path, *more_paths))
+        empty = job and not any(signs.last for signs in job)
         raise InputError(
             f"{names} {'is empty' if empty else 'does not look like the output of a job'}. Looked for "
             "training steps, tracebacks, timestamped lines and the messages of JAX, XLA, NCCL, RCCL, GPU "
             "drivers, Slurm and container runtimes. Give the job's stdout and stderr."
         )
-    return _judge(job, failed=False).model_copy(update={"repeats": repeats.floods()})
+    return _diagnose_job(job, repeats.floods(), failed=False)
 
 
 def diagnose_failure(logs: Mapping[Path, str]) -> Diagnosis:
@@ -74,53 +76,56 @@ def diagnose_failure(logs: Mapping[Path, str]) -> Diagnosis:
     job = []
     for path, host in logs.items():
         with suppress(InputError):
-            job.append(examine(Log(path), repeats, host=host))
-    return _judge(job, failed=True).model_copy(update={"repeats": repeats.floods()})
+            job.append(find_signs(LogFile(path), repeats, host=host))
+    return _diagnose_job(job, repeats.floods(), failed=True)
 
 
-def _judge(job: Sequence[Findings], *, failed: bool) -> Diagnosis:
+def _diagnose_job(job: Sequence[LogSigns], repeats: tuple[LogLine, ...], *, failed: bool) -> Diagnosis:
+    """Choose the strongest explanation in a job's logs. `failed` says that the job is known to have failed."""
     failed = failed or any(each.first("cause", "symptom", "echo", "death", "crash", "exit") for each in job)
-    trained = any(findings.trained for findings in job)
-    if not failed and (trained or not any(findings.gave_up for findings in job)):
-        return Diagnosis(cause=None, meaning="No sign of failure" + ("." if trained else ", nor any step."))
-    suspects = (suspect for findings in job for suspect in _suspects(findings))
-    best = min(suspects, key=lambda suspect: suspect.order, default=None)
-    if best is None or best.finding.sign.rule is None:
-        return _unexplained(job, best)
-    rule = best.finding.sign.rule
-    same = (each for each in best.findings.standing.values() if each.sign.rule is rule)
-    lines = [best.finding, *(each for each in same if each is not best.finding)]
+    trained = any(signs.trained for signs in job)
+    if not failed and (trained or not any(signs.ends_in_errors for signs in job)):
+        meaning = "No sign of failure." if trained else "No sign of failure, nor any step."
+        return Diagnosis(cause=None, meaning=meaning, repeats=repeats)
+    explanations = (explanation for signs in job for explanation in _explanations(signs))
+    best = min(explanations, key=lambda explanation: explanation.order, default=None)
+    if best is None or best.occurrence.sign.rule is None:
+        return _unknown_cause(job, best, repeats)
+    rule = best.occurrence.sign.rule
+    same = (each for each in best.signs.active.values() if each.sign.rule is rule)
+    lines = [best.occurrence, *(each for each in same if each is not best.occurrence)]
     return Diagnosis(
         cause=rule.id,
-        node=_node(job, best),
-        evidence=tuple(_quote(best.findings, each) for each in lines[:_EVIDENCE_LINES]),
+        node=_node_at_fault(job, best),
+        evidence=tuple(_quote(best.signs, each) for each in lines[:_EVIDENCE_LINES]),
         remedy=rule.remedy,
         meaning=rule.meaning,
         infrastructure=rule.infrastructure,
+        repeats=repeats,
     )
 
 
-def _suspects(findings: Findings) -> Iterator[_Suspect]:
-    earlier: list[Finding] = []
-    for finding in findings.standing.values():
-        if weight := _weigh(finding, earlier, findings):
-            yield _Suspect(weight, findings, finding)
-        earlier.append(finding)
-    if not findings.first("cause", "symptom", "echo"):
-        for finding in findings.outlived.values():
-            if finding.sign.kind == "cause":
-                yield _Suspect(_Weight.OUTLIVED_CAUSE, findings, finding)
+def _explanations(signs: LogSigns) -> Iterator[_Explanation]:
+    earlier: list[Occurrence] = []
+    for occurrence in signs.active.values():
+        if strength := _strength(occurrence, earlier, signs):
+            yield _Explanation(strength, signs, occurrence)
+        earlier.append(occurrence)
+    if not signs.first("cause", "symptom", "echo"):
+        for occurrence in signs.survived.values():
+            if occurrence.sign.kind == "cause":
+                yield _Explanation(_Strength.SURVIVED_CAUSE, signs, occurrence)
 
 
-def _weigh(finding: Finding, earlier: Sequence[Finding], findings: Findings) -> _Weight | None:
-    """None for what merely follows from other lines of the same log."""
-    kind, rule, number = finding.sign.kind, finding.sign.rule, finding.line.number
-    symptom, waiting = findings.first("symptom"), findings.first("symptom", "echo")
+def _strength(occurrence: Occurrence, earlier: Sequence[Occurrence], signs: LogSigns) -> _Strength | None:
+    """Rate a sign, or return None if it merely follows from other lines of the same log."""
+    kind, rule, number = occurrence.sign.kind, occurrence.sign.rule, occurrence.line.number
+    symptom, waiting = signs.first("symptom"), signs.first("symptom", "echo")
     if kind == "cause":
         if rule and rule.id == "time-limit":
-            return _Weight.HINT if symptom in earlier else _Weight.CAUSE
+            return _Strength.HINT if symptom in earlier else _Strength.CAUSE
         signalled = any(each.sign.rule and each.sign.rule.scheduler for each in earlier)
-        return _Weight.SYMPTOM if signalled else _Weight.CAUSE
+        return _Strength.SYMPTOM if signalled else _Strength.CAUSE
     if kind in ("crash", "death", "exit") and waiting in earlier:
         return None
     if not rule and symptom and symptom.line.number <= number + _MESSAGE_LINES:
@@ -128,57 +133,57 @@ def _weigh(finding: Finding, earlier: Sequence[Finding], findings: Findings) -> 
         timed_out = symptom.sign.rule and symptom.sign.rule.blames_absent
         if kind == "death" or (kind == "crash" and not timed_out):
             return None
-    if kind == "hint" and not waiting and (death := findings.first("death")):
-        return _Weight.HINT if death.sign.rule or death in earlier else _Weight.HINT_BEFORE_DEATH
-    return _Weight[kind.upper()]
+    if kind == "hint" and not waiting and (death := signs.first("death")):
+        return _Strength.HINT if death.sign.rule or death in earlier else _Strength.HINT_BEFORE_DEATH
+    return _Strength[kind.upper()]
 
 
-def _node(job: Sequence[Findings], suspect: _Suspect) -> str | None:
-    sign, text = suspect.finding.sign, suspect.finding.line.text
-    same = (each for each in suspect.findings.standing.values() if sign.rule and each.sign.rule is sign.rule)
-    for each in (suspect.finding, *same):
+def _node_at_fault(job: Sequence[LogSigns], explanation: _Explanation) -> str | None:
+    """The node that the lines name, or else the one that the others wait for, or the one that printed them."""
+    sign, text = explanation.occurrence.sign, explanation.occurrence.line.text
+    same = (each for each in explanation.signs.active.values() if sign.rule and each.sign.rule is sign.rule)
+    for each in (explanation.occurrence, *same):
         if node := each.sign.search(each.line.text).groupdict().get("node"):
             return str(node)
     if "bystander" in sign.search(text).groupdict():
-        return _absent(job, suspect.findings)
+        return _silent_node(job, explanation.signs)
     if sign.kind == "echo" or (sign.rule and sign.rule.blames_absent):
-        return _absent(job, suspect.findings) or suspect.findings.hosts.of(text)
-    return suspect.findings.hosts.of(text)
+        return _silent_node(job, explanation.signs) or explanation.signs.hosts.of(text)
+    return explanation.signs.hosts.of(text)
 
 
-def _absent(job: Sequence[Findings], witness: Findings) -> str | None:
-    """The one node that does not complain about the others."""
-    folder = witness.log.path.parent
-    peers = (each for each in job if each.log.path.parent == folder and each is not witness)
+def _silent_node(job: Sequence[LogSigns], reporter: LogSigns) -> str | None:
+    """Among the reporter's peers, the one node that does not complain about the others."""
+    folder = reporter.log.path.parent
+    peers = (each for each in job if each.log.path.parent == folder and each is not reporter)
     # A job's stdout is no peer of its stderr.
-    nodes = (each for each in peers if each.log.path.stem != witness.log.path.stem)
+    nodes = (each for each in peers if each.log.path.stem != reporter.log.path.stem)
     silent = {each.hosts.of() for each in nodes if not each.first("cause", "symptom", "echo")}
     return silent.pop() if len(silent) == 1 else None
 
 
-def _quote(findings: Findings, finding: Finding) -> LogLine:
-    around = finding.sign.search(finding.line.text).start()
-    return quote(findings.log.name, finding.line, count=finding.times, around=around)
+def _quote(signs: LogSigns, occurrence: Occurrence) -> LogLine:
+    around = occurrence.sign.search(occurrence.line.text).start()
+    return quote(signs.log.name, occurrence.line, count=occurrence.times, around=around)
 
 
-def _unexplained(job: Sequence[Findings], best: _Suspect | None) -> Diagnosis:
+def _unknown_cause(job: Sequence[LogSigns], best: _Explanation | None, repeats: tuple[LogLine, ...]) -> Diagnosis:
+    """Diagnose a failure that no rule explains, with the lines that say most about it."""
     if best:
-        lines = {line.number: quote(best.findings.log.name, line) for line in best.findings.odd.values()}
-        lines.pop(best.finding.line.number, None)
-        evidence = [_quote(best.findings, best.finding), *lines.values()]
-        if best.weight is _Weight.EXIT:
+        lines = {line.number: quote(best.signs.log.name, line) for line in best.signs.error_lines.values()}
+        lines.pop(best.occurrence.line.number, None)
+        evidence = [_quote(best.signs, best.occurrence), *lines.values()]
+        if best.strength is _Strength.EXIT:
             evidence.sort(key=lambda line: line.line)
     else:
         evidence = [quote(each.log.name, each.last) for each in job if each.last][:_EVIDENCE_LINES]
-    lost_peer = best is not None and best.finding.sign.kind == "echo"
+    if best and best.occurrence.sign.kind == "echo":
+        meaning = "A process lost its peers, and no log here says why."
+        remedy = "Diagnose the logs of all nodes together, with the scheduler's output and dmesg."
+    else:
+        meaning = "The job failed, and no rule explains it."
+        remedy = "Start from these lines. If they say too little, add the scheduler's output and dmesg."
+    node = _node_at_fault(job, best) if best else None
     return Diagnosis(
-        cause="unknown",
-        node=_node(job, best) if best else None,
-        evidence=tuple(evidence),
-        meaning="A process lost its peers, and no log here says why."
-        if lost_peer
-        else "The job failed, and no rule explains it.",
-        remedy="Diagnose the logs of all nodes together, with the scheduler's output and dmesg."
-        if lost_peer
-        else "Start from these lines. If they say too little, add the scheduler's output and dmesg.",
+        cause="unknown", node=node, evidence=tuple(evidence), meaning=meaning, remedy=remedy, repeats=repeats
     )

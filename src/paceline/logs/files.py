@@ -27,16 +27,16 @@ _NOT_TEXT = re.compile("[\0-\7\16-\32\34-\37\ufffd]")
 
 
 class NotTextError(InputError):
-    """In a folder, such a file is passed over."""
+    """A file is binary. In a folder, such a file is passed over."""
 
 
 @dataclass(frozen=True)
-class Log:
-    """The path `-` is standard input."""
+class LogFile:
+    """A log to read, plain or gzipped. The path `-` is standard input."""
 
     path: Path
     # Whether it was found in a folder, not named by the user.
-    found: bool = False
+    in_folder: bool = False
 
     @property
     def name(self) -> str:
@@ -44,11 +44,11 @@ class Log:
         return "stdin" if self.path == Path("-") else os.fsencode(self.path).decode(errors="replace")
 
 
-def find_logs(path: str | os.PathLike[str]) -> list[Log]:
+def find_logs(path: str | os.PathLike[str]) -> list[LogFile]:
     """The file itself, or the files under a folder that may be logs, with node2 before node10."""
     path = Path(path)
     if path == Path("-") or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir can raise.
-        return [Log(path)]
+        return [LogFile(path)]
     files = [
         file
         for folder, _, names in os.walk(path)
@@ -60,11 +60,11 @@ def find_logs(path: str | os.PathLike[str]) -> list[Log]:
     if not files:
         raise InputError(f"{path} holds no log files. Give a log, or the folder that holds a job's logs.")
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(file)))
-    return [Log(file, found=True) for file in files]
+    return [LogFile(file, in_folder=True) for file in files]
 
 
-def read_blocks(log: Log) -> Iterator[bytearray]:
-    """Each block but the last ends with a line break."""
+def read_blocks(log: LogFile) -> Iterator[bytearray]:
+    """Read a log in blocks of whole lines: each block but the last ends with a line break."""
     try:
         with ExitStack() as stack:
             stdin = log.path == Path("-")
@@ -82,31 +82,33 @@ def read_blocks(log: Log) -> Iterator[bytearray]:
 
 
 def _whole_lines(stream: BufferedReader) -> Iterator[bytearray]:
+    """Cut a stream at line breaks. A line that is longer than a block loses its middle."""
     buffer = bytearray(BLOCK_BYTES)
     view = memoryview(buffer)
-    held = 0
-    while (held := _fill(stream, view, held)) == BLOCK_BYTES:
+    filled = 0
+    while (filled := _fill(stream, view, filled)) == BLOCK_BYTES:
         if end := buffer.rfind(b"\n") + 1 or buffer.rfind(b"\r") + 1:
             yield buffer[:end]
-            held -= end
-            view[:held] = view[end:]
+            filled -= end
+            view[:filled] = view[end:]
         else:
-            held = 2 * LINE_END_BYTES
-            view[LINE_END_BYTES:held] = view[-LINE_END_BYTES:]
-    if held:
-        yield buffer[:held]
+            filled = 2 * LINE_END_BYTES
+            view[LINE_END_BYTES:filled] = view[-LINE_END_BYTES:]
+    if filled:
+        yield buffer[:filled]
 
 
-def _fill(stream: BufferedReader, view: memoryview, held: int) -> int:
+def _fill(stream: BufferedReader, view: memoryview, filled: int) -> int:
+    """Read on until `view` is full or the stream ends, and return how many bytes it holds."""
     try:
-        while held < len(view) and (count := stream.readinto1(view[held:])):
-            held += count
+        while filled < len(view) and (count := stream.readinto1(view[filled:])):
+            filled += count
     except EOFError:
         pass  # A gzip file that is still being written is a log that is cut off.
-    return held
+    return filled
 
 
-def _check_text(log: Log, head: bytes) -> None:
+def _check_text(log: LogFile, head: bytes) -> None:
     # Logs that several nodes append to over NFS have long holes of zeros.
     text = re.sub(b"\0{64,}", b"", head).decode(errors="replace")
     if len(_NOT_TEXT.findall(text)) > 0.4 * len(text):

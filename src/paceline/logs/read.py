@@ -1,4 +1,4 @@
-"""Steps and steady-state speed from a log made anywhere."""
+"""Reads the steps and the steady-state speed from a log made anywhere."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from paceline.frameworks.registry import log_formats
-from paceline.logs.files import Log, NotTextError, find_logs
+from paceline.logs.files import LogFile, NotTextError, find_logs
 from paceline.logs.repeats import Repeats
 from paceline.logs.scan import scan
 from paceline.logs.steps import Parsed, merge, parse_lines
@@ -19,21 +19,21 @@ from paceline.records.reading import Reading
 from paceline.records.steps import Size, Step, Summary
 from paceline.stats.steady import cost, find_dropped, median_of, summarise
 
-_NODES_AGREE = 0.02
+_MAX_NODE_DIFFERENCE = 0.02
 
 
 def read_log(path: str | os.PathLike[str]) -> Reading:
     """Read one job: a log, a gzipped log, a folder of its nodes' logs, or `-` for standard input."""
-    reader = _Reader()
-    parsed = {log: each for log in find_logs(path) if (each := reader.parse(log)).format}
+    parser = _JobParser()
+    parsed = {log: each for log in find_logs(path) if (each := parser.parse(log)).format}
     if not parsed:
-        name = Log(Path(path)).name
+        name = LogFile(Path(path)).name
         raise InputError(
-            f"{name} {'has no training steps' if reader.lines else 'is empty'}. Looked for the step lines "
+            f"{name} {'has no training steps' if parser.lines else 'is empty'}. Looked for the step lines "
             f"or result rows of: {', '.join(each.name for each in log_formats())}. "
             "If the job failed before its first step, try `paceline diagnose`."
         )
-    _check_one_job(path, parsed, reader.work)
+    _check_one_job(path, parsed, parser.work)
     merged: dict[int, Step] = {}
     for step in (step for each in parsed.values() for step in each.steps):
         merged[step.step] = merge(merged.get(step.step, step), step)
@@ -41,8 +41,8 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
     rows = tuple(row for each in parsed.values() for row in each.sizes)
     dropped = find_dropped(steps)
     summary = summarise(steps, dropped)
-    broken = (step.step for step in steps if step.loss is not None and not math.isfinite(step.loss))
-    non_finite_step = next(broken, None)
+    non_finite = (step.step for step in steps if step.loss is not None and not math.isfinite(step.loss))
+    non_finite_step = next(non_finite, None)
     unsteady = _why_unsteady(steps, summary, non_finite_step)
     return Reading(
         format=next(each.format for each in parsed.values() if each.format),
@@ -53,14 +53,14 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         non_finite_step=non_finite_step,
         sizes=_per_size(rows),
         rows=rows,
-        work={name: " and ".join(values) for name, values in reader.work.items()},
-        repeats=reader.repeats.floods(),
-        notes=(*reader.notes, *_disagreement(parsed)),
+        work={name: " and ".join(values) for name, values in parser.work.items()},
+        repeats=parser.repeats.floods(),
+        notes=(*parser.notes, *_speed_notes(parsed)),
     )
 
 
-class _Reader:
-    """Notes everything else on the way to the step lines, as standard input can be read only once."""
+class _JobParser:
+    """Parses a job's steps, and notes all else in the same pass, as standard input can be read only once."""
 
     def __init__(self) -> None:
         self.lines = 0
@@ -70,11 +70,11 @@ class _Reader:
         self.notes: list[str] = []
         self._finders = [re.compile(each.pattern).search for each in log_formats()]
 
-    def parse(self, log: Log) -> Parsed:
+    def parse(self, log: LogFile) -> Parsed:
         try:
             parsed = parse_lines(self._step_lines(log), log_formats())
         except NotTextError:
-            if log.found:
+            if log.in_folder:
                 return Parsed()
             raise
         if parsed.restarted:
@@ -87,7 +87,7 @@ class _Reader:
     def _is_step(self, text: str) -> bool:
         return any(find(text) for find in self._finders)
 
-    def _step_lines(self, log: Log) -> Iterator[str]:
+    def _step_lines(self, log: LogFile) -> Iterator[str]:
         name, previous = log.name, ""
         for line in scan(log, keep=self._is_step):
             self.lines += 1
@@ -111,7 +111,8 @@ def _is_cut_off(last: str, previous: str) -> bool:
     return shape(previous).startswith(shape(last)) and shape(previous) != shape(last)
 
 
-def _check_one_job(path: object, parsed: dict[Log, Parsed], work: dict[str, dict[str, str]]) -> None:
+def _check_one_job(path: object, parsed: dict[LogFile, Parsed], work: dict[str, dict[str, str]]) -> None:
+    """Refuse logs that are of several launches, formats or kinds of work."""
     launches = {log.path.parent: None for log in parsed if log.path.parent.parent.name == "launches"}
     if len(launches) > 1:
         raise InputError(
@@ -126,12 +127,12 @@ def _check_one_job(path: object, parsed: dict[Log, Parsed], work: dict[str, dict
             raise InputError(f"{path} holds more than one job: {name} is {found}. Give the logs of one job at a time.")
 
 
-def _disagreement(parsed: dict[Log, Parsed]) -> Iterator[str]:
-    """The nodes of one job step together."""
+def _speed_notes(parsed: dict[LogFile, Parsed]) -> Iterator[str]:
+    """Yield a note if the logs disagree about speed, as the nodes of one job step together."""
     costs = {log.name: typical for log, each in parsed.items() if (typical := median_of(map(cost, each.steps)))}
     if costs:
         fast, slow = min(costs, key=costs.__getitem__), max(costs, key=costs.__getitem__)
-        if (excess := costs[slow] / costs[fast] - 1) > _NODES_AGREE:
+        if (excess := costs[slow] / costs[fast] - 1) > _MAX_NODE_DIFFERENCE:
             yield (
                 f"Steps take {excess:.0%} longer in {slow} than in {fast}. They were read as nodes of one job; "
                 "if they are different jobs, read each alone."
@@ -150,6 +151,7 @@ def _why_unsteady(steps: Sequence[Step], summary: Summary, non_finite_step: int 
 
 
 def _per_size(rows: Sequence[Size]) -> tuple[Size, ...]:
+    """Reduce a collective test's cycles to one median for each message size."""
     cycles = defaultdict(list)
     for row in rows:
         cycles[row.bytes].append(row)

@@ -17,7 +17,9 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class FailureRule:
+    """A known cause of failure, with what it means and what to do about it."""
+
     id: str
     meaning: str
     remedy: str
@@ -32,29 +34,31 @@ class Rule:
 
 @dataclass(frozen=True, eq=False)
 class Sign:
+    """A pattern for lines, and what a line that matches it indicates. A general sign has no rule."""
+
     kind: Kind
     pattern: str
-    rule: Rule | None = None
-    # Lower is nearer the root.
+    rule: FailureRule | None = None
+    # Its place in the order of precedence. Lower is nearer the root cause.
     rank: int = 0
 
     def search(self, text: str) -> Any:
         return re2.search(f"(?i){self.pattern}", text)
 
 
-def load(name: str) -> dict[str, Any]:
+def load_rules(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("rules", f"{name}.toml").read_text(encoding="utf-8"))
 
 
 @cache
-def signs() -> tuple[Sign, ...]:
-    """In order of precedence."""
-    general = load("general")
-    tables = {name: table for file in general["files"] for name, table in load(file).items()}
-    found: list[tuple[Kind, str, Rule | None]] = []
+def all_signs() -> tuple[Sign, ...]:
+    """Every rule's signs and the general ones, in order of precedence."""
+    general = load_rules("general")
+    tables = {name: table for file in general["files"] for name, table in load_rules(file).items()}
+    found: list[tuple[Kind, str, FailureRule | None]] = []
     for name in general["order"]:
         table = tables[name]
-        rule = Rule(name, **{key: value for key, value in table.items() if key not in (*KINDS, "samples")})
+        rule = FailureRule(name, **{key: value for key, value in table.items() if key not in (*KINDS, "samples")})
         found += [(kind, each, rule) for kind in KINDS for each in table.get(kind, ())]
     found += [(kind, each, None) for kind in KINDS for each in general.get(kind, {}).get("patterns", ())]
     found.sort(key=lambda sign: KINDS.index(sign[0]))
@@ -68,7 +72,7 @@ def _matcher() -> Any:
     options.case_sensitive = False
     options.max_mem = 32 << 20
     matcher = re2.Set.SearchSet(options)
-    for sign in signs():
+    for sign in all_signs():
         matcher.Add(sign.pattern)
     matcher.Compile()
     return matcher
@@ -76,7 +80,7 @@ def _matcher() -> Any:
 
 def classify(text: str) -> list[Sign]:
     """What the line is a sign of, the decisive one first."""
-    found = [signs()[index] for index in sorted(_matcher().Match(text) or ())]
+    found = [all_signs()[index] for index in sorted(_matcher().Match(text) or ())]
     if found and found[0].kind == "harmless" and (crashes := [sign for sign in found if sign.kind == "crash"]):
         # An exception that quotes a harmless warning is not harmless, unlike a warning that quotes an exception.
         raised = min(sign.search(text).start() for sign in crashes)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.logs.files import BLOCK_BYTES, LINE_END_BYTES, Log, read_blocks
+from paceline.logs.files import BLOCK_BYTES, LINE_END_BYTES, LogFile, read_blocks
 
 Indices = NDArray[np.intp]
 
 # Fewer lines than this are as quickly read one by one.
-_CROWD = 16
+_MIN_REPEATS = 16
 _SMALL_BYTES = 1 << 16
 _NUMERALS = b"0123456789abcdef "
 # Taking the maximum with these blanks digits, spaces and most punctuation. A scalar is 15 times slower.
@@ -28,6 +28,8 @@ _COLLAPSED = re.compile(r"paceline: repeated (\d{1,15}) more times: (.*)")
 
 
 class Line(NamedTuple):
+    """A line of a log, which may stand for its repeats too."""
+
     # As `grep -n` counts.
     number: int
     text: str
@@ -38,24 +40,25 @@ class Line(NamedTuple):
 
 
 def plain(text: str) -> str:
-    """Without colour codes and control characters."""
+    """The text without colour codes and control characters."""
     return text if text.isprintable() else _DECORATION.sub("", text)
 
 
-def scan(log: Log, *, keep: Callable[[str], object] = lambda text: False) -> Iterator[Line]:
-    """Lines in order, less blank ones and repeats. Lines that `keep` accepts never count as repeats."""
+def scan(log: LogFile, *, keep: Callable[[str], object] = lambda text: False) -> Iterator[Line]:
+    """Yield the lines in order, less blank ones and repeats. Lines that `keep` accepts never count as repeats."""
     # Once it has freed a large buffer, glibc keeps small ones, instead of having their pages mapped afresh.
     bytes(16 * BLOCK_BYTES)
     first_number = 1
     for block in read_blocks(log):
         data = np.frombuffer(block, np.uint8)
-        starts, ends, numbers = _split(block, data)
+        starts, ends, numbers = _split_lines(block, data)
         times = np.minimum(ends - starts, 1)
-        for alike in _crowds(block, starts, ends) if len(block) > _SMALL_BYTES else ():
-            text = _text(block, starts[alike[0]], ends[alike[0]])
-            if not keep(text) and not _COLLAPSED.search(text):
-                times[alike[1:-2]] = 0
-                times[alike[0]] = len(alike) - 2
+        if len(block) > _SMALL_BYTES:
+            for alike in _repeated_lines(block, starts, ends):
+                text = _text(block, starts[alike[0]], ends[alike[0]])
+                if not keep(text) and not _COLLAPSED.search(text):
+                    times[alike[1:-2]] = 0
+                    times[alike[0]] = len(alike) - 2
         chosen = times.nonzero()[0]
         columns = (column[chosen].tolist() for column in (starts, ends, numbers, times))
         for start, end, number, count in zip(*columns, strict=True):
@@ -68,6 +71,7 @@ def scan(log: Log, *, keep: Callable[[str], object] = lambda text: False) -> Ite
 
 
 def _text(block: bytearray, start: int, end: int) -> str:
+    """Decode one line. Of a very long one, only the two ends are kept."""
     if end - start > 2 * LINE_END_BYTES:
         raw = block[start : start + LINE_END_BYTES] + b" " + block[end - LINE_END_BYTES : end]
     else:
@@ -75,19 +79,19 @@ def _text(block: bytearray, start: int, end: int) -> str:
     return plain(raw.decode(errors="replace"))
 
 
-def _split(block: bytearray, data: NDArray[np.uint8]) -> tuple[Indices, Indices, Indices]:
+def _split_lines(block: bytearray, data: NDArray[np.uint8]) -> tuple[Indices, Indices, Indices]:
     """Where each line starts and ends, and how many line feeds precede it. Progress bars end with CR."""
     breaks = data == ord("\n")
     if b"\r" in block:
-        at = _sparse(breaks | (data == ord("\r")))
+        at = _sparse_nonzero(breaks | (data == ord("\r")))
         numbers = np.concatenate(([0], breaks[at].cumsum()))
     else:
-        at = _sparse(breaks)
+        at = _sparse_nonzero(breaks)
         numbers = np.arange(len(at) + 1)
     return np.concatenate(([0], at + 1)), np.concatenate((at, [len(block)])), numbers
 
 
-def _sparse(flags: NDArray[np.bool_]) -> Indices:
+def _sparse_nonzero(flags: NDArray[np.bool_]) -> Indices:
     """flatnonzero, but faster where few are set."""
     octets = np.packbits(flags)
     used = np.flatnonzero(octets != 0)
@@ -95,31 +99,31 @@ def _sparse(flags: NDArray[np.bool_]) -> Indices:
     return np.asarray((used[bits >> 3] << 3) + (bits & 7))
 
 
-def _crowds(block: bytearray, starts: Indices, ends: Indices) -> Iterator[Indices]:
+def _repeated_lines(block: bytearray, starts: Indices, ends: Indices) -> Iterator[Indices]:
     """Large groups of lines that differ only in their numbers."""
     lengths = ends - starts
-    # One line of each group that NumPy finds speaks for the others.
-    spoken_for = {int(group[0]): group[1:] for group in _lookalikes(block, starts, lengths)}
-    speaks = lengths > 0
-    for others in spoken_for.values():
-        speaks[others] = False
-    speakers = speaks.nonzero()[0]
+    # The first line of each group that NumPy finds represents the others.
+    represented = {int(group[0]): group[1:] for group in _same_layout(block, starts, lengths)}
+    is_compared = lengths > 0
+    for others in represented.values():
+        is_compared[others] = False
+    compared = is_compared.nonzero()[0]
     alike: dict[bytes, list[int]] = defaultdict(list)
     for index, start, end in zip(
-        *(each.tolist() for each in (speakers, starts[speakers], ends[speakers])), strict=True
+        *(each.tolist() for each in (compared, starts[compared], ends[compared])), strict=True
     ):
         alike[bytes(block[start:end].translate(None, _NUMERALS))].append(index)
     for indices in alike.values():
-        groups = [spoken_for[index] for index in indices if index in spoken_for]
-        if groups or len(indices) >= _CROWD:
+        groups = [represented[index] for index in indices if index in represented]
+        if groups or len(indices) >= _MIN_REPEATS:
             yield np.flatnonzero(np.bincount(np.concatenate([indices, *groups])) > 0)
 
 
-def _lookalikes(block: bytearray, starts: Indices, lengths: Indices) -> Iterator[Indices]:
+def _same_layout(block: bytearray, starts: Indices, lengths: Indices) -> Iterator[Indices]:
     """Large groups of lines that have the same letters in the same places."""
     # Lines are read in words of 8 bytes, which must not run past the block.
     usable = (lengths <= LINE_END_BYTES) & (starts + lengths + 8 <= len(block))
-    for group in _groups(lengths * usable):
+    for group in _frequent_keys(lengths * usable):
         if not (length := int(lengths[group[0]] * usable[group[0]])):
             continue
         width = -(-length // 8) * 8
@@ -132,10 +136,10 @@ def _lookalikes(block: bytearray, starts: Indices, lengths: Indices) -> Iterator
         if np.array_equal(words[1:], words[:-1]):
             yield group
         else:
-            yield from (group[same] for same in _groups(np.einsum("ij,j", words, _WEIGHTS[: width // 8])))
+            yield from (group[same] for same in _frequent_keys(np.einsum("ij,j", words, _WEIGHTS[: width // 8])))
 
 
-def _groups(keys: NDArray[np.integer]) -> Iterator[Indices]:
+def _frequent_keys(keys: NDArray[np.integer]) -> Iterator[Indices]:
     """The positions of each value that occurs often."""
     values, counts = np.unique(keys, return_counts=True)
-    return ((keys == value).nonzero()[0] for value in values[counts >= _CROWD])
+    return ((keys == value).nonzero()[0] for value in values[counts >= _MIN_REPEATS])

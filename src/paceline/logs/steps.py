@@ -1,4 +1,4 @@
-"""From a log's lines to its steps."""
+"""Parses a log's lines into steps, in whichever format fits them."""
 
 import math
 import re
@@ -18,6 +18,8 @@ _FIELDS = tuple(field.name for field in fields(Step))
 
 @dataclass(frozen=True)
 class Parsed:
+    """What one log's lines hold: training steps, or a collective test's rows. Without either, it has no format."""
+
     format: str | None = None
     # One per step number, sorted.
     steps: tuple[Step, ...] = ()
@@ -32,15 +34,15 @@ def parse_lines(lines: Iterable[str], formats: Sequence[LogFormat]) -> Parsed:
     finders = {each: re.compile(each.pattern).search for each in formats}
     matching = (line for line in map(plain, lines) if any(find(line) for find in finders.values()))
     while sample := list(islice(matching, _SAMPLE_LINES)):
-        yields = Counter({each: len(list(each.parse(filter(finders[each], sample)))) for each in formats})
-        best, count = yields.most_common(1)[0]
+        parsed_counts = Counter({each: len(list(each.parse(filter(finders[each], sample)))) for each in formats})
+        best, count = parsed_counts.most_common(1)[0]
         if count:
             return _collect(best.name, best.parse(filter(finders[best], chain(sample, matching))))
     return Parsed()
 
 
 def merge(first: Step, later: Step) -> Step:
-    """Two reports of one step. The first wins, except that no rank's NaN loss is hidden."""
+    """Merge two reports of one step. The first wins, except that no rank's NaN loss is hidden."""
     if later.loss is not None and not math.isfinite(later.loss):
         first = replace(first, loss=later.loss)
     missing = {

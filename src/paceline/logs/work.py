@@ -36,13 +36,15 @@ _STATEMENTS = (
     ("collective", r"# Collective test starting: (\w+)"),
 )
 _PATTERNS = tuple((name, re.compile(pattern)) for name, pattern in _STATEMENTS)
-_CANDIDATE = re.compile(
+# A quick test that spares most lines those patterns.
+_MAY_STATE_WORK = re.compile(
     r"Config param |Building |number parameters| total parameters| \.\.\.|initialized with|Num_devices|# Coll"
 )
 
 
 def stated_work(text: str) -> Iterator[tuple[str, str]]:
-    if _CANDIDATE.search(text):
+    """Yield each name and value that a line states, such as `("layers", "32")`."""
+    if _MAY_STATE_WORK.search(text):
         for name, pattern in _PATTERNS:
             if match := pattern.search(text):
                 # Releases print one value as 4 and 4.0, or as fp8 and QuantizationType.FP8.
