@@ -18,7 +18,10 @@ NIGHTS = 60
 
 
 def nightly(rng, levels, *, rolling=False, workload="llama"):
-    """Nodes differ by 2.2%, and the ratio to a baseline on the same nodes by 0.5%. Each night has a new build."""
+    """Make an entry for each night, each with a new build.
+
+    Nodes differ by 2.2%, and the ratio to a baseline on the same nodes by 0.5%.
+    """
     entries = []
     for night, level in enumerate(levels):
         reference = levels[max(0, night - 1)] if rolling else 1
@@ -44,6 +47,7 @@ def nightly(rng, levels, *, rolling=False, workload="llama"):
 
 
 def rates(series, *, rolling=False):
+    """How often a flat series shows a change, and how often a step and a drift are found."""
     rng, found = np.random.default_rng(0), []
     for _ in range(series):
         night = int(rng.integers(10, NIGHTS - 5))

@@ -11,7 +11,7 @@ from paceline.explain.schema import message
 
 
 def write_trace(path, gpus):
-    """For each GPU, events of stream, kernel, operation, and start and end in microseconds."""
+    """Write a trace with these events on each GPU: stream, kernel, operation, and start and end in microseconds."""
     space = message("Space")(hostnames=[b"node"])
     for number, events in enumerate(gpus):
         plane, lines, kernels, stats = space.planes.add(name=f"/device:GPU:{number}"), {}, {}, {}

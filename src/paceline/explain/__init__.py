@@ -1,1 +1,4 @@
-"""Where a step's time went, from the traces of JAX's profiler."""
+"""Explains where a step's time went, and why two arms differ: traces of JAX's profiler in, profiles out.
+
+It launches nothing and needs no JAX.
+"""

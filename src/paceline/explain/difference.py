@@ -1,13 +1,14 @@
-"""What explains the difference between two profiles."""
+"""Explains the difference between two profiles."""
 
 from paceline.records.profile import PART_NAMES, Profile, ProfileDifference, Shift
 
 # A few traced steps cannot tell a smaller change from noise.
-_SMALLEST = 0.01
+_MIN_CHANGE = 0.01
 _KEPT_OPERATIONS = 50
 
 
 def compare_profiles(baseline: Profile, candidate: Profile) -> ProfileDifference:
+    """Rank the parts and operations by how much of the step's change is theirs, and name the largest."""
     change = candidate.step_seconds - baseline.step_seconds
 
     def ranked(shifts: list[Shift]) -> tuple[Shift, ...]:
@@ -19,15 +20,15 @@ def compare_profiles(baseline: Profile, candidate: Profile) -> ProfileDifference
             for part, name in PART_NAMES.items()
         ]
     )
-    ours, theirs = ({(op.name, op.part): op.seconds for op in each.operations} for each in (baseline, candidate))
+    before, after = ({(op.name, op.part): op.seconds for op in each.operations} for each in (baseline, candidate))
     operations = ranked(
         [
-            Shift(name=key[0], part=key[1], baseline=ours.get(key, 0), candidate=theirs.get(key, 0))
-            for key in ours | theirs
+            Shift(name=key[0], part=key[1], baseline=before.get(key, 0), candidate=after.get(key, 0))
+            for key in before | after
         ]
     )
     sentence = f"Traced, a step takes {_ms(candidate.step_seconds)} against the baseline's {_ms(baseline.step_seconds)}"
-    if abs(change) < _SMALLEST * baseline.step_seconds:
+    if abs(change) < _MIN_CHANGE * baseline.step_seconds:
         sentence += ", which is too alike to explain."
     else:
         sentence += f": the largest change is in {parts[0].name} ({_ms(parts[0].seconds, '+')})"

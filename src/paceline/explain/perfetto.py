@@ -1,4 +1,4 @@
-"""Traces in the Trace Event format, which Perfetto and Chrome open."""
+"""Writes traces in the Trace Event format, which Perfetto and Chrome open."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from paceline.explain.xplane import Trace
 
 
 def trace_events(traces: Iterable[tuple[str, Trace]]) -> Iterator[str]:
-    """A JSON file in pieces: a process for each device, named after the trace's label, and a thread for each stream."""
+    """Yield a JSON file in pieces: a process for each device, named after its trace's label, and a thread a stream."""
     yield '{"displayTimeUnit":"ms","traceEvents":[{"ph":"M","name":"process_name","pid":0,"args":{"name":""}}'
     devices = ((label, trace, device) for label, trace in traces for device in trace.devices)
     for pid, (label, trace, device) in enumerate(devices, 1):

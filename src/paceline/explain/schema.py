@@ -30,11 +30,11 @@ def _pool() -> Any:
     file, field = descriptor_pb2.FileDescriptorProto(name="trace.proto"), descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
         described = file.message_type.add(name=name)
-        for own, number, kind in (each.replace("=", ":").split(":") for each in fields.split()):
+        for field_name, number, kind in (each.replace("=", ":").split(":") for each in fields.split()):
             label = field.LABEL_REPEATED if kind.endswith("*") else field.LABEL_OPTIONAL
             kind = kind.rstrip("*")
             typed = {"type_name": f".{kind}"} if kind in _MESSAGES else {"type": getattr(field, f"TYPE_{kind.upper()}")}
-            described.field.add(name=own, number=int(number), label=label, **typed)
+            described.field.add(name=field_name, number=int(number), label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool
@@ -42,4 +42,5 @@ def _pool() -> Any:
 
 @cache
 def message(name: str) -> Any:
+    """The protobuf class of one of these messages."""
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))

@@ -11,13 +11,13 @@ from paceline.records.profile import PART_NAMES, Operation, Part, Profile, RankP
 
 
 def summarise_traces(traces: Iterable[Trace]) -> Profile:
-    """One trace is in memory at a time."""
+    """Profile a step: every rank's parts, and the slowest rank's operations. One trace is in memory at a time."""
     ranks, paths = [], []
     slowest: tuple[RankProfile, list[Operation], int] | None = None
     for trace in traces:
         paths.append(trace.path)
         for device in trace.devices:
-            rank, operations = _summarise(trace, device)
+            rank, operations = _summarise_device(trace, device)
             ranks.append(rank)
             if not slowest or _own_time(rank) > _own_time(slowest[0]):
                 slowest = rank, operations, trace.steps
@@ -36,45 +36,49 @@ def summarise_traces(traces: Iterable[Trace]) -> Profile:
 
 
 def rank_name(trace: Trace, device: Device) -> str:
+    """Name a device for people, such as `rank 3 on node1, GPU:0`."""
     numbered = re.match(r"rank-(\d+)\.", trace.path.name)
     process = f"rank {numbered[1]} on {trace.host}" if numbered else trace.host
     return process if device.name == "CPU" else f"{process}, {device.name}"
 
 
 def _own_time(rank: RankProfile) -> float:
-    """Ranks wait for the slowest inside collectives, so it is the one that spends least in them."""
+    """A step's time less waiting, which is greatest on the slowest rank: the others wait for it in collectives."""
     waiting = rank.parts["exposed_communication"]
     return rank.step_seconds - (waiting or rank.parts["idle"])
 
 
-def _summarise(trace: Trace, device: Device) -> tuple[RankProfile, list[Operation]]:
+def _summarise_device(trace: Trace, device: Device) -> tuple[RankProfile, list[Operation]]:
     moments, at = np.unique(np.concatenate([device.start, device.end]), return_inverse=True)
     (first, last), lengths = at.reshape(2, -1), np.diff(moments) / (1e12 * trace.steps)
 
     def running(chosen: Any) -> Any:
+        """How many of the chosen events run between each moment and the next."""
         starts, ends = (np.bincount(each[chosen], minlength=len(moments)) for each in (first, last))
         return np.cumsum(starts - ends)[:-1]
 
-    def shares(seconds: Any, sharers: Any) -> Any:
+    def shares(seconds: Any, overlapping: Any) -> Any:
         """What each event gets of these seconds, where events that overlap get equal parts."""
-        so_far = np.concatenate([[0], np.cumsum(seconds / np.maximum(sharers, 1))])
+        so_far = np.concatenate([[0], np.cumsum(seconds / np.maximum(overlapping, 1))])
         return so_far[last] - so_far[first]
 
-    talks = np.array([each.part == "exposed_communication" for each in device.identities])[device.identity]
-    computing, talking = running(~talks), running(talks)
-    own = np.where(talks, shares(lengths * (computing == 0), talking), shares(lengths, computing))
-    totals = np.bincount(device.identity, own, minlength=len(device.identities)).tolist()
+    is_communication = np.array([each.part == "exposed_communication" for each in device.identities])[device.identity]
+    computing, communicating = running(~is_communication), running(is_communication)
+    event_seconds = np.where(
+        is_communication, shares(lengths * (computing == 0), communicating), shares(lengths, computing)
+    )
+    totals = np.bincount(device.identity, event_seconds, minlength=len(device.identities)).tolist()
     operations = [
         Operation(name=name, part=part, seconds=seconds)
         for (name, part), seconds in zip(device.identities, totals, strict=True)
     ]
     parts: dict[Part, float] = {part: sum(op.seconds for op in operations if op.part == part) for part in PART_NAMES}
     outside = int(moments[0]) - trace.window[0] + trace.window[1] - int(moments[-1])
-    parts["idle"] = float(lengths[computing + talking == 0].sum()) + outside / (1e12 * trace.steps)
+    parts["idle"] = float(lengths[computing + communicating == 0].sum()) + outside / (1e12 * trace.steps)
     rank = RankProfile(
         rank=rank_name(trace, device),
         step_seconds=(trace.window[1] - trace.window[0]) / (1e12 * trace.steps),
         parts=parts,
-        hidden_communication=float(lengths[(computing > 0) & (talking > 0)].sum()),
+        hidden_communication=float(lengths[(computing > 0) & (communicating > 0)].sum()),
     )
     return rank, operations

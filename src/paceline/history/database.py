@@ -23,13 +23,14 @@ _TABLE = f"CREATE TABLE IF NOT EXISTS entries ({', '.join(LISTED)}, file PRIMARY
 
 
 def history_folder() -> Path:
+    """Where the history is kept: PACELINE_HISTORY, or else the user's data folder."""
     home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "paceline" / "history"
     return Path(os.environ.get("PACELINE_HISTORY") or home).expanduser().absolute()
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Parts of names, in any case."""
+    """Which entries to list. `workload` and `stack` are parts of names, in any case."""
 
     workload: str = ""
     stack: str = ""
@@ -37,6 +38,8 @@ class Selection:
 
 
 class History:
+    """The entries in one history folder."""
+
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or history_folder()
         self._entries = self.folder / "entries"
@@ -44,7 +47,7 @@ class History:
         self.damaged: list[Path] = []
 
     def add(self, entry: Entry) -> bool:
-        """Returns whether it is new."""
+        """Write an entry, and return whether it is new."""
         self._entries.mkdir(parents=True, exist_ok=True)
         new = not (path := self._entries / f"{entry.id}.json").exists()
         write_atomically(path, entry.model_dump_json())
@@ -53,21 +56,22 @@ class History:
     def has(self, id: str) -> bool:
         return (self._entries / f"{id}.json").exists()
 
-    def rows(self, chosen: Selection) -> list[dict[str, Any]]:
-        """Oldest first, without the cost of whole entries."""
-        return [dict(zip(LISTED, row, strict=True)) for row in self._select(", ".join(LISTED), chosen)]
+    def rows(self, selection: Selection) -> list[dict[str, Any]]:
+        """List the `LISTED` fields of each entry, oldest first, without the cost of whole entries."""
+        return [dict(zip(LISTED, row, strict=True)) for row in self._select(", ".join(LISTED), selection)]
 
-    def entries(self, chosen: Selection) -> list[Entry]:
-        return [Entry.model_validate_json(text) for (text,) in self._select("entry", chosen)]
+    def entries(self, selection: Selection) -> list[Entry]:
+        """Load whole entries, oldest first."""
+        return [Entry.model_validate_json(text) for (text,) in self._select("entry", selection)]
 
     def drop_index(self) -> None:
         (self.folder / _INDEX).unlink(missing_ok=True)
 
-    def _select(self, columns: str, chosen: Selection) -> list[Any]:
+    def _select(self, columns: str, selection: Selection) -> list[Any]:
         if not self._entries.is_dir():
             return []
         where = "instr(lower(workload), lower(?)) AND instr(lower(stack), lower(?)) AND time >= ?"
-        values = chosen.workload, chosen.stack, _instant(chosen.since) if chosen.since else ""
+        values = selection.workload, selection.stack, _sortable_time(selection.since) if selection.since else ""
         query = f"SELECT {columns} FROM entries WHERE {where} ORDER BY time, id"
         try:
             with self._index(self.folder / _INDEX) as index:
@@ -78,6 +82,7 @@ class History:
 
     @contextmanager
     def _index(self, path: Path | str) -> Iterator[sqlite3.Connection]:
+        """Open an index, and bring it up to date with the entries' files."""
         self.damaged = []
         with closing(sqlite3.connect(path, timeout=10)) as index, index:
             # The folder is listed under the lock, or an older listing could undo a newer one.
@@ -92,6 +97,7 @@ class History:
             yield index
 
     def _read(self, files: set[tuple[str, int]]) -> Iterator[tuple[Any, ...]]:
+        """Yield the index's row for each of these files that can be read."""
         for name, written in files:
             try:
                 entry = Entry.model_validate_json(text := (self._entries / name).read_bytes())
@@ -100,10 +106,9 @@ class History:
                 continue
             if entry.format > ENTRY_FORMAT:
                 raise InputError(f"{self._entries / name} was written by a later Paceline. Upgrade this one.")
-            shown = json.loads(text) | {"time": _instant(entry.time), "nodes": ",".join(entry.nodes)}
+            shown = json.loads(text) | {"time": _sortable_time(entry.time), "nodes": ",".join(entry.nodes)}
             yield (*map(shown.get, LISTED), name, written, text)
 
 
-def _instant(time: datetime) -> str:
-    """Sorts as text."""
+def _sortable_time(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="microseconds")

@@ -1,4 +1,4 @@
-"""From a run folder to its entry in the history."""
+"""Makes a run's entry in the history."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,12 @@ from paceline.stacks.catalog import repository_of
 
 
 def entry_id(*parts: object) -> str:
+    """A short hash of these values, the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
 def entry_of(run: Run) -> Entry | None:
-    """None for a run that has no place in the history."""
+    """Make a run's entry, or return None if it is unfinished, a profile, or kept out of the history by its spec."""
     manifest, result = run.manifest, run.result
     spec = Spec.model_validate({"folder": "."} | manifest.spec)
     if not result or not spec.history or manifest.kind == "profile":
@@ -36,26 +37,29 @@ def entry_of(run: Run) -> Entry | None:
             "platform": platform_of(nodes),
             "work": work_of(spec),
             "nodes": [node.host for node in nodes],
-            "ran": dict(_ran(spec, run, arm)),
-            "baseline_ran": dict(_ran(spec, run, "baseline")) if arm == "candidate" else {},
+            "ran": dict(_stack_facts(spec, run, arm)),
+            "baseline_ran": dict(_stack_facts(spec, run, "baseline")) if arm == "candidate" else {},
             "run": result.run,
         }
-        | (_of_gate(result) if isinstance(result, GateResult) else _of_run(result))
+        | (_gate_fields(result) if isinstance(result, GateResult) else _run_fields(result))
     )
 
 
 def work_of(spec: Spec) -> str:
+    """A key that is the same for specs that do the same work."""
     workload = spec.workload_of("baseline")
     return entry_id(workload.framework, workload.command, sorted(workload.options.items()), spec.cluster.ranks)
 
 
 def platform_of(nodes: Sequence[Node]) -> str:
+    """Name the hardware, such as `4 x 8 MI355X`."""
     if not nodes:
         return "no nodes"
-    return f"{len(nodes)} x " + (f"{len(nodes[0].gpus)} {nodes[0].gpus[0].name}" if nodes[0].gpus else "CPU")
+    gpus = nodes[0].gpus
+    return f"{len(nodes)} x {len(gpus)} {gpus[0].name}" if gpus else f"{len(nodes)} x CPU"
 
 
-def _of_gate(result: GateResult) -> dict[str, object]:
+def _gate_fields(result: GateResult) -> dict[str, object]:
     figures: dict[str, object] = {"verdict": str(result.verdict), "headline": result.headline, "unit": ""}
     if not result.measures or result.verdict == "invalid":
         return figures
@@ -71,25 +75,27 @@ def _of_gate(result: GateResult) -> dict[str, object]:
     }
 
 
-def _of_run(result: RunResult) -> dict[str, object]:
+def _run_fields(result: RunResult) -> dict[str, object]:
     values = {
-        "GB/s": result.sizes and result.sizes[-1].bus_gb_per_s,
+        "GB/s": result.sizes[-1].bus_gb_per_s if result.sizes else None,
         "tokens/s/device": result.tokens_per_s_per_device,
-        "steps/s": result.step_seconds and 1 / result.step_seconds,
+        "steps/s": 1 / result.step_seconds if result.step_seconds else None,
     }
     unit = next((unit for unit, value in values.items() if value and result.ok), "")
-    headline = "".join(result.reasons[:1])
+    headline = result.reasons[0] if result.reasons else ""
     return {"verdict": "ok" if result.ok else "failed", "headline": headline, "unit": unit, "value": values.get(unit)}
 
 
 def _stack_name(spec: Spec, run: Run, arm: Arm) -> str:
-    """What stays the same from night to night: no tag, version or build."""
+    """Name a stack by what stays the same from night to night: no tag, version or build."""
     stack, prepared = spec.stack(arm), run.manifest.stacks.get(arm)
     base = repository_of(stack.image) if stack.image else "python"
-    return " + ".join([base, *sorted({swap.soname.partition(".so")[0] for swap in prepared.swaps} if prepared else ())])
+    swaps = prepared.swaps if prepared else ()
+    return " + ".join([base, *sorted({swap.soname.partition(".so")[0] for swap in swaps})])
 
 
-def _ran(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:
+def _stack_facts(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:
+    """Yield the name and value of all that an arm ran with, which trends compare to say what changed."""
     for name, value in spec.workload_of(arm).options.items():
         yield f"option {name}", as_text(value)
     if stack := run.manifest.stacks.get(arm):
@@ -100,7 +106,8 @@ def _ran(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:
         yield from ((f"option {name}", as_text(value)) for name, value in stack.options.items())
         yield from ((f"{each.kind} {each.name}", each.value) for each in stack.settings if each.value is not None)
     launches = (launch for launch in reversed(run.launches) if launch.arm == arm and not launch.failure)
-    for evidence in next((launch.evidence[:1] for launch in launches), ()):
+    if (last := next(launches, None)) and last.evidence:
+        evidence = last.evidence[0]
         yield from ((f"version {name}", version) for name, version in evidence.versions.items())
         for library in evidence.libraries:
             yield f"library {PurePosixPath(library.path).name}", (library.build_id or library.sha256 or "")[:12]

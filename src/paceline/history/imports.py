@@ -30,8 +30,8 @@ _GATE_LIMIT = 0.98
 
 
 def import_results(history: History, paths: Sequence[Path], say: Say) -> tuple[int, int]:
-    """How many were new, and how many known. All are read before any is added."""
-    found = [entry for path in paths for entry in (_from_runs(path, say) if path.is_dir() else read_results(path))]
+    """Read all the results, then add them to the history. Return how many were new, and how many known."""
+    found = [entry for path in paths for entry in (_run_entries(path, say) if path.is_dir() else read_results(path))]
     if not found:
         raise InputError(f"{paths[0]} holds no finished run. Give a run folder, a folder of them, or a results file.")
     # A row without a date keeps the one that it was given first. A run folder may have moved.
@@ -39,16 +39,17 @@ def import_results(history: History, paths: Sequence[Path], say: Say) -> tuple[i
     return new, len(found) - new
 
 
-def _from_runs(root: Path, say: Say) -> Iterator[Entry]:
+def _run_entries(root: Path, say: Say) -> Iterator[Entry]:
     for folder in find_runs(root):
         try:
-            yield from filter(None, [entry_of(folder.load())])
+            if entry := entry_of(folder.load()):
+                yield entry
         except InputError as error:
             say(f"Left out: {error}")
 
 
 def read_results(path: Path) -> list[Entry]:
-    """All of a file or, if any row is bad, nothing."""
+    """Read every entry of a CSV or JSON Lines file. If any row is bad, the whole file is refused."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -58,12 +59,12 @@ def read_results(path: Path) -> list[Entry]:
         raise InputError(f"{path} is larger than the limit of 64 MiB. Import it in parts.")
     text = raw.decode("utf-8-sig", errors="replace")
     is_json = text.lstrip().startswith(("{", "[")) or path.suffix.lower() == ".jsonl"
-    if not (entries := list(_rccl_gate(text, path) if is_json else _madengine(text, path))):
+    if not (entries := list(_rccl_gate_entries(text, path) if is_json else _madengine_entries(text, path))):
         raise InputError(f"{path} has no results. Give a file with at least one row.")
     return entries
 
 
-def _madengine(text: str, path: Path) -> Iterator[Entry]:
+def _madengine_entries(text: str, path: Path) -> Iterator[Entry]:
     separator, rows = read_table(text, str(path), ("model", "performance", "metric"))
     values = numbers([(row.get("performance", ""), place) for place, row in rows], local=separator == ";")
     column = next((name for name in _DATE_COLUMNS if any(row.get(name) for _, row in rows)), None)
@@ -81,9 +82,9 @@ def _madengine(text: str, path: Path) -> Iterator[Entry]:
         key = (
             row["model"],
             row.get("metric"),
-            value and f"{value:.9g}",
+            f"{value:.9g}" if value else None,
             row.get("machine_name"),
-            column and time,
+            time if column else None,
             # Failures have no figure that tells them apart.
             None if value else (row.get("build_number"), row.get("test_duration", "")[:6]),
             *ran.values(),
@@ -106,28 +107,36 @@ def _madengine(text: str, path: Path) -> Iterator[Entry]:
         )
 
 
-def _rccl_gate(text: str, path: Path) -> Iterator[Entry]:
+def _rccl_gate_entries(text: str, path: Path) -> Iterator[Entry]:
+    """Yield an entry for each night, from its baseline's row and its candidate's."""
     rows = [(f"{path}:{n}", line) for n, line in enumerate(re.split("\r\n?|\n", text), 1) if line.strip()]
-    records = [(place, _record(line, place)) for place, line in rows]
+    records = [(place, _json_row(line, place)) for place, line in rows]
     values = numbers([(row.get("tokens_per_sec_per_gpu") or row.get("metric_value", ""), at) for at, row in records])
     dates = times([(row["timestamp"], place) for place, row in records])
-    nights: dict[tuple[object, ...], dict[bool, tuple[Row, float | None, datetime]]] = {}
+    nights: dict[tuple[object, ...], dict[str, tuple[Row, float | None, datetime]]] = {}
     for (_, row), value, time in zip(records, values, dates, strict=True):
         key: tuple[object, ...] = (
             row.get("run_id") or time,
             *(row.get(name, "") for name in ("workload", "precision", "scale", "cluster")),
         )
-        nights.setdefault(key, {})[row.get("phase", "").lower() == "baseline"] = row, value, time
+        arm = "baseline" if row.get("phase", "").lower() == "baseline" else "candidate"
+        nights.setdefault(key, {})[arm] = row, value, time
     for key, phases in nights.items():
-        row, value, time = phases.get(False) or ({**phases[True][0], "verdict": ""}, None, phases[True][2])
-        before, baseline, _ = phases.get(True, ({}, None, time))
+        if "candidate" in phases:
+            row, value, time = phases["candidate"]
+        else:
+            row, _, time = phases["baseline"]
+            value = None
+        before, baseline, _ = phases.get("baseline", ({}, None, time))
         (stated,) = numbers([(row.get("ratio", ""), str(path))])
-        ratio = value and (value / baseline if baseline else stated)
-        judged = "regression" if ratio and ratio < _GATE_LIMIT else "pass" if ratio else "ok" if value else "invalid"
-        if judged != "regression" and any(
-            re.match("fail|error", each.get("status", ""), re.I) for each in (row, before)
-        ):
-            judged, value, ratio = "invalid", None, None
+        ratio = value / baseline if value and baseline else stated
+        failed = any(re.match("fail|error", each.get("status", ""), re.I) for each in (row, before))
+        if value and ratio and ratio < _GATE_LIMIT:
+            verdict = "regression"
+        elif failed or not value:
+            verdict, value, ratio = "invalid", None, None
+        else:
+            verdict = "pass" if ratio else "ok"
         yield Entry(
             id=entry_id(key),
             time=time,
@@ -136,8 +145,8 @@ def _rccl_gate(text: str, path: Path) -> Iterator[Entry]:
             stack=f"{repository_of(row.get('base_image', '')) or 'image'} + librccl",
             platform=" ".join(filter(None, (row.get("cluster"), row.get("scale")))) or "unknown",
             unit="tokens/s/device",
-            nodes=tuple(filter(None, [row.get("nodelist", "")])),
-            verdict=judged,
+            nodes=(row["nodelist"],) if row.get("nodelist") else (),
+            verdict=verdict,
             value=value,
             baseline_value=baseline,
             ratio=ratio,
@@ -146,7 +155,7 @@ def _rccl_gate(text: str, path: Path) -> Iterator[Entry]:
         )
 
 
-def _record(line: str, place: str) -> Row:
+def _json_row(line: str, place: str) -> Row:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -161,5 +170,5 @@ def _record(line: str, place: str) -> Row:
 
 
 def _facts(row: Row, names: tuple[str, ...]) -> dict[str, str]:
-    """Arguments may hold a token, which must not reach the site."""
+    """The named cells that have a value, without secrets: a token in the arguments must not reach the site."""
     return {name: without_secrets(row[name]) for name in names if row.get(name)}

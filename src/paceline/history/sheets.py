@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any separator, a title above the header, local numbers and dates."""
+"""Reads tables as spreadsheets save them: any separator, a title above the header, local numbers and dates."""
 
 import csv
 import io
@@ -19,12 +19,12 @@ _BLANK = ("", "-", "n/a", "na", "nan", "none", "null", "#n/a")
 
 
 def read_table(text: str, name: str, required: Sequence[str]) -> tuple[str, list[tuple[str, dict[str, str]]]]:
-    """The separator, and each row's place, and its cells under lower-case column names."""
+    """Return a table's separator and its rows: each row's place, and its cells under lower-case column names."""
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
         try:
-            tops = (list(map(_column, row)) for _, row in zip(range(_HEADER_WITHIN), reader, strict=False))
-            if not (header := next((row for row in tops if set(required) <= set(row)), None)):
+            top_rows = (list(map(_column, row)) for _, row in zip(range(_HEADER_WITHIN), reader, strict=False))
+            if not (header := next((row for row in top_rows if set(required) <= set(row)), None)):
                 continue
             rows = []
             for cells in reader:
@@ -44,7 +44,10 @@ def _column(cell: str) -> str:
 
 
 def numbers(cells: Sequence[Cell], *, local: bool = False) -> list[float | None]:
-    """The whole column decides whether a comma is the decimal mark. In a `local` file it is likely to be."""
+    """Parse a column of numbers, with None for what is blank or not positive.
+
+    The whole column decides whether a comma is the decimal mark. In a `local` file it is likely to be.
+    """
     texts = [re.sub(r"[\s'\u2019]", "", text) for text, _ in cells]
     commas = any(re.search(r",(\d{1,2}|\d{4,})([eE].*)?$|\..*,|\d{4},|^-?0,", text) for text in texts)
     points = any(re.search(r"\.\d*([eE].*)?$|,.*,", text) and not commas for text in texts)
@@ -65,7 +68,7 @@ def numbers(cells: Sequence[Cell], *, local: bool = False) -> list[float | None]
 
 
 def times(cells: Sequence[Cell]) -> list[datetime]:
-    """The whole column decides whether the day or the month comes first. Without a zone, it is UTC."""
+    """Parse a column of times, in UTC unless they have a zone. All together decide whether the day comes first."""
     starts = [re.match(r"(\d\d?)([/.-])(\d\d?)\2\d\d", text) for text, _ in cells]
     day_first = any(start and (int(start[1]) > 12 or start[2] == ".") for start in starts)
     month_first = any(start and int(start[3]) > 12 for start in starts)

@@ -1,4 +1,4 @@
-"""Since when: each series' steps and drift, with what changed in the stack at the time."""
+"""Finds each series' steps and drift, with what changed in the stack at the time."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _LESS_IS_BETTER = re.compile(
 
 
 def split_series(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """A run that measured nothing, or never got its nodes, joins the series that it was meant for."""
+    """Group entries into series. A run that measured nothing, or got no nodes, joins the one it was meant for."""
     series: dict[tuple[str, ...], list[Entry]] = {}
     latest: dict[tuple[str, ...], tuple[str, ...]] = {}
     for entry in entries:
@@ -33,7 +33,7 @@ def split_series(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def find_trends(series: Sequence[Entry]) -> list[Trend]:
-    """A ratio hides what slowed both arms, so a change in the baseline itself is a second trend."""
+    """Find a series' trend, and a second one if its baseline changed: a ratio hides what slowed both arms."""
     sign = -1 if _LESS_IS_BETTER.search(series[0].unit) else 1
     measured, paired = [each for each in series if each.value], [each for each in series if each.ratio]
     if len(paired) < min(MIN_RUNS, len(measured)) or not paired:
@@ -45,14 +45,14 @@ def find_trends(series: Sequence[Entry]) -> list[Trend]:
         main = _trend(series[0], "chained", paired, _increments(paired, ratios))
     else:
         main = _trend(series[0], "ratio", paired, ratios)
-    own = _trend(series[0], "baseline", paired, [math.log(each.baseline_value or 1) for each in paired])
+    baseline = _trend(series[0], "baseline", paired, [math.log(each.baseline_value or 1) for each in paired])
     # The errors of a chain add up, so a long, slow drift may show only in the raw figures.
     repeated = main.basis == "chained" and main.changes
-    return [main, own] if own.changes and not repeated else [main]
+    return [main, baseline] if baseline.changes and not repeated else [main]
 
 
 def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
-    """From each run to the next. A baseline may be older than the last run: often it is the last that passed."""
+    """The change from each run to the next. A baseline may be older than the last run, such as the last to pass."""
     levels = [0.0]
     known: dict[frozenset[tuple[str, str]], float] = {}
     for run, ratio in zip(runs, ratios, strict=True):
@@ -62,27 +62,34 @@ def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
 
 
 def _trend(
-    like: Entry, basis: Literal["ratio", "chained", "raw", "baseline"], runs: Sequence[Entry], logs: Sequence[float]
+    first: Entry,
+    basis: Literal["ratio", "chained", "raw", "baseline"],
+    runs: Sequence[Entry],
+    log_values: Sequence[float],
 ) -> Trend:
-    levels: Any = np.cumsum(logs) if basis == "chained" else np.array(logs)
-    trend = Trend(
-        workload=like.workload, stack=like.stack, platform=like.platform, unit=like.unit, basis=basis, runs=len(runs)
-    )
-    fitted, found = levels, {}
+    levels: Any = np.cumsum(log_values) if basis == "chained" else np.array(log_values)
+    fit = None
     if len(runs) >= MIN_RUNS:
-        fit = fit_increments(logs) if basis == "chained" else fit_levels(levels)
-        changes = tuple(_change(shift, runs, basis) for shift in fit.shifts)
-        fitted, found = (
-            fit.fitted,
-            {"changes": changes, "noise": fit.noise, "smallest_drop": -math.expm1(-fit.smallest)},
-        )
+        fit = fit_increments(log_values) if basis == "chained" else fit_levels(levels)
+    fitted = fit.fitted if fit else levels
     zero = fitted[0] if runs and basis in ("raw", "baseline") else 0
     rows = zip(runs, np.exp(levels - zero).tolist(), np.exp(fitted - zero).tolist(), strict=True)
-    points = tuple(TrendPoint(entry=run.id, time=run.time, level=level, fitted=fit) for run, level, fit in rows)
-    return trend.model_copy(update=found | {"points": points})
+    return Trend(
+        workload=first.workload,
+        stack=first.stack,
+        platform=first.platform,
+        unit=first.unit,
+        basis=basis,
+        runs=len(runs),
+        changes=tuple(_change(shift, runs, basis) for shift in fit.shifts) if fit else (),
+        noise=fit.noise if fit else None,
+        smallest_drop=-math.expm1(-fit.smallest_shift) if fit else None,
+        points=tuple(TrendPoint(entry=run.id, time=run.time, level=level, fitted=line) for run, level, line in rows),
+    )
 
 
 def _change(shift: LevelShift, runs: Sequence[Entry], basis: str) -> TrendChange:
+    """Describe a shift, with what differs between the runs before and after it."""
     before, after = runs[max(0, shift.first - 1)], runs[shift.last]
     changed = [] if basis == "baseline" else list(_differences(before.ran, after.ran, ""))
     if basis == "chained":

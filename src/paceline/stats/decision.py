@@ -1,4 +1,4 @@
-"""From pairs to a verdict. docs/verdict.md explains the rule, and benchmarks/error_rates.py tests it."""
+"""The sequential test on pairs. docs/verdict.md explains the rule, and benchmarks/error_rates.py tests it."""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ STALL_Z = 3.3
 
 @dataclass(frozen=True)
 class Rule:
+    """The parameters of the sequential test."""
+
     tolerance: float
     # How many pairs the budget has room for, including those that are done.
     room: int
@@ -36,9 +38,11 @@ class Rule:
 
     @property
     def threshold(self) -> float:
+        """The tolerance as a slowdown in log time."""
         return -math.log1p(-self.tolerance)
 
     def assumed_noise(self, pairs: int) -> LaunchNoise | None:
+        """The launch noise to assume at so many pairs, or None if the pairs' own spread is to tell."""
         if pairs >= ENOUGH_PAIRS:
             return None
         if self.launch_noise is not None:
@@ -48,6 +52,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Stalls:
+    """How many stalls each arm had alone, in all pairs."""
+
     candidate: int
     baseline: int
     # What they cost the candidate beyond the baseline, as a share of its time.
@@ -58,7 +64,7 @@ class Stalls:
 
 @dataclass(frozen=True)
 class Decision:
-    """`inconclusive` means "go on" while there is budget left."""
+    """The outcome of one look at the pairs. `inconclusive` means "go on" while there is budget left."""
 
     verdict: Verdict
     ratio: float
@@ -71,38 +77,40 @@ class Decision:
 
 
 def decide(pairs: Sequence[PairEstimate], rule: Rule) -> Decision:
+    """Judge the pairs so far, by their typical step and by their stalls."""
     mean = fmean(pair.slowdown for pair in pairs)
     bounds = _bounds(pairs, rule, len(pairs))
     typical = _typical_verdict(mean, bounds, rule)
     stalls = _stalls(pairs)
-    matter = stalls.share >= rule.threshold / 2
+    stalls_matter = stalls.share >= rule.threshold / 2
     verdict = typical
-    if matter and stalls.z >= STALL_Z:
+    if stalls_matter and stalls.z >= STALL_Z:
         verdict = Verdict.REGRESSION
-    elif matter and stalls.z >= 1 and typical == Verdict.PASS:
+    elif stalls_matter and stalls.z >= 1 and typical == Verdict.PASS:
         verdict = Verdict.INCONCLUSIVE
-    measured = LaunchNoise(value=math.sqrt(_spread(pairs, None)), source="measured")
-    interval = bounds and (_ratio(bounds[1]), _ratio(bounds[0]))
+    measured = LaunchNoise(value=math.sqrt(_pair_variance(pairs, None)), source="measured")
+    interval = (_ratio(bounds[1]), _ratio(bounds[0])) if bounds else None
     noise = rule.assumed_noise(len(pairs)) or measured
     return Decision(verdict, _ratio(mean), interval, noise, stalls, by_stalls=verdict != typical)
 
 
 def pairs_to_settle(pairs: Sequence[PairEstimate], rule: Rule) -> int:
-    """How many pairs in all would give a verdict, if the next ones look like these."""
+    """Forecast how many pairs in all would give a verdict, if the next ones look like these."""
     decision = decide(pairs, rule)
     if decision.by_stalls:
         return max(len(pairs) + 1, math.ceil(len(pairs) * (STALL_Z / decision.stalls.z) ** 2))
     mean = fmean(pair.slowdown for pair in pairs)
     count = len(pairs) + 1
     while count < 10**6:
-        roomy = replace(rule, room=count)
-        if _typical_verdict(mean, _bounds(pairs, roomy, count), rule) != Verdict.INCONCLUSIVE:
+        extended = replace(rule, room=count)
+        if _typical_verdict(mean, _bounds(pairs, extended, count), rule) != Verdict.INCONCLUSIVE:
             break
         count = math.ceil(count * 1.1)
     return count
 
 
 def _typical_verdict(mean: float, bounds: tuple[float, float] | None, rule: Rule) -> Verdict:
+    """The verdict on the typical step, stalls aside."""
     # Rounding must not pass a slowdown of exactly the tolerance.
     if bounds and bounds[1] < rule.threshold - 1e-6:
         return Verdict.PASS
@@ -111,21 +119,29 @@ def _typical_verdict(mean: float, bounds: tuple[float, float] | None, rule: Rule
     return Verdict.INCONCLUSIVE
 
 
-def _spread(pairs: Sequence[PairEstimate], assumed: LaunchNoise | None) -> float:
+def _pair_variance(pairs: Sequence[PairEstimate], assumed: LaunchNoise | None) -> float:
     """The variance of one pair. A few pairs can agree by luck, so their steps set a floor."""
     between = sample_variance([pair.slowdown for pair in pairs])
     return max(between, fmean(pair.variance for pair in pairs) + (assumed.value**2 if assumed else 0))
 
 
 def _bounds(pairs: Sequence[PairEstimate], rule: Rule, count: int) -> tuple[float, float] | None:
+    """The confidence bounds of the slowdown at `count` pairs like these, or None if that is too few."""
     assumed = rule.assumed_noise(count)
     if not assumed and count < 3:
         return None
-    alarm, miss = ONLY_LOOK_TAILS if rule.room == 1 else LAST_LOOK_TAILS if count >= rule.room else TAILS
+    if rule.room == 1:
+        alarm, miss = ONLY_LOOK_TAILS
+    elif count >= rule.room:
+        alarm, miss = LAST_LOOK_TAILS
+    else:
+        alarm, miss = TAILS
     tails = (alarm / rule.measures, miss)
     below, above = (-float(ndtri(tail) if assumed else stdtrit(count - 1, tail)) for tail in tails)
     # A forecast from too few pairs to show their launch noise keeps the assumed one.
-    error = math.sqrt(_spread(pairs, assumed or (rule.assumed_noise(1) if len(pairs) < 3 else None)) / count)
+    if not assumed and len(pairs) < 3:
+        assumed = rule.assumed_noise(1)
+    error = math.sqrt(_pair_variance(pairs, assumed) / count)
     mean = fmean(pair.slowdown for pair in pairs)
     return mean - below * error, mean + above * error
 

@@ -14,6 +14,8 @@ SMALLEST_STALL = 0.05
 
 @dataclass(frozen=True)
 class PairEstimate:
+    """The candidate's slowdown in one pair of launches, and each arm's stalls."""
+
     slowdown: float
     # Of `slowdown`, from the steps alone. It knows nothing of what differs between launches.
     variance: float
@@ -26,8 +28,8 @@ class PairEstimate:
 
 
 def estimate_pair(baseline: Sequence[float], candidate: Sequence[float], *, stalls: bool = True) -> PairEstimate:
-    """From the costs of matching steps. A stall that hits the same step of both arms cancels."""
-    differences = [math.log(theirs / ours) for ours, theirs in zip(baseline, candidate, strict=True)]
+    """Estimate a pair from the costs of matching steps. A stall that hits the same step of both arms cancels."""
+    differences = [math.log(after / before) for before, after in zip(baseline, candidate, strict=True)]
     count = len(differences)
     slowdown = fmean(sorted(differences)[count // 4 : count - count // 4])
     if count == 1:
@@ -54,11 +56,12 @@ def estimate_pair(baseline: Sequence[float], candidate: Sequence[float], *, stal
 
 
 def sample_variance(values: Sequence[float]) -> float:
-    """Zero for one value. The standard library's exact arithmetic would make simulations ten times slower."""
+    """The variance, or zero for one value. Exact arithmetic, as in `statistics`, slows simulations tenfold."""
     mean = fmean(values)
     return sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)
 
 
 def _starts(positions: list[int]) -> tuple[int, ...]:
-    held = set(positions)
-    return tuple(position for position in positions if position - 1 not in held)
+    """The first of each run of consecutive positions."""
+    present = set(positions)
+    return tuple(position for position in positions if position - 1 not in present)

@@ -12,6 +12,8 @@ _TRIES = 3
 
 
 class Bounds(NamedTuple):
+    """The positions of the last good and the first bad point."""
+
     good: int
     bad: int
     # Whether the two differ when they are compared with each other.
@@ -19,12 +21,13 @@ class Bounds(NamedTuple):
 
 
 def insist(ask: Callable[[], Answer]) -> Answer:
+    """Ask again while the answer is unsure, a few times at most."""
     answers = (ask() for _ in range(_TRIES))
     return next((answer for answer in answers if answer != Answer.UNSURE), Answer.UNSURE)
 
 
 def first_bad(count: int, compare: Callable[[int, int], Answer]) -> Bounds:
-    """The first is good and the last bad. `compare(a, b)` says whether b is bad beside a."""
+    """Bisect points of which the first is good and the last bad. `compare(a, b)` says whether b is bad beside a."""
     known = {0: Answer.GOOD, count - 1: Answer.BAD}
     doubted = None
     for _ in range(_TRIES):
@@ -39,6 +42,7 @@ def first_bad(count: int, compare: Callable[[int, int], Answer]) -> Bounds:
 
 
 def _narrow(known: dict[int, Answer], compare: Callable[[int, int], Answer]) -> tuple[int, int]:
+    """Add answers to `known` until no untried point lies between the last good and the first bad one."""
     while True:
         bad = min(at for at, answer in known.items() if answer == Answer.BAD)
         good = max(at for at, answer in known.items() if answer == Answer.GOOD and at < bad)
@@ -51,7 +55,7 @@ def _narrow(known: dict[int, Answer], compare: Callable[[int, int], Answer]) -> 
 
 
 def minimise(items: Sequence[Item], causes: Callable[[Sequence[Item]], bool]) -> list[Item]:
-    """Zeller's delta debugging: a subset that causes it, and that no longer does without any one of its items."""
+    """Find a subset that `causes` accepts, and no longer does without any one item: Zeller's delta debugging."""
     kept, pieces = list(range(len(items))), 2
     refuted: set[tuple[int, ...]] = set()
     while len(kept) > 1:

@@ -1,4 +1,4 @@
-"""Which steps of a launch are its steady state."""
+"""Finds the steady state among the steps of a launch, and summarises it."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -21,7 +21,7 @@ def cost(step: Step) -> float | None:
 
 
 def find_dropped(steps: Sequence[Step]) -> tuple[Dropped, ...]:
-    """Warm-up and bogus steps. Slow steps after the warm-up are stalls, and stay."""
+    """Find the warm-up and bogus steps. Slow steps after the warm-up are stalls, and stay."""
     reasons = {step.step: "warm-up" for step in steps[:ALWAYS_WARM_UP]}
     costs = {}
     for step in steps[ALWAYS_WARM_UP:]:
@@ -49,6 +49,7 @@ def steady_steps(steps: Iterable[Step], dropped: Collection[Dropped]) -> list[St
 
 
 def summarise(steps: Sequence[Step], dropped: Collection[Dropped]) -> Summary:
+    """The medians of the steady steps."""
     steady = steady_steps(steps, dropped)
     return Summary(
         step_seconds=median_of(step.seconds for step in steady),
@@ -59,5 +60,6 @@ def summarise(steps: Sequence[Step], dropped: Collection[Dropped]) -> Summary:
 
 
 def median_of(values: Iterable[float | None]) -> float | None:
+    """The median of the finite values, or None if there is none."""
     known = [value for value in values if value is not None and math.isfinite(value)]
     return median(known) if known else None
