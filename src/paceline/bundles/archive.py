@@ -21,13 +21,15 @@ from paceline.records.errors import InputError
 FORMAT = 1
 INDEX = "bundle.json"
 # In a bundled spec, the folder that the bundle is unpacked in.
-HERE = "<bundle>"
+BUNDLE_ROOT = "<bundle>"
 MAX_INDEX_BYTES = 64 << 20
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
+_DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
 
 
-class File(Record, frozen=True):
+class BundledFile(Record, frozen=True):
+    """A file's entry in the index."""
+
     sha256: str
     size: NonNegativeInt
     executable: bool = False
@@ -42,8 +44,8 @@ class PinnedEnvironment(Record, frozen=True):
     requirements: tuple[str, ...]
 
 
-class Pinned(Record, frozen=True):
-    """One workload's run."""
+class PinnedRun(Record, frozen=True):
+    """One workload's run, as a spec in which everything is pinned."""
 
     spec: dict[str, JsonValue]
     environments: dict[Arm, PinnedEnvironment] = {}
@@ -52,22 +54,24 @@ class Pinned(Record, frozen=True):
 
 
 class Bundle(Record, frozen=True):
+    """A bundle's index: its runs, and the files and images that they need."""
+
     format: int = FORMAT
     paceline: str
     kind: Literal["gate", "run"]
     suite: bool = False
     started: datetime
-    runs: tuple[Pinned, ...] = Field(min_length=1)
+    runs: tuple[PinnedRun, ...] = Field(min_length=1)
     # For each runtime, the file that holds its local images.
     images: dict[Literal["docker", "podman"], str] = {}
     # What is not pinned.
     notes: tuple[str, ...] = ()
     # Of files with the same bytes, the archive holds the first.
-    files: dict[str, File] = {}
+    files: dict[str, BundledFile] = {}
 
 
 def write_bundle(path: Path, bundle: Bundle, files: Mapping[str, Path]) -> Bundle:
-    """The archive appears whole or not at all."""
+    """Write the archive, whole or not at all, and return the index with its files."""
     bundle = bundle.model_copy(update={"files": {name: _describe(files[name]) for name in sorted(files)}})
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -82,6 +86,7 @@ def write_bundle(path: Path, bundle: Bundle, files: Mapping[str, Path]) -> Bundl
 
 
 def read_index(path: Path) -> Bundle:
+    """Read a bundle's index, and refuse a bundle with a path that escapes it."""
     with _opened(path) as archive:
         if INDEX not in archive.namelist():
             raise InputError(f"{path} has no {INDEX}. If it is a CI artifact, unzip it and give the bundle inside.")
@@ -98,7 +103,7 @@ def read_index(path: Path) -> Bundle:
 
 
 def unpack(path: Path, bundle: Bundle, folder: Path) -> None:
-    """Only plain files are made, and each is checked against the index."""
+    """Unpack a bundle into `folder`. Only plain files are made, and each is checked against the index."""
     needed, free = sum(file.size for file in bundle.files.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(f"{path} unpacks to {needed:,} bytes, and {folder} has {free:,} free. Give another --out.")
@@ -119,6 +124,7 @@ def unpack(path: Path, bundle: Bundle, folder: Path) -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open the archive, and turn the errors of a damaged one into an InputError."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -126,19 +132,20 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with file, zipfile.ZipFile(file) as archive:
             yield archive
-    except (*_DAMAGE, OSError) as error:
+    except (*_DAMAGE_ERRORS, OSError) as error:
         # A damaged header can ask for a seek before the start. Other errors of the system are not the bundle's.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EEXIST, errno.ENOTDIR):
             raise
         raise InputError(f"{path} is damaged, or is not a bundle. Copy it again, or make it again.") from None
 
 
-def _describe(path: Path) -> File:
+def _describe(path: Path) -> BundledFile:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     status = path.stat()
-    return File(sha256=digest, size=status.st_size, executable=bool(status.st_mode & 0o100))
+    return BundledFile(sha256=digest, size=status.st_size, executable=bool(status.st_mode & 0o100))
 
 
 def _first_names(bundle: Bundle) -> dict[str, str]:
+    """For each hash, the name under which the archive holds those bytes."""
     return {file.sha256: name for name, file in reversed(bundle.files.items())}

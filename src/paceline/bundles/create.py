@@ -1,4 +1,4 @@
-"""From a run folder to a bundle."""
+"""Packs a run folder into a bundle."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 from paceline import __version__
 from paceline.agent.masking import Masker
-from paceline.bundles.archive import HERE, Bundle, Pinned, write_bundle
+from paceline.bundles.archive import BUNDLE_ROOT, Bundle, PinnedRun, write_bundle
 from paceline.bundles.pins import Pins
-from paceline.bundles.scripts import MAX_BYTES, Scripts
+from paceline.bundles.scripts import MAX_BYTES, WorkloadFiles
 from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import InputError
@@ -24,13 +24,14 @@ from paceline.store.folder import RunFolder
 
 
 def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), say: Say) -> Bundle:
+    """Write a bundle of a run or a suite to `path`, and return its index. `include` adds files to those found."""
     runs, notes = _started_runs(folder)
     if (kind := runs[0].manifest.kind) == "profile":
         raise InputError(f"{folder.path} holds a profile. Bundle a gate or a run of its spec.")
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is never overwritten. Give --out a new name.")
     specs = [Spec.model_validate(run.manifest.spec) for run in runs]
-    scripts = Scripts(specs[0].folder)
+    scripts = WorkloadFiles(specs[0].folder)
     for extra in include:
         scripts.include(extra)
     plain = [_with_named_python(spec) for spec in specs]
@@ -40,7 +41,7 @@ def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), s
     files = {str("files" / file.relative_to(root)): file for file in scripts.files}
     with _scratch_beside(path) as scratch:
         pins = Pins(scripts.folder, Path(scratch), say)
-        pinned = [_pin(run, spec, pins, _relocator(scripts, root)) for run, spec in zip(runs, plain, strict=True)]
+        pinned = [_pin_run(run, spec, pins, _relocator(scripts, root)) for run, spec in zip(runs, plain, strict=True)]
         files |= pins.files
         notes += [*scripts.notes, *pins.notes, *_changed_files(files, runs[0])]
         bundle = Bundle(
@@ -59,7 +60,7 @@ def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), s
 
 
 def _scratch_beside(path: Path) -> TemporaryDirectory[str]:
-    """Where there must be room for the images anyway."""
+    """Make a temporary folder beside the bundle, where there must be room for the images anyway."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return TemporaryDirectory(dir=path.parent, prefix=".bundling-")
@@ -68,6 +69,7 @@ def _scratch_beside(path: Path) -> TemporaryDirectory[str]:
 
 
 def _started_runs(folder: RunFolder) -> tuple[list[Run], list[str]]:
+    """The runs that got their nodes, and a note for each that did not."""
     runs = [member.load() for member in folder.members() or [folder]]
     # Settings are decided once the nodes are known.
     if not (started := [run for run in runs if run.manifest.nodes]):
@@ -78,7 +80,7 @@ def _started_runs(folder: RunFolder) -> tuple[list[Run], list[str]]:
 
 
 def _with_named_python(spec: Spec) -> Spec:
-    """A command that starts with an interpreter's path says what `python` in a stack would."""
+    """Move an interpreter's path from the start of the command to each stack's `python`, which says the same."""
     first, *rest = spec.workload.command or ("",)
     stacks = {arm: spec.stack(arm) for arm in ARMS}
     if not re.fullmatch(r".*/python[\d.]*", first) or any(s.image or s.python or s.packages for s in stacks.values()):
@@ -91,56 +93,67 @@ def _with_named_python(spec: Spec) -> Spec:
     )
 
 
-def _relocator(scripts: Scripts, root: Path) -> Callable[[str], str]:
-    """Points the absolute paths of what is bundled into the bundle."""
+def _relocator(scripts: WorkloadFiles, root: Path) -> Callable[[str], str]:
+    """Make a function that points the absolute paths of what is bundled into the bundle."""
     named = sorted(map(str, scripts.named | scripts.files), key=len, reverse=True)
     paths = "|".join([*map(re.escape, named), f"{re.escape(str(scripts.folder))}(?!/)"])
     pattern = re.compile(rf"(?<![\w./>-])(?:{paths})(?![\w.-])")
-    return lambda text: pattern.sub(lambda found: str(Path(HERE, "files", Path(found[0]).relative_to(root))), text)
+    return lambda text: pattern.sub(
+        lambda found: str(Path(BUNDLE_ROOT, "files", Path(found[0]).relative_to(root))), text
+    )
 
 
-def _pin(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -> Pinned:
+def _pin_run(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -> PinnedRun:
     manifest = run.manifest
     changes: dict[str, object] = {"workload": spec.workload.on(manifest.nodes[0].gpus), "notify": ()}
     # An old night would otherwise become its series' latest verdict.
     changes["history"] = False
     environments = {}
-    for arm, ran in manifest.stacks.items():
+    for arm, prepared in manifest.stacks.items():
         stack = spec.stack(arm)
-        if stack.python and not (stack.image or stack.packages or ran.swaps):
-            ran = ran.model_copy(update={"python": stack.python if Path(stack.python).is_file() else ran.python})
+        if stack.python and not (stack.image or stack.packages or prepared.swaps) and Path(stack.python).is_file():
+            prepared = prepared.model_copy(update={"python": stack.python})
         evidence = [each for launch in run.launches if launch.arm == arm for each in launch.evidence]
-        stack, environment = pins.arm(stack, ran, evidence)
-        mounts = parse_mounts(stack.mounts if ran.image else (), spec.folder)
+        stack, environment = pins.pin_arm(stack, prepared, evidence)
+        mounts = parse_mounts(stack.mounts if prepared.image else (), spec.folder)
         changes[arm] = stack.model_copy(update={"mounts": tuple(map(_mount_text, mounts))})
         if environment:
             environments[arm] = environment
-        if ran.image:
-            changes["cluster"] = spec.cluster.model_copy(update={"runtime": ran.image.runtime})
+        if prepared.image:
+            changes["cluster"] = spec.cluster.model_copy(update={"runtime": prepared.image.runtime})
     changes.setdefault("candidate", changes["baseline"])
     data = spec.model_copy(update=changes | {"folder": pins.folder}).model_dump(mode="json")
-    return Pinned(spec=map_texts(data, relocate), environments=environments, headline=_headline(run))
+    return PinnedRun(spec=map_texts(data, relocate), environments=environments, headline=_headline(run))
 
 
 def _mount_text(mount: Mount) -> str:
-    return f"{mount.source}{f':{mount.target}' * (mount.target != mount.source)}{':ro' * mount.read_only}"
+    text = str(mount.source)
+    if mount.target != mount.source:
+        text += f":{mount.target}"
+    return f"{text}:ro" if mount.read_only else text
 
 
 def _headline(run: Run) -> str:
     nodes, result = run.manifest.nodes, run.result
-    found = result.headline if isinstance(result, GateResult) else "Finished" if result and result.ok else "No result"
+    if isinstance(result, GateResult):
+        found = result.headline
+    elif result and result.ok:
+        found = "Finished"
+    else:
+        found = "No result"
     devices = f"{len(nodes[0].gpus)} {nodes[0].gpus[0].name}" if nodes[0].gpus else f"{nodes[0].cores} cores"
     return f"{run.manifest.workload} on {len(nodes)} x {devices}. {found}"
 
 
 def _changed_files(files: dict[str, Path], run: Run) -> Iterator[str]:
-    """A run keeps no hashes of these, so their dates have to tell."""
+    """Yield a note for each file that changed since the run. A run keeps no hashes of these, so dates have to tell."""
     for file in files.values():
         if file.stat().st_mtime > run.manifest.started.timestamp():
             yield f"{file} was changed after the run started, and is bundled as it is now."
 
 
 def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
+    """Refuse a bundle whose index or own files hold the value of one of the spec's secrets."""
     mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets, *(target.variable for target in spec.notify)])
     own = [file for name, file in files.items() if name.startswith(("files/", "packages/"))]
     for source in (None, *(file for file in own if file.stat().st_size <= MAX_BYTES)):
@@ -156,7 +169,7 @@ def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
 
 
 def _save_images(runtime: str, ids: Sequence[str], scratch: Path, say: Say) -> Path:
-    """In one archive, which holds the layers that they share once."""
+    """Save images to one archive, which holds the layers that they share once."""
     say(f"Saving what has no digest from {runtime}'s store.")
     file = scratch / f"{runtime}.tar"
     several = ["--multi-image-archive"] if runtime == "podman" else []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.bundles.archive import HERE, PinnedEnvironment
+from paceline.bundles.archive import BUNDLE_ROOT, PinnedEnvironment
 from paceline.bundles.scripts import may_hold_credentials
 from paceline.records.base import Say
 from paceline.records.errors import InputError
@@ -25,7 +25,7 @@ from paceline.stacks.packages import copy_project, read_packages
 
 # What a shell may have exported that changes speed or results, and that no launch sets for itself.
 _TUNABLE = re.compile(r"(NCCL|RCCL|NVTE|HSA|XLA_PYTHON)_|JAX_(PLATFORMS|ENABLE_X64|DEFAULT_MATMUL_PRECISION)$")
-_OWN_PATH = {"PYTHONPATH": ""}
+_NO_PYTHONPATH = {"PYTHONPATH": ""}
 _LIST_PACKAGES = """
 import importlib.metadata, json, platform
 found = {}
@@ -35,17 +35,19 @@ print("\\n" + json.dumps([platform.python_version(), found]))
 """
 
 
-class Installed(NamedTuple):
+class InstalledPackages(NamedTuple):
+    """An environment's version of Python, and its packages."""
+
     python: str
     versions: dict[str, str]
     # Of those that came from no index: the URL, with a repository's commit.
     urls: dict[str, str]
 
 
-def installed(stack: PreparedStack) -> Installed | None:
-    """None if its Python does not run."""
+def installed_packages(stack: PreparedStack) -> InstalledPackages | None:
+    """List the packages that a stack has now, or return None if its Python does not run."""
     try:
-        done = run_python(stack if stack.image else on_this_machine(stack.python), _LIST_PACKAGES, env=_OWN_PATH)
+        done = run_python(stack if stack.image else on_this_machine(stack.python), _LIST_PACKAGES, env=_NO_PYTHONPATH)
     except OSError:
         return None
     if done.returncode:
@@ -59,12 +61,12 @@ def installed(stack: PreparedStack) -> Installed | None:
             urls[name] = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{part}"
         elif origin:
             urls[name] = re.sub(r"\?.*|(?<=://)[^/]*@", "", origin["url"])
-    return Installed(python, {name: found[name][0] for name in sorted(found)}, urls)
+    return InstalledPackages(python, {name: found[name][0] for name in sorted(found)}, urls)
 
 
 @dataclass
 class Pins:
-    """Gathers what the arms of one bundle need."""
+    """Pins the arms of one bundle, and gathers the files and images that they need."""
 
     folder: Path
     scratch: Path
@@ -75,42 +77,52 @@ class Pins:
     images: dict[str, set[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def arm(
-        self, stack: Stack, ran: PreparedStack, evidence: Sequence[Evidence]
+    def pin_arm(
+        self, stack: Stack, prepared: PreparedStack, evidence: Sequence[Evidence]
     ) -> tuple[Stack, PinnedEnvironment | None]:
-        changes = _settings(stack, ran, evidence)
-        changes |= {"libraries": self._libraries(stack, ran), "options": ran.options | stack.options}
+        """Return the stack with everything pinned as it ran, and its Python environment if it has no image."""
+        changes = _settings(stack, prepared, evidence)
+        changes |= {"libraries": self._libraries(stack, prepared), "options": prepared.options | stack.options}
         environment = None
-        if ran.image:
-            changes["image"] = image = self._image(ran.image, layered=bool(stack.packages or ran.swaps))
+        if prepared.image:
+            changes["image"] = image = self._image(prepared.image, layered=bool(stack.packages or prepared.swaps))
             if stack.packages:
-                text = str(image_path(ran.image.reference, self.folder) or image)
-                base = resolve_image(text, runtime=ran.image.runtime, folder=self.folder, say=self.say, dry_run=False)
-                before = _as_it_was(ran.model_copy(update={"image": base.image}), ())
-                changes["packages"] = self._requirements(stack, ran, _as_it_was(ran, evidence), before.versions)
+                text = str(image_path(prepared.image.reference, self.folder) or image)
+                base = resolve_image(
+                    text, runtime=prepared.image.runtime, folder=self.folder, say=self.say, dry_run=False
+                )
+                before = _verified_packages(prepared.model_copy(update={"image": base.image}), ())
+                changes["packages"] = self._requirements(
+                    stack, prepared, _verified_packages(prepared, evidence), before.versions
+                )
         elif stack.packages or not evidence or any("python" in (each.executable or "python") for each in evidence):
-            now = _as_it_was(ran, evidence)
-            requirements = self._requirements(stack, ran, now, {})
+            now = _verified_packages(prepared, evidence)
+            requirements = self._requirements(stack, prepared, now, {})
             environment = PinnedEnvironment(python=now.python, versions=now.versions, requirements=requirements)
             if stack.packages:
                 changes["packages"] = requirements
         return stack.model_copy(update=changes), environment
 
     def _add(self, name: str, file: Path) -> str:
+        """Put a file into the bundle, and return its path for the bundled spec."""
         self.files[name] = file
-        return f"{HERE}/{name}"
+        return f"{BUNDLE_ROOT}/{name}"
 
     def _image(self, image: Image, *, layered: bool) -> str:
-        """Without what Paceline added to it, which a replay adds again."""
+        """Pin an image, without what Paceline added to it, which a replay adds again."""
         if path := image_path(image.reference, self.folder):
             return self._add(f"images/{_key(path)}/{path.name}", path)
         if digest := image.digest or image.base_digest:
             # With a scheme, the catalog is not asked.
             scheme = image.reference.rpartition("://")[0] or "docker"
             return f"{scheme}://{parse_reference(image.reference).name}@{digest}"
-        ran = inspect(image.runtime, image.id)
-        base = inspect(image.runtime, parse_reference(image.reference).local_name) if layered else ran
-        if not ran or not base or base["RootFS"]["Layers"] != ran["RootFS"]["Layers"][: len(base["RootFS"]["Layers"])]:
+        used = inspect(image.runtime, image.id)
+        base = inspect(image.runtime, parse_reference(image.reference).local_name) if layered else used
+        if (
+            not used
+            or not base
+            or base["RootFS"]["Layers"] != used["RootFS"]["Layers"][: len(base["RootFS"]["Layers"])]
+        ):
             raise InputError(
                 f"{image.runtime} no longer has {image.reference} as it ran ({short(image.id)}), and it has no digest. "
                 "Bundle the run on the machine that prepared it, before the image is removed or its name is reused."
@@ -118,26 +130,32 @@ class Pins:
         self.images.setdefault(image.runtime, set()).add(base["Id"])
         return str(base["Id"])
 
-    def _requirements(self, stack: Stack, ran: PreparedStack, now: Installed, given: dict[str, str]) -> tuple[str, ...]:
-        """Each without its dependencies, as those are all listed. `given` is what an image brings."""
-        pins = {name: f"{name}=={version}" for name, version in now.versions.items() if given.get(name) != version}
+    def _requirements(
+        self, stack: Stack, prepared: PreparedStack, now: InstalledPackages, in_image: dict[str, str]
+    ) -> tuple[str, ...]:
+        """Pin each package that the image does not bring, without its dependencies, as those are all listed."""
+        pins = {name: f"{name}=={version}" for name, version in now.versions.items() if in_image.get(name) != version}
         pins |= {name: f"{name} @ {now.urls[name]}" for name in pins.keys() & now.urls.keys()}
         for entry in stack.packages:
             # An image keeps no URLs, so only a note has the commit that a branch stood for.
-            known = (note[len(entry) + 4 : -1] for note in ran.notes if note.startswith(f"{entry} is "))
+            prefix = f"{entry} is "
+            known = (note[len(prefix) : -1] for note in prepared.notes if note.startswith(prefix))
             entry = next(known, entry)
-            if "://" in entry and "file://" not in entry and not ran.image and "${" not in entry:
+            if "://" in entry and "file://" not in entry and not prepared.image and "${" not in entry:
                 continue
             (package,) = read_packages([entry], (), folder=self.folder)
             if package.local:
-                pins[package.name] = f"{package.name} @ {self._local(package.local)}"
+                pins[package.name] = f"{package.name} @ {self._local_package(package.local)}"
             elif "://" in entry:
                 pins[package.name] = package.requirement
-        if lost := sorted(name for name, pin in pins.items() if " @ file:" in pin):
-            self.notes.append(f"Not in the bundle, as the spec's 'packages' does not name them: {', '.join(lost)}.")
-        return tuple(f"{pins[name]} --no-deps" for name in sorted(pins.keys() - lost))
+        if unbundled := sorted(name for name, pin in pins.items() if " @ file:" in pin):
+            self.notes.append(
+                f"Not in the bundle, as the spec's 'packages' does not name them: {', '.join(unbundled)}."
+            )
+        return tuple(f"{pins[name]} --no-deps" for name in sorted(pins.keys() - unbundled))
 
-    def _local(self, path: Path) -> str:
+    def _local_package(self, path: Path) -> str:
+        """Put a wheel or a project's files into the bundle, and return its path there."""
         name = f"packages/{_key(path)}/{path.name}"
         if path.is_file():
             return self._add(name, path)
@@ -146,15 +164,15 @@ class Pins:
         for file in copy.rglob("*"):
             if not file.is_relative_to(copy / ".git") and file.is_file() and not may_hold_credentials(file):
                 self._add(f"{name}/{file.relative_to(copy)}", path / file.relative_to(copy))
-        return f"{HERE}/{name}"
+        return f"{BUNDLE_ROOT}/{name}"
 
-    def _libraries(self, stack: Stack, ran: PreparedStack) -> tuple[Artifact, ...]:
-        """Of an archive or a folder, only its libraries and their GPU kernels."""
+    def _libraries(self, stack: Stack, prepared: PreparedStack) -> tuple[Artifact, ...]:
+        """Put the swapped libraries into the bundle: of an archive or a folder, only they and their GPU kernels."""
         from paceline.stacks.swap.artifacts import open_artifact
 
         pinned = []
         for artifact in stack.libraries:
-            swapped = {swap.origin.sha256 for swap in ran.swaps if swap.origin.source == artifact.source}
+            swapped = {swap.origin.sha256 for swap in prepared.swaps if swap.origin.source == artifact.source}
             if artifact.is_url and swapped:
                 artifact = artifact.model_copy(update={"sha256": min(swapped)})
             builds = open_artifact(artifact, say=self.say)
@@ -168,40 +186,45 @@ class Pins:
                 source = self._add(str(name), build.elf.file)
                 for kernel, file in build.kernels().items():
                     self._add(f"{name.parents[1]}/.kpack/{kernel}", file)
-            source = f"{HERE}/{home}" if builds[0].top else source
+            source = f"{BUNDLE_ROOT}/{home}" if builds[0].top else source
             pinned.append(artifact.model_copy(update={"source": source, "sha256": None}))
         return tuple(pinned)
 
 
 def _key(source: object) -> str:
+    """A short folder name that keeps apart files of the same name from different sources."""
     return short(content_id(str(source)))[:8]
 
 
-def _as_it_was(ran: PreparedStack, evidence: Sequence[Evidence]) -> Installed:
-    if not (now := installed(ran)):
-        place = f"{ran.python} in {ran.image.reference}" if ran.image else ran.python
+def _verified_packages(prepared: PreparedStack, evidence: Sequence[Evidence]) -> InstalledPackages:
+    """List a stack's packages, and refuse if their versions are no longer those that the run loaded."""
+    if not (now := installed_packages(prepared)):
+        place = f"{prepared.python} in {prepared.image.reference}" if prepared.image else prepared.python
         raise InputError(
             f"{place} no longer runs, so its packages cannot be listed. "
             "Bundle a run on the machine that prepared it, before its environments are removed."
         )
     # On PYTHONPATH, another copy may have come first.
-    shadowed = any(setting.name == "PYTHONPATH" and setting.value for setting in ran.settings)
-    for name, version in evidence[0].versions.items() if evidence and not shadowed else ():
+    shadowed = any(setting.name == "PYTHONPATH" and setting.value for setting in prepared.settings)
+    if not evidence or shadowed:
+        return now
+    for name, version in evidence[0].versions.items():
         if (current := now.versions.get(name, version)).partition("+")[0] != version.partition("+")[0]:
             raise InputError(
-                f"The run had {name} {version}, and {ran.python} now has {current}. "
+                f"The run had {name} {version}, and {prepared.python} now has {current}. "
                 "Put that version back, or run the gate again."
             )
     return now
 
 
-def _settings(stack: Stack, ran: PreparedStack, evidence: Sequence[Evidence]) -> dict[str, object]:
-    """Everything is spelled out, so that neither a later profile nor another shell has a say."""
+def _settings(stack: Stack, prepared: PreparedStack, evidence: Sequence[Evidence]) -> dict[str, object]:
+    """Spell out every variable and flag of an arm, so that neither a later profile nor another shell has a say."""
+    host_env = evidence[0].env if evidence and not prepared.image else {}
     exported = {
         name: value
-        for name, value in (evidence[0].env if evidence and not ran.image else {}).items()
+        for name, value in host_env.items()
         if _TUNABLE.match(name) and name not in stack.secrets and all(each.env.get(name) == value for each in evidence)
     }
-    env = {setting.name: setting.value for setting in ran.settings if setting.kind == "env"}
-    flags = {setting.name: setting.value for setting in ran.settings if setting.kind == "xla_flag"}
+    env = {setting.name: setting.value for setting in prepared.settings if setting.kind == "env"}
+    flags = {setting.name: setting.value for setting in prepared.settings if setting.kind == "xla_flag"}
     return {"tuning": "none", "env": exported | env | {"XLA_FLAGS": None}, "xla_flags": flags}

@@ -1,4 +1,4 @@
-"""From a bundle to a spec that is ready to run."""
+"""Unpacks a bundle into a spec that is ready to run."""
 
 import shutil
 import sys
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from paceline import __version__
-from paceline.bundles.archive import HERE, Pinned, PinnedEnvironment, read_index, unpack
-from paceline.bundles.pins import installed
+from paceline.bundles.archive import BUNDLE_ROOT, PinnedEnvironment, PinnedRun, read_index, unpack
+from paceline.bundles.pins import installed_packages
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError
 from paceline.records.stack import PreparedStack
@@ -24,6 +24,8 @@ _UNPACKED = "bundle"
 
 
 class Replay(NamedTuple):
+    """An unpacked bundle: its spec, the kind of run to make of it, and the folder for that run."""
+
     loaded: LoadedSpec
     kind: Literal["gate", "run"]
     out: Path
@@ -31,30 +33,30 @@ class Replay(NamedTuple):
 
 @contextmanager
 def open_replay(path: Path, assignments: Sequence[str], *, out: Path | None, say: Say) -> Iterator[Replay]:
-    """If no run comes of it, what was unpacked is removed again."""
+    """Unpack a bundle and load its images. If no run comes of it, what was unpacked is removed again."""
     bundle = read_index(path)
-    home = _claim(out)
+    unpacked = _make_unpack_folder(out)
     try:
-        unpack(path, bundle, home)
+        unpack(path, bundle, unpacked)
         for pinned in bundle.runs:
             say(f"Replaying the run of {bundle.started:%Y-%m-%d %H:%M} UTC: {pinned.headline}")
         if bundle.paceline != __version__:
             say(f"It ran with Paceline {bundle.paceline}, whose built-in trainer may differ from this one's.")
         for note in bundle.notes:
             say(f"When it was bundled: {note}")
-        members = [_load(pinned, home, assignments, say) for pinned in bundle.runs]
+        members = [_load_spec(pinned, unpacked, assignments, say) for pinned in bundle.runs]
         for runtime, name in bundle.images.items():
-            run([runtime, "load", f"--input={home / name}"], f"Cannot load the images of {path}")
-            (home / name).unlink()
-        yield Replay(as_suite(members) if bundle.suite else members[0], bundle.kind, home.parent)
+            run([runtime, "load", f"--input={unpacked / name}"], f"Cannot load the images of {path}")
+            (unpacked / name).unlink()
+        yield Replay(as_suite(members) if bundle.suite else members[0], bundle.kind, unpacked.parent)
     finally:
         with suppress(InputError, OSError):
-            check_unused(home.parent)
-            shutil.rmtree(home)
-            home.parent.rmdir()
+            check_unused(unpacked.parent)
+            shutil.rmtree(unpacked)
+            unpacked.parent.rmdir()
 
 
-def _claim(out: Path | None) -> Path:
+def _make_unpack_folder(out: Path | None) -> Path:
     for folder in paths_to_try(out, "replay"):
         try:
             (folder / _UNPACKED).mkdir(parents=True)
@@ -66,11 +68,11 @@ def _claim(out: Path | None) -> Path:
     return (folder / _UNPACKED).absolute()
 
 
-def _load(pinned: Pinned, home: Path, assignments: Sequence[str], say: Say) -> LoadedSpec:
-    data = map_texts(pinned.spec, lambda text: text.replace(HERE, str(home)))
+def _load_spec(pinned: PinnedRun, unpacked: Path, assignments: Sequence[str], say: Say) -> LoadedSpec:
+    data = map_texts(pinned.spec, lambda text: text.replace(BUNDLE_ROOT, str(unpacked)))
     if not all(isinstance(data.get(arm), dict) for arm in pinned.environments):
         raise InputError("The bundle's spec lacks an arm. Make the bundle again.")
-    if (folder := Path(str(data.get("folder"))).resolve()).is_relative_to(home.resolve()):
+    if (folder := Path(str(data.get("folder"))).resolve()).is_relative_to(unpacked.resolve()):
         folder.mkdir(parents=True, exist_ok=True)
     for arm, environment in pinned.environments.items():
         data[arm] |= _python_for(arm, data[arm], environment, say)
@@ -78,12 +80,12 @@ def _load(pinned: Pinned, home: Path, assignments: Sequence[str], say: Say) -> L
 
 
 def _python_for(arm: Arm, stack: dict[str, Any], wanted: PinnedEnvironment, say: Say) -> dict[str, Any]:
-    """The arm's own environment if it still has those versions, or else what builds one that does."""
+    """The keys that build an arm's environment again, or none if its own still has the pinned versions."""
     release = wanted.python.rpartition(".")[0]
     if not stack.get("packages"):
         python = stack.get("python") or sys.executable
-        here = installed(PreparedStack(python=python))
-        if here and here.python.startswith(f"{release}.") and wanted.versions.items() <= here.versions.items():
+        found = installed_packages(PreparedStack(python=python))
+        if found and found.python.startswith(f"{release}.") and wanted.versions.items() <= found.versions.items():
             return {}
         say(f"{python} is not the {arm}'s environment as it ran, so that is built again.")
     for each in installed_pythons():

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.containers.mounts import parse_mounts
@@ -23,64 +23,70 @@ _CREDENTIALS = re.compile(
 )
 
 
-class Scripts:
+class WorkloadFiles:
+    """Gathers the files that a workload needs, and notes on those that are left out."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = _normal(folder)
+        self.folder = _normalised(folder)
         self.files: set[Path] = set()
         # Files and whole folders that a spec may name by their absolute paths.
         self.named: set[Path] = set()
         self.notes: list[str] = []
         self._roots = [self.folder]
         self._unread: list[Path] = []
-        self._packages: set[Path] = set()
+        self._tried_imports: set[Path] = set()
 
     def include(self, path: Path) -> None:
-        if not (path := _normal(path)).exists():
+        """Add a file or a folder that the user asked for, whatever its size."""
+        if not (path := _normalised(path)).exists():
             raise InputError(f"--include {path} does not exist. Give a file or a folder.")
         self.named.add(path)
-        for file in self._harmless(_walk(path)) if path.is_dir() else [path]:
+        for file in self._without_credentials(_walk(path)) if path.is_dir() else [path]:
             self._add(file)
 
     def search(self, spec: Spec) -> None:
+        """Add the files that a spec names, and those that they name or import in turn."""
         stacks = spec.baseline, spec.candidate
         parts = spec.workload, *stacks
         texts = [" ".join(spec.workload.command), *spec.workload.command, *spec.cluster.setup]
-        texts += _texts([[part.options, part.env, part.xla_flags] for part in parts])
-        texts += _texts(spec.workload.per_gpu)
-        contained = any(stack.image for stack in stacks)
+        texts += _strings_in([[part.options, part.env, part.xla_flags] for part in parts])
+        texts += _strings_in(spec.workload.per_gpu)
+        in_container = any(stack.image for stack in stacks)
         for entry in ":".join(part.env.get("PYTHONPATH") or "" for part in parts).split(":"):
-            if (root := _normal(self.folder / entry)).is_dir() and (self._inside(root) or not contained):
+            if (root := _normalised(self.folder / entry)).is_dir() and (self._inside(root) or not in_container):
                 self._roots.append(root)
-                self.named |= set() if root == self.folder or _installed(root) else {root}
+                if root != self.folder and not _is_installed(root):
+                    self.named.add(root)
         for mount in (mount for stack in stacks for mount in parse_mounts(stack.mounts, self.folder)):
-            self._take(mount.source, outside=False)
+            self._add_found(mount.source, allow_outside=False)
         for text in texts:
             self._follow_imports(text, self.folder)
             for word in {text, text.partition("=")[2], *re.split("[=:,]", text), *_WORD.findall(text)} - {"", "/"}:
-                found = os.path.exists(path := _normal(self.folder / word)) and path not in self._roots  # noqa: PTH110
+                found = os.path.exists(path := _normalised(self.folder / word)) and path not in self._roots  # noqa: PTH110
                 # In a container, other absolute paths are the image's.
-                if found and (self._inside(path) or not contained):
-                    self._take(path, outside=word.startswith("..") or path.suffix in _SOURCES)
+                if found and (self._inside(path) or not in_container):
+                    self._add_found(path, allow_outside=word.startswith("..") or path.suffix in _SOURCES)
         while self._unread:
-            self._read(self._unread.pop())
+            self._follow_references(self._unread.pop())
 
     def _inside(self, path: Path) -> bool:
         return path.is_relative_to(self.folder)
 
-    def _take(self, path: Path, *, outside: bool) -> None:
+    def _add_found(self, path: Path, *, allow_outside: bool) -> None:
+        """Add a path that was found, or note that it is left out. `allow_outside` admits it from any folder."""
         if self.folder.is_relative_to(path) or any(map(path.is_relative_to, self.named - set(self._roots))):
             return
         files = None
-        if (outside or self._inside(path)) and not _installed(path):
-            files = _few(_walk(path) if path.is_dir() else iter([path] * path.is_file()))
+        if (allow_outside or self._inside(path)) and not _is_installed(path):
+            files = _within_limits([path] if path.is_file() else _walk(path))
         if files is None:
             self.notes.append(f"{path} is not in the bundle. --include adds it.")
-        elif files := list(self._harmless(iter(files))):
+        elif files := list(self._without_credentials(files)):
             self.named.add(path)
             for file in files:
                 self._add(file)
 
-    def _harmless(self, files: Iterator[Path]) -> Iterator[Path]:
+    def _without_credentials(self, files: Iterable[Path]) -> Iterator[Path]:
         for file in files:
             if may_hold_credentials(file) and file not in self.files:
                 self.notes.append(f"{file} is left out, as its name suggests a secret. --include adds it.")
@@ -92,7 +98,8 @@ class Scripts:
             self.files.add(file)
             self._unread.append(file)
 
-    def _read(self, file: Path) -> None:
+    def _follow_references(self, file: Path) -> None:
+        """Add what a source file or a script imports or names."""
         if file.stat().st_size > _MAX_SOURCE_BYTES:
             return
         text = file.read_text(errors="replace")
@@ -101,30 +108,31 @@ class Scripts:
         self._follow_imports(text, file.parent)
         # The slash of "$HERE/train.py" does not start a path.
         for word in {word.lstrip("/") for word in _WORD.findall(text)}:
-            for path in {_normal(start / word) for start in (file.parent, self.folder)} - self.files:
+            for path in {_normalised(start / word) for start in (file.parent, self.folder)} - self.files:
                 if os.path.isfile(path):  # noqa: PTH113 - a word may be too long for a name.
-                    self._take(path, outside=True)
+                    self._add_found(path, allow_outside=True)
 
     def _follow_imports(self, text: str, beside: Path) -> None:
         names = {name for found in _IMPORT.findall(text) for name in re.findall(r"(?:^|,)[ \t.]*(\w{1,200})", found)}
-        for path in {root / name for root in (beside, *self._roots) for name in names} - self._packages:
-            self._packages.add(path)
+        for path in {root / name for root in (beside, *self._roots) for name in names} - self._tried_imports:
+            self._tried_imports.add(path)
             files = [module] if (module := path.with_suffix(".py")).is_file() else []
             files += [file for file in _walk(path) if file.suffix == ".py"]
-            for file in files if not _installed(path) else ():
-                self._add(file)
+            if not _is_installed(path):
+                for file in files:
+                    self._add(file)
 
 
 def may_hold_credentials(file: Path) -> bool:
     return bool(_CREDENTIALS.search(file.name))
 
 
-def _normal(path: Path) -> Path:
+def _normalised(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
-def _installed(path: Path) -> bool:
-    """A Python environment's files are pinned by their versions."""
+def _is_installed(path: Path) -> bool:
+    """Whether a path is in a Python environment, whose files are pinned by their versions instead."""
     return any(
         folder.name in ("site-packages", "dist-packages") or (folder / "pyvenv.cfg").exists()
         for folder in (path, *path.parents)
@@ -132,6 +140,7 @@ def _installed(path: Path) -> bool:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """Yield the files under a folder, except those of git, caches, Python environments and runs."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [
             name
@@ -142,7 +151,8 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (file for name in names if (file := Path(parent, name)).is_file())
 
 
-def _few(files: Iterator[Path]) -> list[Path] | None:
+def _within_limits(files: Iterable[Path]) -> list[Path] | None:
+    """List the files, or return None if they are too many or too large."""
     found, total = [], 0
     for file in files:
         found.append(file)
@@ -151,9 +161,9 @@ def _few(files: Iterator[Path]) -> list[Path] | None:
     return found
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | Sequence):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _strings_in(item)

@@ -27,6 +27,7 @@ _GREY = "#59636e"
 
 
 def interval_chart(result: GateResult) -> Chart | None:
+    """Draw each measure's ratio and interval against the tolerance."""
     measures, limit = result.measures, 1 - result.tolerance
     if not measures:
         return None
@@ -52,13 +53,19 @@ def interval_chart(result: GateResult) -> Chart | None:
 
 
 def run_charts(run: Run) -> list[Chart]:
+    """Draw step time, loss, launch medians and bandwidth, as far as the run has them."""
     stalls = run.result.stalls if isinstance(run.result, GateResult) else ()
     launches = run.launches
-    charts = (_step_times(launches, stalls), _loss(launches), _by_launch(launches), _bandwidth(launches))
+    charts = (
+        _step_time_chart(launches, stalls),
+        _loss_chart(launches),
+        _launch_chart(launches),
+        _bandwidth_chart(launches),
+    )
     return [chart for chart in charts if chart]
 
 
-def _step_times(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Chart | None:
+def _step_time_chart(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Chart | None:
     label, value = _step_measure(launches)
     steady = _by_arm(launches, lambda launch: _points(steady_steps(launch.steps, launch.dropped), value))
     if not steady:
@@ -71,7 +78,7 @@ def _step_times(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Chart | 
     dropped = dropped[:: len(dropped) // _MAX_POINTS + 1]
 
     def draw(axes: Axes) -> None:
-        _bands(axes, steady)
+        _draw_bands(axes, steady)
         for index, (arm, points) in enumerate(stalled.items()):
             x, y = zip(*sorted(points, key=lambda point: point[1])[-_MAX_POINTS:], strict=True)
             axes.plot(x, y, "^", color=_ARM_COLOURS[arm], markersize=4, label=None if index else "stall")
@@ -84,24 +91,24 @@ def _step_times(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Chart | 
     return Chart(render(draw), caption)
 
 
-def _loss(launches: Sequence[Launch]) -> Chart | None:
+def _loss_chart(launches: Sequence[Launch]) -> Chart | None:
     logged = _by_arm(launches, lambda launch: [(s.step, s.loss) for s in launch.steps if s.loss is not None])
     if not logged:
         return None
 
     def draw(axes: Axes) -> None:
         # Beyond what f32 holds, a loss is as good as infinite, and would overflow the axis.
-        _bands(axes, {arm: [p for p in points if abs(p[1]) < 1e38] for arm, points in logged.items()})
+        _draw_bands(axes, {arm: [p for p in points if abs(p[1]) < 1e38] for arm, points in logged.items()})
         for arm, points in logged.items():
-            if broken := min((p for p in points if not abs(p[1]) < 1e38), default=None):
-                label = f"{wording.number(broken[1])} from step {broken[0]}"
-                axes.axvline(broken[0], color=_ARM_COLOURS[arm], linestyle=":", label=label)
+            if non_finite := min((p for p in points if not abs(p[1]) < 1e38), default=None):
+                label = f"{wording.number(non_finite[1])} from step {non_finite[0]}"
+                axes.axvline(non_finite[0], color=_ARM_COLOURS[arm], linestyle=":", label=label)
         axes.set(xlabel="step", ylabel="loss")
 
     return Chart(render(draw), "Loss at each step. Arms that do the same work lie on top of each other.")
 
 
-def _by_launch(launches: Sequence[Launch]) -> Chart | None:
+def _launch_chart(launches: Sequence[Launch]) -> Chart | None:
     label, value = _step_measure(launches)
 
     def typical(launch: Launch) -> list[Point]:
@@ -113,13 +120,13 @@ def _by_launch(launches: Sequence[Launch]) -> Chart | None:
         return None
 
     def draw(axes: Axes) -> None:
-        _bands(axes, medians)
+        _draw_bands(axes, medians)
         axes.set(xlabel="pair of launches", ylabel=label)
 
     return Chart(render(draw), "Each launch's median step. Arms that move together met the same noise.")
 
 
-def _bandwidth(launches: Sequence[Launch]) -> Chart | None:
+def _bandwidth_chart(launches: Sequence[Launch]) -> Chart | None:
     rates = _by_arm(
         launches, lambda launch: [(math.log2(s.bytes), s.bus_gb_per_s) for s in launch.sizes if s.bytes > 0]
     )
@@ -131,7 +138,7 @@ def _bandwidth(launches: Sequence[Launch]) -> Chart | None:
         return f"{2 ** (power - 10 * prefix):.3g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[prefix]}"
 
     def draw(axes: Axes) -> None:
-        _bands(axes, rates)
+        _draw_bands(axes, rates)
         axes.xaxis.set_major_formatter(size)
         axes.set(xlabel="message size", ylabel="bus bandwidth (GB/s)")
 
@@ -139,8 +146,9 @@ def _bandwidth(launches: Sequence[Launch]) -> Chart | None:
 
 
 def _step_measure(launches: Sequence[Launch]) -> tuple[str, Callable[[Step], float | None]]:
+    """The axis label and a step's value: its time where there is one, or else its throughput."""
     if any(step.seconds for launch in launches for step in launch.steps):
-        return "step time (ms)", lambda step: step.seconds and 1000 * step.seconds
+        return "step time (ms)", lambda step: 1000 * step.seconds if step.seconds else None
     return "tokens/s/device", lambda step: step.tokens_per_s_per_device
 
 
@@ -150,11 +158,14 @@ def _points(steps: Sequence[Step], value: Callable[[Step], float | None]) -> lis
 
 def _by_arm(launches: Sequence[Launch], points: Callable[[Launch], Sequence[Point]]) -> dict[Arm, list[Point]]:
     found = {arm: [point for each in launches if each.arm == arm for point in points(each)] for arm in ARMS}
-    return {arm: own for arm, own in found.items() if own}
+    return {arm: arm_points for arm, arm_points in found.items() if arm_points}
 
 
-def _bands(axes: Axes, arms: dict[Arm, list[Point]]) -> None:
-    """Neighbouring positions are pooled once there are too many, and the band keeps their extremes."""
+def _draw_bands(axes: Axes, arms: dict[Arm, list[Point]]) -> None:
+    """Draw each arm's median as a line, in a band from least to greatest.
+
+    Neighbouring positions are pooled once there are too many, and the band keeps their extremes.
+    """
     for arm, points in arms.items():
         if not points:
             continue
@@ -171,7 +182,7 @@ def _bands(axes: Axes, arms: dict[Arm, list[Point]]) -> None:
 
 
 def timeline_charts(run: Run) -> list[Chart]:
-    """Of each pipelined arm's last launch."""
+    """Draw the measured and the predicted timeline of each pipelined arm's last launch."""
     charts = []
     for arm, timeline in sorted({launch.arm: launch.timeline for launch in run.launches if launch.timeline}.items()):
         panels = {}

@@ -15,10 +15,11 @@ from paceline.stats.steady import summarise
 Facts = Iterable[tuple[str, str]]
 
 _MAX_VARIANTS = 3
-_WITNESSES = {"hook": "from inside the process", "proc": "through /proc", "start": "only as it was started"}
+_OBSERVED_BY = {"hook": "from inside the process", "proc": "through /proc", "start": "only as it was started"}
 
 
 def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
+    """Tabulate each launch's steps, speed, loss and outcome."""
     stalled = Counter(stall.launch for stall in stalls)
     rows = []
     for launch in launches:
@@ -40,6 +41,7 @@ def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table
 
 
 def stalls_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
+    """Tabulate the launches that stalled, with their longest stall beside their median step."""
     by_launch = defaultdict(set)
     for stall in stalls:
         by_launch[stall.launch].add(stall.step)
@@ -55,6 +57,7 @@ def stalls_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
 
 
 def dropped_table(launches: Sequence[Launch]) -> Table:
+    """Tabulate the steps that were not scored, by reason and arm."""
     found: dict[tuple[str, Arm], list[int]] = defaultdict(list)
     for launch in launches:
         for drop in launch.dropped:
@@ -64,6 +67,7 @@ def dropped_table(launches: Sequence[Launch]) -> Table:
 
 
 def stack_table(stack: PreparedStack) -> Table:
+    """Tabulate a stack's Python, image, swaps and settings, with where each came from."""
     rows = [("python", stack.python, "", "")]
     if image := stack.image:
         rows.append(("image", f"{image.reference}\n{image.digest or image.id}", "spec", ""))
@@ -78,6 +82,7 @@ def stack_table(stack: PreparedStack) -> Table:
 
 
 def nodes_table(nodes: Sequence[Node]) -> Table:
+    """Tabulate the nodes, a row for each kind of hardware."""
     alike = defaultdict(list)
     for node in nodes:
         alike[str(node.cores), _tally(f"{gpu.name} ({gpu.arch})" for gpu in node.gpus)].append(node.host)
@@ -106,10 +111,10 @@ def evidence_tables(launches: Sequence[Launch]) -> dict[str, Table]:
 
 def _process_facts(rank: Evidence) -> Iterator[tuple[str, str]]:
     facts = {
-        "observed": _WITNESSES[rank.witness],
+        "observed": _OBSERVED_BY[rank.witness],
         "executable": rank.executable,
         "platform": rank.platform,
-        "devices of a rank": rank.devices and _tally(rank.devices),
+        "devices of a rank": _tally(rank.devices) if rank.devices else None,
         "devices in all": rank.global_devices,
         **rank.versions,
         "banners": "\n".join(rank.banners),
@@ -127,6 +132,7 @@ def _library_facts(rank: Evidence) -> Facts:
 
 
 def _across_ranks(launches: Sequence[Launch], facts: Callable[[Evidence], Facts]) -> Table:
+    """Tabulate facts about ranks: a row for each name, and a column for each launch."""
     ranks: dict[str, list[dict[str, list[int]]]] = defaultdict(lambda: [defaultdict(list) for _ in launches])
     for column, launch in enumerate(launches):
         for rank in launch.evidence:
@@ -137,18 +143,18 @@ def _across_ranks(launches: Sequence[Launch], facts: Callable[[Evidence], Facts]
 
 
 def _variants(ranks_by_value: dict[str, list[int]], launch: Launch) -> str:
-    """One value if all ranks agree. Otherwise the commonest, then the rarest, which are the suspects."""
+    """Write one value if all ranks agree. Otherwise the commonest, then the rarest, which are the suspects."""
     if not ranks_by_value:
         return wording.MISSING
     commonest = max(ranks_by_value, key=lambda value: len(ranks_by_value[value]))
     if len(ranks_by_value[commonest]) == len(launch.evidence):
         return wording.setting(commonest)
     values = sorted(ranks_by_value, key=lambda value: (value != commonest, len(ranks_by_value[value])))
-    lines = [
-        f"{wording.setting(value)} (rank{'s' * (len(ranks_by_value[value]) > 1)} "
-        f"{wording.ranges(ranks_by_value[value])})"
-        for value in values[:_MAX_VARIANTS]
-    ]
+    lines = []
+    for value in values[:_MAX_VARIANTS]:
+        ranks = ranks_by_value[value]
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        lines.append(f"{wording.setting(value)} ({noun} {wording.ranges(ranks)})")
     if len(values) > _MAX_VARIANTS:
         lines.append(f"and {wording.count(len(values) - _MAX_VARIANTS, 'other value')}")
     return "\n".join(lines)

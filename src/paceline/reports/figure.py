@@ -1,4 +1,4 @@
-"""From drawing code to inline SVG, in the one style of all pages."""
+"""Turns drawing code into inline SVG, in the one style of all pages."""
 
 import io
 import re
@@ -22,12 +22,14 @@ _STYLE = {
 
 
 class Chart(NamedTuple):
+    """An inline SVG and its caption."""
+
     svg: str
     caption: str
 
 
 def render(draw: Callable[..., None], *, height: float = 3.0, width: float = 4.8, panels: int = 1) -> str:
-    """`draw` is given each panel's axes."""
+    """Call `draw` with each panel's axes, and return the figure as SVG, with one legend for all panels."""
     # "default" sets the user's matplotlibrc aside.
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(width, height), layout="constrained")

@@ -18,6 +18,7 @@ TEMPLATES = Environment(
 
 
 def render_report(run: Run) -> str:
+    """Render a run's HTML report, also if the run is unfinished."""
     # Matplotlib is slow to load, and a gate would hold it in memory all the while it measures.
     from paceline.reports import charts
 
@@ -30,10 +31,10 @@ def render_report(run: Run) -> str:
         result=result,
         gate=gate,
         title=_title(run),
-        tone=_tone(result),
+        tone=_header_class(result),
         figures=wording.key_figures(result) if result else (),
         diagnosis=result.diagnosis if result else next(filter(None, diagnoses), None),
-        interval=gate and charts.interval_chart(gate),
+        interval=charts.interval_chart(gate) if gate else None,
         charts=charts.run_charts(run),
         timelines=charts.timeline_charts(run),
         profile=list(profile_tables(gate.profile)) if gate and gate.profile else (),
@@ -57,7 +58,7 @@ def _title(run: Run) -> str:
     return f"Unfinished: {wording.count(len(run.launches), 'launch')} and no result"
 
 
-def _tone(result: GateResult | RunResult | None) -> str:
+def _header_class(result: GateResult | RunResult | None) -> str:
     if isinstance(result, GateResult):
         return result.verdict
     return "pass" if result and result.ok else "invalid"

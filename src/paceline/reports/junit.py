@@ -13,7 +13,7 @@ _TAGS = {Verdict.REGRESSION: "failure", Verdict.INVALID: "error", Verdict.INCONC
 
 
 def render_junit(results: Sequence[tuple[str, GateResult | RunResult]]) -> str:
-    """From each workload's name and result."""
+    """Render the XML from each workload's name and result."""
     cases = [_case(name, result) for name, result in results]
     tags = Counter(child.tag for case in cases for child in case)
     totals = {

@@ -27,13 +27,13 @@ Row = dict[str, str | float | None]
 
 
 def result_rows(name: str, run: Run) -> list[Row]:
-    """One for each arm and metric. An arm without a figure to trust has one row, with no performance."""
+    """Make a row for each arm and metric. An arm without a figure to trust has one row, with no performance."""
     gate = run.manifest.kind == "gate"
     rows = []
     for arm in ARMS if gate else ARMS[:1]:
         figures = _figures(run, arm)
         regressed = arm == "candidate" and getattr(run.result, "verdict", None) == Verdict.REGRESSION
-        shared = _setting(run, arm) | {
+        shared = _setup_columns(run, arm) | {
             "model": f"{name}_{arm}" if gate else name,
             "status": "SUCCESS" if figures and not regressed else "FAILURE",
         }
@@ -50,7 +50,7 @@ def render_csv(columns: Sequence[str], rows: Iterable[Row]) -> str:
 
 
 def _figures(run: Run, arm: Arm) -> dict[str, float]:
-    """Medians of the steady steps for every framework, never a mean or the last step."""
+    """An arm's metrics: medians of the steady steps for every framework, never a mean or the last step."""
     result = run.result
     paired = {launch.pair for launch in run.launches if launch.arm != arm and not launch.failure}
     launches = [launch for launch in run.launches if launch.arm == arm and not launch.failure]
@@ -73,7 +73,8 @@ def _figures(run: Run, arm: Arm) -> dict[str, float]:
     return {metric: value for metric, value in (figures | headline).items() if value is not None}
 
 
-def _setting(run: Run, arm: Arm) -> Row:
+def _setup_columns(run: Run, arm: Arm) -> Row:
+    """The columns that say what an arm ran, and on what."""
     spec, nodes = Spec.model_validate({"folder": "."} | run.manifest.spec), run.manifest.nodes
     gpus = nodes[0].gpus if nodes else ()
     workload = spec.workload_of(arm).on(gpus)

@@ -21,6 +21,7 @@ def render_summary(name: str, result: GateResult | RunResult) -> str:
 
 
 def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
+    """Render a table of a suite's verdicts, then each workload's section for as long as there is room."""
     named = list(zip(names, suite.results, strict=True))
     rows = [
         (
@@ -32,7 +33,9 @@ def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
         for name, result in named
     ]
     overview = Table(("Workload", "Verdict", "Ratio", "Interval"), rows, numeric=("Ratio", "Interval"))
-    text = _blocks([f"## {_text(suite.headline or suite.verdict.capitalize())}", _table(overview), _list(suite.notes)])
+    text = _blocks(
+        [f"## {_escaped(suite.headline or suite.verdict.capitalize())}", _table(overview), _list(suite.notes)]
+    )
     for name, result in named:
         section = _blocks(_section("###", name, result))
         if len(text) + len(section) > _MAX_CHARACTERS:
@@ -49,29 +52,31 @@ def _section(level: str, name: str, result: GateResult | RunResult) -> list[str]
         figures, differences = sizes_table(result.sizes), differences_table(())
     shown = _table(replace(differences, rows=differences.rows[:MAX_SENTENCES]))
     return [
-        f"{level} {_text(name)} \N{EM DASH} {_text(wording.headline(result))}",
+        f"{level} {_escaped(name)} \N{EM DASH} {_escaped(wording.headline(result))}",
         _facts(wording.key_figures(result)),
         _table(figures),
         _titled("Reasons", _list(result.reasons)),
         _titled("Failure", _facts(diagnosis_facts(result.diagnosis))),
-        _titled("Differences", shown + _rest(len(differences.rows))),
+        _titled("Differences", shown + _omitted_note(len(differences.rows))),
         _titled("Notes", _list(result.notes)),
     ]
 
 
 def _titled(title: str, block: str) -> str:
-    return block and f"**{title}**\n\n{block}"
+    return f"**{title}**\n\n{block}" if block else ""
 
 
 def _facts(facts: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"- {label}: {_text(text)}" for label, text in facts)
+    return "\n".join(f"- {label}: {_escaped(text)}" for label, text in facts)
 
 
 def _list(sentences: Sequence[str]) -> str:
-    return "\n".join(f"- {_text(sentence)}" for sentence in sentences[:MAX_SENTENCES]) + _rest(len(sentences))
+    return "\n".join(f"- {_escaped(sentence)}" for sentence in sentences[:MAX_SENTENCES]) + _omitted_note(
+        len(sentences)
+    )
 
 
-def _rest(total: int) -> str:
+def _omitted_note(total: int) -> str:
     return f"\n\nThe report lists {total - MAX_SENTENCES:,} more." if total > MAX_SENTENCES else ""
 
 
@@ -79,7 +84,7 @@ def _table(table: Table) -> str:
     if not table.rows:
         return ""
     rule = ["--:" if column in table.numeric else "---" for column in table.columns]
-    rows = [table.columns, rule, *([_text(cell) for cell in row] for row in table.rows)]
+    rows = [table.columns, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -87,5 +92,5 @@ def _blocks(blocks: Iterable[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
     return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(text)))

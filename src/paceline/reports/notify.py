@@ -10,12 +10,12 @@ from paceline.reports import wording
 from paceline.reports.text import one_line, outcome, plain_text
 from paceline.spec.notify import Notify
 
-# For all targets together.
+# How long to wait for all targets together.
 PATIENCE_SECONDS = 10.0
 
 
 def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult | RunResult) -> list[str]:
-    """Returns a note for each target that was not reached."""
+    """Notify the targets that want this verdict, and return a note for each that was not reached."""
     variables = dict.fromkeys(target.variable for target in targets if outcome(result) in target.when)
     if not variables:
         return []

@@ -25,20 +25,23 @@ _COLOURS = {"pass": "#1a7f37", "ok": "#1a7f37", "regression": "#c62828", "inconc
 
 
 class SeriesPage(NamedTuple):
+    """One series of the history, as its page shows it."""
+
     # Oldest first.
     entries: Sequence[Entry]
     trends: Sequence[Trend]
 
     @property
     def name(self) -> str:
-        """Of its files, which stays the same from build to build."""
-        like = self.trends[0]
-        key = f"{like.workload} {like.stack} {like.platform}"
-        tag = hashlib.sha256(f"{key} {like.unit}".encode()).hexdigest()[:6]
+        """The stem of its files, which stays the same from build to build."""
+        main_trend = self.trends[0]
+        key = f"{main_trend.workload} {main_trend.stack} {main_trend.platform}"
+        tag = hashlib.sha256(f"{key} {main_trend.unit}".encode()).hexdigest()[:6]
         return f"{re.sub(r'[^a-z0-9]+', '-', key.lower()).strip('-')[:80]}-{tag}"
 
 
 def write_site(entries: Sequence[Entry], out: Path) -> Path:
+    """Write the site into `out`, with copies of the runs' reports, and return the path of its index."""
     if out.exists() and not (out / _SITE_MARK).exists() and (out.is_file() or (out / "index.html").exists()):
         raise InputError(f"{out} holds another site, or is a file. Give a new folder.")
     series = [SeriesPage(each, find_trends(each)) for each in split_series(entries)]
@@ -59,24 +62,21 @@ def write_site(entries: Sequence[Entry], out: Path) -> Path:
 
 
 def site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:
-    """Each file's path and text. `reports` has the entries whose page is at reports/ID.html."""
-    shared = {"wording": wording, "say": trends, "reports": reports}
+    """Yield each file's path and text. `reports` has the entries whose page is at reports/ID.html."""
+    shared = {"wording": wording, "trend_wording": trends, "reports": reports}
     cells: dict[str, dict[tuple[str, str], list[SeriesPage]]] = {}
     for each in series:
-        like, last = each.trends[0], each.entries[-1]
-        cells.setdefault(like.workload, {}).setdefault((like.stack, like.platform), []).append(each)
+        main_trend, last = each.trends[0], each.entries[-1]
+        cells.setdefault(main_trend.workload, {}).setdefault((main_trend.stack, main_trend.platform), []).append(each)
         charts = [(trend, _chart(trend)) for trend in each.trends]
         page = TEMPLATES.get_template("series.html")
-        yield (
-            f"series/{each.name}.html",
-            page.render(like=like, charts=charts, runs=each.entries[::-1][:LISTED_RUNS], name=each.name, **shared),
-        )
-        status = last.verdict + (f" {last.ratio - 1:+.1%}" if last.ratio else "")
+        runs = each.entries[::-1][:LISTED_RUNS]
+        text = page.render(main_trend=main_trend, charts=charts, runs=runs, name=each.name, **shared)
+        yield f"series/{each.name}.html", text
+        status = f"{last.verdict} {last.ratio - 1:+.1%}" if last.ratio else last.verdict
         badge = TEMPLATES.get_template("badge.svg")
-        yield (
-            f"badges/{each.name}.svg",
-            badge.render(label=like.workload[:40], status=status, colour=_COLOURS.get(last.verdict, "#7a3e9d")),
-        )
+        colour = _COLOURS.get(last.verdict, "#7a3e9d")
+        yield f"badges/{each.name}.svg", badge.render(label=main_trend.workload[:40], status=status, colour=colour)
     stacks = sorted({stack for row in cells.values() for stack in row})
     latest = max(each.entries[-1].time for each in series)
     yield "index.html", TEMPLATES.get_template("site.html").render(cells=cells, stacks=stacks, latest=latest, **shared)
@@ -102,4 +102,4 @@ def _chart(trend: Trend) -> Chart | None:
         axes.set(ylabel="relative throughput", xlabel=None if dated else "run")
         axes.grid(axis="y", color="#e8ebee")
 
-    return Chart(render(draw, width=9.6, height=2.8), trends.describe_reach(trend))
+    return Chart(render(draw, width=9.6, height=2.8), trends.describe_sensitivity(trend))

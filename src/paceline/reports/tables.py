@@ -10,6 +10,8 @@ from paceline.reports import wording
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text cells, for any kind of report to draw."""
+
     columns: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     # The columns that hold figures.
@@ -34,6 +36,7 @@ def measures_table(measures: Sequence[Measure]) -> Table:
 
 
 def sizes_table(sizes: Sequence[Size]) -> Table:
+    """Tabulate a collective test's time and bandwidth for each message size."""
     columns = ("Bytes", "Time", "Bus GB/s", "Wrong values")
     rows = [
         (f"{size.bytes:,}", wording.seconds(size.seconds), wording.number(size.bus_gb_per_s), str(size.wrong))
@@ -43,15 +46,17 @@ def sizes_table(sizes: Sequence[Size]) -> Table:
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:
-    def side(value: str | None, source: str | None) -> str:
+    """Tabulate what differed between the arms, with where each value came from."""
+
+    def with_source(value: str | None, source: str | None) -> str:
         return wording.setting(value) + (f" [{source}]" if source else "")
 
     rows = [
         (
             each.kind,
             each.name,
-            side(each.baseline, each.baseline_source),
-            side(each.candidate, each.candidate_source),
+            with_source(each.baseline, each.baseline_source),
+            with_source(each.candidate, each.candidate_source),
         )
         for each in differences
     ]

@@ -26,39 +26,42 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def gate_summary(result: GateResult) -> RenderableType:
+    """Summarise a gate: its verdict, figures, reasons and the first differences between the arms."""
     measures = measures_table(result.measures if len(result.measures) > 1 else ())
     differences = differences_table(result.differences)
-    hidden = len(differences.rows) - _MAX_DIFFERENCES
+    listed = _table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences")
+    if (hidden := len(differences.rows) - _MAX_DIFFERENCES) > 0:
+        listed.append(_text(f"  The report lists {hidden} more."))
     return _blocks(
-        _opening(result, _COLOURS[result.verdict]),
+        _headline_and_figures(result, _COLOURS[result.verdict]),
         _table(measures),
-        _sentences("Reasons", result.reasons),
+        _bullets("Reasons", result.reasons),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
-        [
-            *_table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences"),
-            *([_text(f"  The report lists {hidden} more.")] if hidden > 0 else []),
-        ],
-        _sentences("Notes", result.notes),
-        _report(result),
+        listed,
+        _bullets("Notes", result.notes),
+        _report_path(result),
     )
 
 
 def run_summary(result: RunResult) -> RenderableType:
+    """Summarise a run of one arm."""
     return _blocks(
-        _opening(result, "green" if result.ok else "red"),
+        _headline_and_figures(result, "green" if result.ok else "red"),
         _table(sizes_table(result.sizes)),
-        _sentences("Reasons", result.reasons),
+        _bullets("Reasons", result.reasons),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
-        _sentences("Notes", result.notes),
-        _report(result),
+        _bullets("Notes", result.notes),
+        _report_path(result),
     )
 
 
-def tables_summary(headline: str, tables: Iterable[Table], endings: Iterable[str]) -> RenderableType:
-    return _blocks([_text(headline, "bold")], *map(_table, tables), list(map(_text, endings)))
+def tables_summary(headline: str, tables: Iterable[Table], closing_lines: Iterable[str]) -> RenderableType:
+    """Lay out a headline, tables and closing lines."""
+    return _blocks([_text(headline, "bold")], *map(_table, tables), list(map(_text, closing_lines)))
 
 
 def diagnosis_summary(diagnosis: Diagnosis) -> RenderableType:
+    """Show a failure's cause, with its evidence and remedy."""
     if diagnosis.cause is None:
         return _text("No failure found.", "bold")
     rows = [
@@ -78,16 +81,18 @@ def _log_lines(label: str, lines: Sequence[LogLine]) -> Iterator[tuple[str, str]
         yield "" if index else label, f"{line.file}:{line.line}: {line.text}{times}"
 
 
-def _opening(result: GateResult | RunResult, colour: str) -> list[RenderableType]:
-    figures = wording.key_figures(result)
-    return [_text(wording.headline(result), f"bold {colour}"), *([_labelled(figures)] if figures else [])]
+def _headline_and_figures(result: GateResult | RunResult, colour: str) -> list[RenderableType]:
+    block: list[RenderableType] = [_text(wording.headline(result), f"bold {colour}")]
+    if figures := wording.key_figures(result):
+        block.append(_labelled(figures))
+    return block
 
 
-def _report(result: GateResult | RunResult) -> list[RenderableType]:
+def _report_path(result: GateResult | RunResult) -> list[RenderableType]:
     return [_text(f"Report: {result.report}")] if result.report else []
 
 
-def _sentences(title: str, sentences: Sequence[str]) -> list[RenderableType]:
+def _bullets(title: str, sentences: Sequence[str]) -> list[RenderableType]:
     return [_text(title, "bold"), _labelled((("-", each) for each in sentences), gap=1)] if sentences else []
 
 
@@ -108,10 +113,12 @@ def _table(table: Table, *, title: str | None = None) -> list[RenderableType]:
         drawn.add_column(column, justify="right" if column in table.numeric else "left", overflow="fold")
     for row in table.rows:
         drawn.add_row(*map(_text, row))
-    return [*([_text(title, "bold")] if title else []), Padding.indent(drawn, 2)]
+    indented = Padding.indent(drawn, 2)
+    return [_text(title, "bold"), indented] if title else [indented]
 
 
 def _blocks(*blocks: Sequence[RenderableType]) -> RenderableType:
+    """Join the blocks that are not empty, with a blank line between them."""
     parts = [part for block in blocks if block for part in (Text(), *block)]
     return Group(*parts[1:])
 

@@ -9,21 +9,24 @@ from paceline.reports import wording
 MAX_SENTENCES = 12
 _MAX_CHARACTERS = 600
 # Besides line breaks, what XML 1.0 or UTF-8 cannot hold.
-_UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
 def one_line(text: str) -> str:
-    line = _UNFIT.sub(" ", text).strip()
+    """Make any text one line of bounded length that XML can hold."""
+    line = _UNPRINTABLE.sub(" ", text).strip()
     return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}..."
 
 
 def outcome(result: GateResult | SuiteResult | RunResult) -> Verdict:
+    """A result's verdict. A run of one arm counts as `pass` if it finished, and else as `invalid`."""
     if isinstance(result, RunResult):
         return Verdict.PASS if result.ok else Verdict.INVALID
     return result.verdict
 
 
 def diagnosis_facts(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
+    """The label and text of each part that a diagnosis has."""
     if not diagnosis:
         return []
     facts = {
@@ -37,6 +40,7 @@ def diagnosis_facts(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
 
 
 def plain_text(result: GateResult | RunResult) -> str:
+    """A result's headline, key figures, reasons and diagnosis, a line each."""
     lines = [
         wording.headline(result),
         *(f"{label}: {text}" for label, text in wording.key_figures(result)),

@@ -8,21 +8,24 @@ from rich.text import Text
 from paceline.records.launch import OpRow
 
 _COLOURS = {"forward": "#2166ac", "backward": "#1a7f37", "weights": "#d9730d"}
-_PALE = {"forward": "#a6cbee", "backward": "#a8dfb6", "weights": "#f8cfa3"}
+_PALE_COLOURS = {"forward": "#a6cbee", "backward": "#a8dfb6", "weights": "#f8cfa3"}
 _MARGIN = 8
 
 
 def _second_stages(rows: Sequence[OpRow]) -> set[int]:
+    """The stages that are not the first on their rank."""
     firsts = {rank: stage for rank, _, stage, *_ in sorted(rows, reverse=True, key=lambda row: row[2])}
     return {row[2] for row in rows} - set(firsts.values())
 
 
 def timeline_text(rows: Sequence[OpRow], *, width: int) -> Iterator[Text]:
-    """A letter for the op, then its microbatch where there is room."""
+    """Yield a line for each rank, then a legend. An op is a letter, with its microbatch where there is room."""
     ranks, second = 1 + max(row[0] for row in rows), _second_stages(rows)
     total, shortest = max(row[5] for row in rows), min(row[5] - row[4] for row in rows if row[5] > row[4])
     room = max(20, width - _MARGIN) / total
-    scale = min(3, int(room * shortest)) / shortest or room
+    # Where it fits, the shortest op is one to three whole cells wide.
+    shortest_cells = min(3, int(room * shortest))
+    scale = shortest_cells / shortest if shortest_cells else room
     for rank in range(ranks):
         line = Text(f"rank {rank}".ljust(_MARGIN))
         for _, kind, stage, microbatch, start, end in (row for row in rows if row[0] == rank):
@@ -30,15 +33,15 @@ def timeline_text(rows: Sequence[OpRow], *, width: int) -> Iterator[Text]:
             cells = _MARGIN + round(end * scale) - len(line)
             letter = kind[0] if stage in second else kind[0].upper()
             label = f"{letter}{microbatch}" if len(f"{letter}{microbatch}") <= cells else letter * cells
-            style = f"black on {_PALE[kind]}" if stage in second else f"white on {_COLOURS[kind]}"
+            style = f"black on {_PALE_COLOURS[kind]}" if stage in second else f"white on {_COLOURS[kind]}"
             line.append(label.ljust(cells), style)
         yield line.append("." * (_MARGIN + round(total * scale) - len(line)), "dim")
-    also = "; small letters are a rank's second stage" * bool(second)
+    also = "; small letters are a rank's second stage" if second else ""
     yield Text(f"F forward, B backward, W weight gradients{also}.", "dim")
 
 
 def timeline_svg(timelines: Mapping[str, Sequence[OpRow]], *, unit: str, scale: float = 1) -> str:
-    """One above the other, on the same axis of time."""
+    """Draw timelines one above the other, on the same axis of time."""
     from paceline.reports.figure import render
 
     ranks = 1 + max(row[0] for rows in timelines.values() for row in rows)
@@ -54,7 +57,8 @@ def timeline_svg(timelines: Mapping[str, Sequence[OpRow]], *, unit: str, scale: 
                     style = {"color": "black" if stage in second else "white", "fontsize": 7}
                     axes.text(scale * (start + end) / 2, rank, microbatch, ha="center", va="center", **style)
             for (rank, kind, pale), spans in bars.items():
-                colour, label = (_PALE if pale else _COLOURS)[kind], kind if axes is panels[0] and not pale else None
+                colour = _PALE_COLOURS[kind] if pale else _COLOURS[kind]
+                label = kind if axes is panels[0] and not pale else None
                 axes.broken_barh(spans, (rank - 0.4, 0.8), color=colour, edgecolor="white", linewidth=0.4, label=label)
             axes.set(xlim=(0, total), ylim=(ranks - 0.5, -0.5), ylabel="rank", yticks=range(0, ranks, 1 + ranks // 17))
             axes.set_title(title, loc="left", fontsize=9)

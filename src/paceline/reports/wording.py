@@ -11,12 +11,14 @@ MISSING = "-"
 
 
 def number(value: float | None) -> str:
+    """Write a number with four significant digits, or whole and grouped from 1,000 on."""
     if value is None:
         return MISSING
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def seconds(value: float | None) -> str:
+    """Write a time with its unit, `ms` or `s`."""
     if value is None:
         return MISSING
     return f"{number(value * 1000)} ms" if value < 1 else f"{number(value)} s"
@@ -31,22 +33,27 @@ def interval(bounds: tuple[float, float]) -> str:
 
 
 def some(items: Sequence[str], limit: int = 8) -> str:
+    """List the first few items, and say how many more there are."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Such as `0-3, 7`."""
+    """Write numbers as ranges, such as `0-3, 7`."""
     runs = groupby(enumerate(sorted(set(numbers))), key=lambda item: item[1] - item[0])
     spans = ([value for _, value in run] for _, run in runs)
     return some([f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans], limit=12)
 
 
 def setting(value: str | None) -> str:
-    return "(unset)" if value is None else value or "(empty)"
+    """Write a setting's value so that unset and empty can be told apart."""
+    if value is None:
+        return "(unset)"
+    return value or "(empty)"
 
 
 def headline(result: GateResult | RunResult) -> str:
+    """The line that opens a result's every report."""
     if isinstance(result, GateResult):
         return result.headline or result.verdict.capitalize()
     if not result.ok:

@@ -1,1 +1,1 @@
-"""What is kept on disk."""
+"""The folders of runs and searches on disk: their layout, their lock, and pruning."""

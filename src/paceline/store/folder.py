@@ -26,7 +26,7 @@ from paceline.store.files import write_atomically
 FORMAT = 1
 DEFAULT_PARENT = Path("paceline-runs")
 
-_NAMES = (
+_RESERVED_NAMES = (
     *("run.json", "launches", "result.json", "report.html", ".work", "workloads", "job.json", "job.log"),
     *("bisect.json", "tune.json", "runs"),
 )
@@ -36,6 +36,8 @@ Stored = TypeVar("Stored", bound=Record)
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in one run's folder, and the reading and writing of its records."""
+
     path: Path
 
     @property
@@ -75,7 +77,7 @@ class RunFolder:
         return tuple(RunFolder(path) for path in sorted(self.path.glob("workloads/[0-9]*")) if path.is_dir())
 
     def launch_count(self) -> int:
-        """Those that never ended count too."""
+        """How many launches were started, those that never ended included."""
         return max((int(path.name.partition("-")[0]) for path in self.path.glob("launches/[0-9]*-*")), default=0)
 
     def launch_folder(self, launch: str) -> Path:
@@ -88,20 +90,23 @@ class RunFolder:
         return self.log(launch, rank, host).with_suffix(".xplane.pb")
 
     def traces(self, arm: Arm) -> list[Path]:
-        """Of that arm's last traced launch."""
+        """The trace files of an arm's last traced launch."""
         found = sorted(self.path.glob(f"launches/*-{arm}/*.xplane.pb"))
         return [path for path in found if path.parent == found[-1].parent]
 
     def bulk(self) -> list[Path]:
-        """What takes room, and no result needs."""
+        """The files and folders that take room and that no result needs."""
         patterns = ("launches/*/*.log", "launches/*/*.xplane.pb", ".work", ".images")
+        paths = [path for pattern in patterns for path in self.path.glob(pattern)]
         # A folder of that name is the user's, unless this run was replayed from it.
-        replayed = [self.path / "bundle"] * str(self.manifest().spec.get("folder")).startswith(f"{self.path}/bundle/")
-        return [*(path for pattern in patterns for path in self.path.glob(pattern)), *filter(Path.exists, replayed)]
+        unpacked = self.path / "bundle"
+        if str(self.manifest().spec.get("folder")).startswith(f"{self.path}/bundle/") and unpacked.exists():
+            paths.append(unpacked)
+        return paths
 
     @contextmanager
     def work(self) -> Iterator[Path]:
-        """A folder that all nodes share while the run lasts."""
+        """Make a folder that all nodes share while the run lasts, and remove it afterwards."""
         folder = self.path / ".work"
         folder.mkdir(exist_ok=True)
         try:
@@ -113,7 +118,7 @@ class RunFolder:
         shutil.rmtree(self.path / ".work", ignore_errors=True)
 
     def clear_images(self) -> None:
-        """Tens of gigabytes would count against the user's quota."""
+        """Remove the run's images, as tens of gigabytes would count against the user's quota."""
         shutil.rmtree(self.images, ignore_errors=True)
 
     def save_manifest(self, manifest: Manifest) -> None:
@@ -129,7 +134,7 @@ class RunFolder:
         write_atomically(self.path / "job.json", job.model_dump_json(indent=1))
 
     def reopen(self) -> None:
-        """Remove what was said of a run that is about to go on."""
+        """Remove the result and the reports of a run that is about to be resumed."""
         for file in (self.path / "result.json", self.report, self.junit, self.summary, self.perf_csv, self.results_csv):
             file.unlink(missing_ok=True)
 
@@ -150,7 +155,7 @@ class RunFolder:
         return any(path.name == "result.json" for path in self.path.iterdir())
 
     def manifest(self) -> Manifest:
-        """Its `spec` is the resolved spec."""
+        """Read run.json, whose `spec` is the resolved spec."""
         if members := self.members():
             raise InputError(f"{self.path} holds a suite. Give one workload's folder, such as {members[0].path}.")
         if not (file := self.path / "run.json").is_file():
@@ -165,18 +170,21 @@ class RunFolder:
         return Spec.model_validate(first.manifest().spec)
 
     def job(self) -> Job | None:
+        """Read the scheduler's job, or return None if the run was never submitted."""
         return read_record(Job, file) if (file := self.path / "job.json").exists() else None
 
     def result(self) -> Result | None:
+        """Read the result of a run or a suite, or return None if it has none yet."""
         if not (members := self.members()):
             return self._own_result(self.manifest())
         if not self.has_result():
             return None
         suite = read_record(SuiteResult, self.path / "result.json")
-        results = tuple(member._here(result) for member, result in zip(members, suite.results, strict=False))
+        results = tuple(member._relocated(result) for member, result in zip(members, suite.results, strict=False))
         return suite.model_copy(update={"run": self.path, "results": results})
 
     def load(self) -> Run:
+        """Read the whole run: its manifest, the launches that ended, and its result."""
         manifest = self.manifest()
         launches = tuple(read_record(Launch, file) for file in sorted(self.path.glob("launches/*/launch.json")))
         return Run(manifest=manifest, launches=launches, result=self._own_result(manifest))
@@ -185,28 +193,27 @@ class RunFolder:
         if not self.has_result():
             return None
         file = self.path / "result.json"
-        return (
-            self._here(read_record(GateResult, file))
-            if manifest.kind == "gate"
-            else self._here(read_record(RunResult, file))
-        )
+        if manifest.kind == "gate":
+            return self._relocated(read_record(GateResult, file))
+        return self._relocated(read_record(RunResult, file))
 
-    def _here(self, result: Stored) -> Stored:
-        """The folder may have been moved since."""
+    def _relocated(self, result: Stored) -> Stored:
+        """Point a result at this folder, which may have been moved since it was written."""
         return result.model_copy(update={"run": self.path, "report": self.report})
 
 
 def check_unused(path: Path) -> None:
+    """Refuse a path that is a file, or that already holds a run or a search."""
     if path.exists() and not path.is_dir():
         raise InputError(f"--out {path} is a file. Give a new or empty folder.")
-    if taken := [name for name in _NAMES if os.path.lexists(path / name)]:
+    if taken := [name for name in _RESERVED_NAMES if os.path.lexists(path / name)]:
         raise InputError(
             f"{path} already holds a run ({taken[0]}), which is never overwritten. Give --out a new folder."
         )
 
 
 def paths_to_try(out: Path | None, name: str) -> Iterator[Path]:
-    """`out` for as long as it holds no run, or else ever new paths that are named by the time."""
+    """Yield `out` for as long as it holds no run, or else ever new paths that are named by the time."""
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}"
     for attempt in count(1):
         if out:
@@ -219,7 +226,7 @@ def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
     for path in paths_to_try(out, workload):
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if _claim(path / "launches"):
+            if _make_if_new(path / "launches"):
                 break
         except OSError as error:
             raise InputError(f"Cannot create {path}: {error.strerror}. Give --out a folder you can write to.") from None
@@ -227,7 +234,7 @@ def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
 
 
 def add_members(suite: RunFolder, workloads: Sequence[str]) -> tuple[RunFolder, ...]:
-    """Make a new run folder a suite's."""
+    """Turn a new run folder into a suite's, with a run folder for each workload."""
     for number, workload in enumerate(workloads, 1):
         (suite.path / "workloads" / f"{number:02}-{_file_name(workload)}" / "launches").mkdir(parents=True)
     (suite.path / "launches").rmdir()
@@ -235,7 +242,7 @@ def add_members(suite: RunFolder, workloads: Sequence[str]) -> tuple[RunFolder, 
 
 
 def check_writable(folder: RunFolder) -> None:
-    """Only a write shows a full quota: the file system may report terabytes free."""
+    """Refuse a folder that cannot be written to. Only a write shows a full quota, whatever is reported free."""
     try:
         with tempfile.TemporaryFile(dir=folder.path) as trial:
             trial.write(os.urandom(_TRIAL_BYTES))
@@ -248,7 +255,7 @@ def check_writable(folder: RunFolder) -> None:
         ) from None
 
 
-def _claim(folder: Path) -> bool:
+def _make_if_new(folder: Path) -> bool:
     try:
         folder.mkdir()
     except FileExistsError:
@@ -261,6 +268,7 @@ def _file_name(text: str) -> str:
 
 
 def read_record(kind: type[Stored], file: Path) -> Stored:
+    """Read a record from a JSON file, and refuse one that is damaged or of a later format."""
     try:
         data = json.loads(file.read_bytes())
         if kind is Manifest and data["format"] > FORMAT:
@@ -271,6 +279,7 @@ def read_record(kind: type[Stored], file: Path) -> Stored:
 
 
 def find_runs(root: Path) -> Iterator[RunFolder]:
+    """Yield the run folders at or under `root`, in the order of their names."""
     for parent, folders, names in os.walk(root):
         if "run.json" in names:
             folders.clear()

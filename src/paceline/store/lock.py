@@ -1,4 +1,4 @@
-"""One process at a time works in a run folder. The lock ends with its process, however that ends."""
+"""The lock that keeps a run folder to one process at a time. It ends with its process, however that ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +10,7 @@ from paceline.store.folder import RunFolder
 
 @contextmanager
 def hold(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
+    """Lock a run folder. If another process has it, wait or refuse."""
     with folder.lock.open("a") as file:
         if not _take(file, shared=False, wait=wait):
             raise InputError(f"{folder.path} is in use by a Paceline that is still running. Wait for it, or stop it.")
@@ -17,12 +18,14 @@ def hold(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
 
 
 def is_held(folder: RunFolder) -> bool:
+    """Whether a process is working in the folder."""
     with suppress(FileNotFoundError), folder.lock.open() as file:
         return not _take(file, shared=True, wait=False)
     return False
 
 
 def _take(file: IO[str], *, shared: bool, wait: bool) -> bool:
+    """Lock a file, and return False only if another process has it."""
     import fcntl  # Windows has none, and can still read a run.
 
     try:

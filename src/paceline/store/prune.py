@@ -17,6 +17,8 @@ _ABANDONED_SECONDS = 7 * 86400
 
 
 class Pruned(Record, frozen=True):
+    """The runs that were pruned, the bytes that this freed, and the bytes that all runs still use."""
+
     runs: tuple[Path, ...]
     freed_bytes: int
     left_bytes: int
@@ -36,14 +38,18 @@ def prune(folders: Iterable[RunFolder], *, before: datetime | None, max_bytes: i
         for path in bulk:
             size = _size(path)
             left, freed = left - size, freed + size
-            if not dry_run:
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            if dry_run:
+                continue
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         pruned.append(folder.path)
     return Pruned(runs=tuple(pruned), freed_bytes=freed, left_bytes=left)
 
 
 def _is_over(folder: RunFolder) -> bool:
-    """A run that could go on may be queued, so it has to have lain still for long."""
+    """Whether a run has ended for good. One that could go on may be queued, so it must have been idle for long."""
     with suppress(InputError):
         if (result := folder.result()) and not getattr(result, "resumable", False):
             return not is_held(folder)

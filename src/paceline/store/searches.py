@@ -12,10 +12,13 @@ from paceline.store.folder import RunFolder, check_writable, create_run_folder, 
 
 @dataclass(frozen=True)
 class SearchFolder:
+    """The paths in one search's folder, and the reading and writing of its state."""
+
     path: Path
 
     @classmethod
     def create(cls, out: Path | None, name: str) -> "SearchFolder":
+        """Claim `out`, or a new folder named by the time."""
         folder = create_run_folder(out, workload=name)
         check_writable(folder)
         (folder.path / "launches").rename(folder.path / "runs")
@@ -23,13 +26,16 @@ class SearchFolder:
 
     @property
     def lockable(self) -> RunFolder:
+        """This folder in the form that `lock.hold` takes."""
         return RunFolder(self.path)
 
     @property
     def profile(self) -> Path:
+        """The tuning profile that a tuning writes."""
         return self.path / "profile.yaml"
 
     def next_run(self) -> Path:
+        """The path for the next run, numbered after those that exist."""
         taken = (int(path.name) for path in self.path.glob("runs/*") if path.name.isdecimal())
         return self.path / "runs" / f"{max(taken, default=0) + 1:03}"
 
@@ -47,6 +53,7 @@ class SearchFolder:
         write_atomically(self.path / name, state.model_dump_json(indent=1))
 
     def bisection(self) -> Bisection:
+        """Read the state of a bisection, to resume it."""
         if not (file := self.path / "bisect.json").is_file():
             raise InputError(f"{self.path} has no bisect.json. Give the folder that `paceline bisect` printed.")
         if (state := read_record(Bisection, file)).format > SEARCH_FORMAT:
