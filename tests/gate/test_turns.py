@@ -88,18 +88,19 @@ def test_a_gpu_is_held_by_what_jax_reserved_not_by_what_it_used(monkeypatch, env
 
 
 @pytest.mark.full
-@pytest.mark.alone
-@pytest.mark.parametrize(
-    ("baseline", "candidate", "verdict"),
-    [({}, {"HOST_SHARE": 0.7}, "pass"), ({"HOST_SHARE": 0.7}, {"BLOCK": 1}, "regression")],
-    ids=["hidden host work is free", "lost overlap is caught"],
-)
-def test_turns_keep_asynchronous_dispatch(run_gate, spec_for, baseline, candidate, verdict):
-    # Host work that is not hidden gives a ratio of 0.6.
+def test_turns_keep_asynchronous_dispatch(run_gate, spec_for, tmp_path):
     workload = {"command": ["python", str(Path(__file__).with_name("overlap.py"))], "hook": True}
-    result = run_gate(
-        spec_for(
-            baseline, candidate, workload=workload, gate={"launch_noise": "5%", "tolerance": "20%", "max_pairs": 1}
-        )
-    )
-    assert (result.verdict, result.took_turns) == (verdict, True)
+    env = {"JAX_PLATFORMS": "cpu", "EVENTS": str(tmp_path / "events"), "ARM": "baseline"}
+    gate = {"turns": "on", "max_pairs": 1, "hang_timeout": "1m", "budget": "5m"}
+    result = run_gate(spec_for(env, {"ARM": "candidate"}, workload=workload, gate=gate))
+    launches = RunFolder(result.run).load().launches
+    assert [(launch.took_turns, launch.failure) for launch in launches] == [(True, None)] * 2
+    events = [line.split() for line in (tmp_path / "events").read_text().splitlines()]
+    # An arm parks with an idle device: nothing of the other arm's comes between a step's dispatch and its end.
+    assert events[::2] == [[arm, step, "dispatched"] for arm, step, _ in events[1::2]]
+    for launch in launches:
+        parked = {drop.step - 1 for drop in launch.dropped if drop.reason == "first step of a turn"}
+        assert len(parked) >= 4
+        # The last step may end a turn too, and no later one shows it.
+        ends = [event for arm, _, event in events[1::2] if arm == launch.arm][:-1]
+        assert ends == ["awaited" if step in parked else "overlapped" for step in range(19)]
