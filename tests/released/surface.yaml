@@ -1303,6 +1303,7 @@ python:
     parameters: [stages, loss, params, example, '*', microbatches, schedule='1f1b', meshes=None, specs=None, 'batch_axes=(''data'',
         ''fsdp'')', split=None, tied=(), max_activations=None]
     attributes: [meshes]
+    once made: [layout, schedule, split]
     methods:
       init: [self, optimizer, params]
       place: [self, params]

@@ -8,6 +8,7 @@ import platform
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from enum import Enum
 from functools import cache
@@ -266,6 +267,17 @@ def test_a_python_name_is_called_and_read_as_before(name):
     assert set(pinned.get("attributes", ())) - attributes(found) == set()
     assert [base for base in pinned.get("bases", ()) if not issubclass(found, find(base))] == []
     assert {member: found[member] for member in pinned.get("members", ())} == pinned.get("members", {})
+
+
+@pytest.mark.full
+def test_a_pipeline_shows_the_same_of_itself():
+    # In a process of its own, as JAX's number of devices is fixed once it has started.
+    script = (
+        "import numpy as np, paceline.pipeline as p; x = np.ones((2, 2), 'float32');"
+        "print(*dir(p.Pipeline([lambda w, x: x @ w], lambda out, y: (out - y).mean(), [x], (x, x), microbatches=1)))"
+    )
+    names = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(PINNED["python"]["paceline.pipeline.Pipeline"]["once made"]) - set(names) == set()
 
 
 def test_the_action_has_the_same_inputs_and_outputs():
