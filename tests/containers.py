@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.stacks.cache import cache_folder
-from paceline.stacks.images.tools import cached
+from paceline.stacks.cache import cache_folder, make_once
+from paceline.stacks.images.tools import cache_path
 
 BASE = "localhost/paceline-test-base:bookworm"
 
@@ -40,9 +40,9 @@ def podman_env(store=None):
     """Variables that make Podman work here. Given a folder, it keeps a store of its own there."""
     folder = cache_folder("test-containers")
     env = {
-        "CONTAINERS_CONF": cached("test-containers.conf", lambda made: made.write_text(CONTAINERS_CONF)),
+        "CONTAINERS_CONF": make_once(cache_path("test-containers.conf"), lambda made: made.write_text(CONTAINERS_CONF)),
         "CONTAINERS_REGISTRIES_CONF": os.devnull,
-        "REGISTRY_AUTH_FILE": cached("test-no-logins.json", lambda made: made.write_text("{}")),
+        "REGISTRY_AUTH_FILE": make_once(cache_path("test-no-logins.json"), lambda made: made.write_text("{}")),
         "DOCKER_CONFIG": folder,
         "DOCKER_HOST": f"unix://{folder}/no-engine.sock",
         # Compressing a SIF file takes most of the time of making it.
@@ -64,8 +64,8 @@ def base_files():
     include = "--include=python3-minimal,libpython3-stdlib,libstdc++6"
     sources = Path("/etc/apt/sources.list.d/debian.sources")
     mirror = [sources] if sources.exists() else []
-    return cached(
-        "test-base.tar",
+    return make_once(
+        cache_path("test-base.tar"),
         lambda made: sh("mmdebstrap", "--variant=essential", include, "bookworm", made, *mirror),
     )
 
@@ -156,7 +156,7 @@ def base_sif(base_image):
         sh("podman", "save", "-o", made.with_suffix(".tar"), base_image)
         sh("apptainer", "build", made, f"docker-archive:{made.with_suffix('.tar')}")
 
-    return cached("test-base.sif", convert)
+    return make_once(cache_path("test-base.sif"), convert)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Python environments, built once with uv and named by what goes into them."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -20,7 +19,7 @@ from uv import find_uv_bin
 from paceline.agent.masking import Masker
 from paceline.records.base import Arm, Say
 from paceline.spec.values import package_name
-from paceline.stacks.cache import cache_folder
+from paceline.stacks.cache import cache_folder, locked, make_once
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.interpreters import Interpreter
 from paceline.stacks.packages import Package, content_hash, copy_project
@@ -83,17 +82,13 @@ class Environment:
     def build(self, say: Say) -> None:
         if self.built:
             return
-        with self.folder.with_suffix(".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                say(f"Waiting for another run that is building {self.folder}.")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = f"Waiting for another run that is building {self.folder}."
+        with locked(self.folder.with_suffix(".lock"), on_wait=lambda: say(waiting)) as lock:
             if self.built:
                 return
             say(f"Building an environment with {', '.join(map(str, self.packages))} on {self.base}.")
             try:
-                self._install(lock.fileno())
+                self._install(lock)
             finally:
                 if not self.built:
                     shutil.rmtree(self.folder, ignore_errors=True)
@@ -106,20 +101,9 @@ class Environment:
         with self._requirements() as groups:
             for options, text in groups:
                 # uv inherits the lock: if this process is killed, the next build waits for its orphan.
-                _uv(
-                    "pip",
-                    "install",
-                    *target,
-                    "--compile-bytecode",
-                    *options,
-                    "-r",
-                    "-",
-                    stdin=text,
-                    keep=[lock],
-                )
-        partial = self._freeze.with_suffix(".partial")
-        partial.write_text(_uv("pip", "list", *target, "--format=freeze"))
-        partial.replace(self._freeze)
+                _uv("pip", "install", *target, "--compile-bytecode", *options, "-r", "-", stdin=text, keep=[lock])
+        installed = _uv("pip", "list", *target, "--format=freeze")
+        make_once(self._freeze, lambda new: new.write_text(installed))
 
     @contextmanager
     def _requirements(self) -> Iterator[list[tuple[list[str], str]]]:

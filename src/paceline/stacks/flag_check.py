@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from paceline.records.stack import PreparedStack
 from paceline.spec.xla_flags import write_flags
-from paceline.stacks.cache import cache_folder
+from paceline.stacks.cache import cache_folder, make_once
 from paceline.stacks.datafiles import DATA, read_data
 from paceline.stacks.interpreters import last_words, run_python
 
@@ -79,17 +78,15 @@ class Jaxlib:
     def _complaint(self, flags: Mapping[str, str]) -> str:
         text = write_flags(flags)
         file = cache_folder("flags") / hashlib.sha256(repr((self.identity, text)).encode()).hexdigest()[:32]
-        if file.exists():
-            return file.read_text()
-        done = run_python(self.stack, _PARSE, env=_QUIET | {"XLA_FLAGS": text})
-        complaint = "\n".join(line for line in done.stderr.splitlines() if _FROM_PARSER.search(line))
-        if done.returncode and not complaint:
-            raise Unchecked(last_words(done))
-        complaint = complaint if done.returncode else ""
-        with NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
-            partial.write(complaint)
-        Path(partial.name).replace(file)
-        return complaint
+        return make_once(file, lambda new: new.write_text(self._run_parser(text))).read_text()
+
+    def _run_parser(self, xla_flags: str) -> str:
+        done = run_python(self.stack, _PARSE, env=_QUIET | {"XLA_FLAGS": xla_flags})
+        if done.returncode == 0:
+            return ""
+        if lines := [line for line in done.stderr.splitlines() if _FROM_PARSER.search(line)]:
+            return "\n".join(lines)
+        raise Unchecked(last_words(done))
 
 
 class Unchecked(Exception):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from paceline.spec.values import package_name
+from paceline.stacks.cache import sha256_of
 from paceline.stacks.errors import StackError
 
 _ALONE = " --no-deps"
@@ -107,8 +108,7 @@ def _pin_git_ref(requirement: str) -> str:
 def content_hash(path: Path) -> str:
     digest = hashlib.sha256()
     for file in sorted(_source_files(path)) if path.is_dir() else [path]:
-        with file.open("rb") as content:
-            digest.update(os.fsencode(file.relative_to(path)) + hashlib.file_digest(content, "sha256").digest())
+        digest.update(os.fsencode(file.relative_to(path)) + bytes.fromhex(sha256_of(file, remember=file == path)))
     return digest.hexdigest()
 
 

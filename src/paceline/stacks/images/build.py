@@ -14,12 +14,13 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.load import load_spec
 from paceline.spec.model import Spec
 from paceline.spec.workload import Workload
+from paceline.stacks.cache import content_id
 from paceline.stacks.images.layers import build, built, name_of
 from paceline.stacks.images.logins import LOGIN_COMMANDS
 from paceline.stacks.images.reference import DOCKER_HUB, Reference, parse_reference
 from paceline.stacks.images.registry import resolve_digest
 from paceline.stacks.images.resolve import tls_flags
-from paceline.stacks.images.tools import ENGINES, content_id, run, short
+from paceline.stacks.images.tools import ENGINES, run, short
 from paceline.stacks.prepare import prepare_stacks
 from paceline.stacks.settings import environment, settle
 

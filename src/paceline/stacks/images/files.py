@@ -8,8 +8,9 @@ from posixpath import normpath
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.image import Image
+from paceline.stacks.cache import hash_of, make_once
 from paceline.stacks.images.layers import name_of
-from paceline.stacks.images.tools import ENGINES, cache_path, cached, inspect, remembered_hash, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 FILE_RUNTIMES = {".sif": "apptainer", ".sqsh": "enroot", ".squashfs": "enroot"}
 SUFFIXES = (*FILE_RUNTIMES, ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
@@ -40,7 +41,7 @@ def open_file(reference: str, path: Path, runtime: str, *, say: Say, dry_run: bo
     native = runtime_of(path)
     if native and native != runtime:
         raise InputError(f"{path} is an image for {native}, not {runtime}. Set cluster.runtime to {native}.")
-    image = Image(reference=reference, runtime=runtime, id=remembered_hash(path))
+    image = Image(reference=reference, runtime=runtime, id=hash_of(path))
     if native:
         return image.model_copy(update={"file": str(path)})
     if runtime in ENGINES:
@@ -53,7 +54,7 @@ def open_file(reference: str, path: Path, runtime: str, *, say: Say, dry_run: bo
         if not dry_run:
             say(f"Converting {path} for Apptainer.")
             failure = f"Cannot convert {path}"
-            cached(sif.name, lambda made: run(["apptainer", "build", made, source], failure, error=InputError))
+            make_once(sif, lambda made: run(["apptainer", "build", made, source], failure, error=InputError))
     return image.model_copy(update={"file": str(sif), "present": sif.exists()})
 
 

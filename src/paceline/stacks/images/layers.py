@@ -10,7 +10,8 @@ from pathlib import Path
 from paceline.records.base import Say
 from paceline.records.errors import PacelineError
 from paceline.records.image import Image
-from paceline.stacks.images.tools import ENGINES, cached, content_id, hash_of, inspect, run, scratch, short
+from paceline.stacks.cache import cache_folder, content_id, hash_of, make_once, scratch_folder
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 
 def name_of(key: str) -> str:
@@ -40,7 +41,7 @@ def build(
         start = name_of(parent.id)
         run(["docker", "tag", parent.id, start], failure)
     own = ["--pull-never", "--force-rm", "--http-proxy=false"] if runtime == "podman" else []
-    with scratch() as folder, _tidy_if_stopped(parent):
+    with scratch_folder(cache_folder("images")) as folder, _tidy_if_stopped(parent):
         (folder / "Containerfile").write_text("\n".join([f"FROM {start}", *steps, ""]))
         argv = [runtime, "build", "--no-cache", "--network=host", *own, *flags, f"--tag={name_of(key)}"]
         run(
@@ -96,12 +97,12 @@ def add_layer(image: Image, tree: Path, *, say: Say) -> Image:
 
 
 def _overlay(tree: Path, files: str, runtime: str) -> Path:
-    folder = cached(f"{short(files)}-layer", lambda made: shutil.copytree(tree, made, symlinks=True))
+    folder = make_once(cache_path(f"{short(files)}-layer"), lambda made: shutil.copytree(tree, made, symlinks=True))
     if runtime == "apptainer":
         # Only root may use a folder as an overlay where Apptainer is installed setuid.
         flags = ["-all-root", "-root-mode", "755", "-noD", "-noF", "-no-progress"]
-        cached(
-            f"{folder.name}.sqsh",
+        make_once(
+            cache_path(f"{folder.name}.sqsh"),
             lambda made: run(["mksquashfs", folder, made, *flags], "Cannot pack a layer"),
         )
     return folder

@@ -18,8 +18,9 @@ from paceline.containers.mounts import Mount
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image
+from paceline.stacks.cache import cache_folder, content_id, make_once, scratch_folder
 from paceline.stacks.images.layers import build, built, name_of
-from paceline.stacks.images.tools import ENGINES, cache_path, cached, content_id, inspect, run, scratch, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 from paceline.stacks.packages import Package, content_hash, copy_project
 
 LABEL = "paceline.packages"
@@ -60,14 +61,14 @@ def add_packages(
     # Bytecode counts as fresh if its source has the same size and second, so a module that replaces one from
     # a layer just built could go on running the old code.
     time.sleep(1)
-    with scratch() as inputs, TemporaryDirectory() as private:
+    with scratch_folder(cache_folder("images")) as inputs, TemporaryDirectory() as private:
         _write_inputs(inputs, packages, python)
         _write_private(Path(private), secrets)
         if image.runtime in ENGINES:
             return _in_engine(image, key, pins, inputs, Path(private), secrets)
         mounts = Mount(inputs, Path(INPUTS)), Mount(Path(private), Path(PRIVATE))
         install = _in_apptainer if image.runtime == "apptainer" else _in_enroot
-        cached(file.name, lambda made: install(image, made, mounts, secrets))
+        make_once(file, lambda made: install(image, made, mounts, secrets))
     return planned.model_copy(update={"present": True})
 
 

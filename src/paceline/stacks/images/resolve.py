@@ -8,10 +8,11 @@ from paceline.containers import pick_runtime
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image
+from paceline.stacks.cache import make_once
 from paceline.stacks.images.files import image_path, open_file, runtime_of
 from paceline.stacks.images.reference import Reference, parse_reference
 from paceline.stacks.images.registry import ARCHITECTURE, resolve_digest
-from paceline.stacks.images.tools import ENGINES, cache_path, cached, inspect, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 
 class Base(NamedTuple):
@@ -107,7 +108,7 @@ def _as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Image:
         run(pull_command(reference, digest, runtime, made), f"Cannot pull {text}", env=env)
 
     if not dry_run:
-        cached(file.name, pull)
+        make_once(file, pull)
     return Image(reference=text, runtime=runtime, id=digest, digest=digest, file=str(file), present=file.exists())
 
 

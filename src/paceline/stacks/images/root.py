@@ -8,7 +8,8 @@ from pathlib import Path
 
 from paceline.records.errors import InputError
 from paceline.records.image import Image
-from paceline.stacks.images.tools import ENGINES, cached, remembered_hash, run, short
+from paceline.stacks.cache import hash_of, make_once
+from paceline.stacks.images.tools import ENGINES, cache_path, run, short
 
 
 @contextmanager
@@ -25,10 +26,12 @@ def image_root(image: Image) -> Iterator[Path]:
             run(["podman", "image", "unmount", image.id], failure)
         return
     # Docker's and rootless Podman's mounts are out of the user's sight.
-    base = remembered_hash(Path(image.file)) if image.file else image.id
-    root = cached(f"{short(base)}-root", lambda made: _extract(image, made, failure))
+    base = hash_of(Path(image.file)) if image.file else image.id
+    root = make_once(cache_path(f"{short(base)}-root"), lambda made: _extract(image, made, failure))
     if image.overlays:
-        root = cached(f"{short(image.id)}-root", lambda made: _lay_over(root, image.overlays, made, failure))
+        root = make_once(
+            cache_path(f"{short(image.id)}-root"), lambda made: _lay_over(root, image.overlays, made, failure)
+        )
     yield root
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from paceline.records.image import Image
 from paceline.spec.cluster import ClusterSpec
+from paceline.stacks.cache import make_once
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import tls_flags
 from paceline.stacks.images.tools import run, short
@@ -18,9 +19,7 @@ def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
 
 
 def save_archive(image: Image, folder: Path) -> Path:
-    if not (archive := folder / f"{short(image.id)}.tar").exists():
-        partial = archive.with_suffix(".partial")
-        partial.unlink(missing_ok=True)
-        run([image.runtime, "save", f"--output={partial}", image.name or image.id], f"Cannot save {image.reference}")
-        partial.rename(archive)
-    return archive
+    """Save the image as a tar file in `folder`, unless it is there."""
+    name, failure = image.name or image.id, f"Cannot save {image.reference}"
+    archive = folder / f"{short(image.id)}.tar"
+    return make_once(archive, lambda new: run([image.runtime, "save", f"--output={new}", name], failure))

@@ -1,16 +1,12 @@
 """Running the runtimes' own commands, and keeping what they make."""
 
-import fcntl
-import hashlib
 import json
 import os
 import shutil
 import signal
 import subprocess
-import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +14,8 @@ from paceline.agent import tree
 from paceline.agent.masking import Masker
 from paceline.records.errors import PacelineError
 from paceline.stacks.cache import cache_folder
+from paceline.stacks.cache import content_id as content_id
+from paceline.stacks.cache import hash_of as hash_of
 
 ENGINES = ("docker", "podman")
 
@@ -61,57 +59,10 @@ def inspect(runtime: str, name: str) -> dict[str, Any] | None:
     return details | {"Id": "sha256:" + details["Id"].removeprefix("sha256:")}
 
 
-def content_id(*parts: object) -> str:
-    return "sha256:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
 def short(id: str) -> str:
     return id.removeprefix("sha256:")[:16]
 
 
-def hash_of(path: Path) -> str:
-    """Of a file's bytes, or of the names, bytes and links in a folder."""
-    if path.is_dir():
-        entries = (entry for entry in sorted(path.rglob("*")) if entry.is_symlink() or entry.is_file())
-        return content_id(
-            *(
-                (
-                    str(entry.relative_to(path)),
-                    str(entry.readlink()) if entry.is_symlink() else hash_of(entry),
-                )
-                for entry in entries
-            )
-        )
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def remembered_hash(path: Path) -> str:
-    """An image file has tens of gigabytes, so it is read again only when it has been touched."""
-    stat = path.stat()
-    key = content_id(str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return cached(f"{short(key)}.hash", lambda made: made.write_text(hash_of(path))).read_text()
-
-
-@contextmanager
-def scratch() -> Iterator[Path]:
-    """A private folder beside the cache, where there is room for images."""
-    with tempfile.TemporaryDirectory(dir=cache_folder("images"), prefix="making-") as folder:
-        yield Path(folder)
-
-
 def cache_path(name: str) -> Path:
+    """The place of an image file, an unpacked image or a layer in the cache."""
     return cache_folder("images") / name
-
-
-def cached(name: str, make: Callable[[Path], object]) -> Path:
-    """A file or folder that appears whole or not at all, however many runs ask for it at once."""
-    path = cache_path(name)
-    if not path.exists():
-        with (cache_folder("images/locks") / name).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists():
-                with scratch() as folder:
-                    make(folder / name)
-                    (folder / name).rename(path)
-    return path

@@ -1,7 +1,6 @@
 """Planning every arm's swap, and only then carrying the plans out."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +10,11 @@ from paceline.records.errors import PacelineError
 from paceline.records.image import Image
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
+from paceline.stacks.cache import cache_folder, scratch_folder
 from paceline.stacks.errors import about, in_arm
 from paceline.stacks.images import add_layer, image_root
 from paceline.stacks.swap.artifacts import Build, open_artifact
 from paceline.stacks.swap.clone import link_or_copy
-from paceline.stacks.swap.content import place
 from paceline.stacks.swap.describe import swap_notes
 from paceline.stacks.swap.host import HostSwap
 from paceline.stacks.swap.loader import Loader
@@ -116,8 +115,8 @@ def _apply(stacks: Stacks, plans: dict[Arm, Plan], hosts: dict[Arm, HostSwap], *
 
 
 def _with_layer(image: Image, plan: Plan, say: Say) -> Image:
-    with tempfile.TemporaryDirectory(dir=place("stacks", ""), prefix=".making-") as scratch:
-        tree = Path(scratch, "layer")
+    with scratch_folder(cache_folder("swap/stacks")) as scratch:
+        tree = scratch / "layer"
         for path, file in plan.files().items():
             (tree / path[1:]).parent.mkdir(parents=True, exist_ok=True)
             link_or_copy(file, tree / path[1:])

@@ -8,8 +8,8 @@ from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.swap import Origin
 from paceline.spec.stack import Artifact
+from paceline.stacks.cache import cache_folder, make_once, sha256_of
 from paceline.stacks.swap.archives import is_archive, unpack
-from paceline.stacks.swap.content import made_once, place, sha256_of
 from paceline.stacks.swap.download import download
 from paceline.stacks.swap.elf import MAGIC, Elf, Unreadable, read_elf
 from paceline.stacks.swap.loader import library_files
@@ -75,7 +75,7 @@ def open_artifact(artifact: Artifact, *, say: Say) -> list[Build]:
             "Fetch it again, or correct the hash."
         )
     if is_archive(path):
-        top = made_once(place("unpacked", digest), lambda new: unpack(path, new, source=artifact.source))
+        top = make_once(cache_folder("swap/unpacked") / digest, lambda new: unpack(path, new, source=artifact.source))
         return _builds_in(top, artifact, path)
     try:
         elf = read_elf(path)

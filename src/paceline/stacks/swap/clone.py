@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.records.errors import PacelineError
-from paceline.stacks.cache import cache_folder
-from paceline.stacks.swap.content import key_of
+from paceline.stacks.cache import cache_folder, key_of
 
 _MAX_SCRIPT_BYTES = 1 << 20
 # Kernels before 5.1 read no more of a script's first line.

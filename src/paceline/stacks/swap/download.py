@@ -5,7 +5,6 @@ import hashlib
 import netrc
 import os
 import re
-import tempfile
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
@@ -15,7 +14,7 @@ from urllib.request import Request, urlopen
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.spec.stack import Artifact
-from paceline.stacks.swap.content import place
+from paceline.stacks.cache import cache_folder, make_once, scratch_folder
 
 MAX_BYTES = 32 << 30
 _PATIENCE_SECONDS = 60
@@ -26,12 +25,13 @@ def download(artifact: Artifact, *, say: Say) -> Path:
     url = artifact.source
     # A library that declares no soname goes by its file's name.
     name = re.sub(r"[^\w.+-]|^\.*$", "_", re.split(r"[?#]", url)[0].rpartition("/")[2])[-100:]
-    if artifact.sha256 and (known := place("downloads", artifact.sha256) / name).exists():
+    downloads = cache_folder("swap/downloads")
+    if artifact.sha256 and (known := downloads / artifact.sha256 / name).exists():
         return known
     say(f"Downloading {url}")
-    with tempfile.TemporaryDirectory(dir=place("downloads", ""), prefix=".making-") as scratch:
+    with scratch_folder(downloads) as scratch:
         try:
-            digest = _fetch(url, partial := Path(scratch, name))
+            digest = _fetch(url, partial := scratch / name)
         except HTTPError as error:
             hint = "Check the URL, and that the artifact has not expired."
             if error.code in (401, 403):
@@ -42,9 +42,8 @@ def download(artifact: Artifact, *, say: Say) -> Path:
             raise InputError(f"Cannot download {url}: {cause}. Check the URL, or give a file's path.") from None
         except (HTTPException, ValueError):
             raise InputError(f"Cannot download {url}: the URL or the answer is malformed.") from None
-        file = place("downloads", digest) / name
-        file.parent.mkdir(exist_ok=True)
-        return file if file.exists() else partial.rename(file)
+        (downloads / digest).mkdir(exist_ok=True)
+        return make_once(downloads / digest / name, partial.rename)
 
 
 def _fetch(url: str, path: Path) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 from paceline.records.base import Say
 from paceline.records.stack import PreparedStack
 from paceline.records.swap import Copy
+from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.swap.clone import clone, fingerprint, link_or_copy, relocation
-from paceline.stacks.swap.content import key_of, made_once, place
 from paceline.stacks.swap.names import family
 from paceline.stacks.swap.plan import Plan
 from paceline.stacks.swap.redirect import auditor
@@ -61,7 +61,7 @@ class HostSwap:
         files = self.plan.files()
         tops = sorted({_top(copy) for _, copy in self.copies if copy.path in self.outside})
         listings = [_listing(folder) for folder in self._mirrored(tops)]
-        folder = place("stacks", key_of(plain, files, self.plan.links, listings))
+        folder = cache_folder("swap/stacks") / key_of(plain, files, self.plan.links, listings)
 
         def moved(path: str, folder: Path = folder) -> Path:
             if plain and (environment := self.site.python.environment) and self.site.takes_links(path):
@@ -80,7 +80,7 @@ class HostSwap:
             for path, name in (self.plan.links | dict(self._other_names())).items():
                 _vacated(moved(path, new), new).symlink_to(name)
 
-        folder = made_once(folder, make) if files else plain or folder
+        folder = make_once(folder, make) if files else plain or folder
         if plain:
             stack = self._in_clone(stack, folder / "env")
         if redirected:
@@ -92,13 +92,13 @@ class HostSwap:
 
     def plain_clone(self, environment: Path, *, say: Say) -> Path:
         """Each swap links to this one, so an environment on another file system is copied only once."""
-        folder = place("stacks", key_of(fingerprint(environment), self._prefixes))
+        folder = cache_folder("swap/stacks") / key_of(fingerprint(environment), self._prefixes)
 
         def make(new: Path) -> None:
             say(f"Cloning {environment}")
             clone(environment, new / "env", relocation(self._prefixes, folder / "env"))
 
-        return made_once(folder, make)
+        return make_once(folder, make)
 
     @property
     def _prefixes(self) -> list[str]:

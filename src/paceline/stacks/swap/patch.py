@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.records.errors import PacelineError
 from paceline.records.swap import SearchPath
-from paceline.stacks.swap.content import key_of, made_once, place, sha256_of
+from paceline.stacks.cache import cache_folder, key_of, make_once, sha256_of
 from paceline.stacks.swap.elf import Elf, read_elf
 
 
@@ -22,7 +22,7 @@ class Patch:
 
     def file(self) -> Path:
         key = key_of(sha256_of(self.elf.file), self.search_path, sorted(self.renamed.items()))
-        return made_once(place("files", key), self._make)
+        return make_once(cache_folder("swap/files") / key, self._make)
 
     def _make(self, path: Path) -> None:
         _copy(self.elf.file, path)
@@ -46,7 +46,7 @@ class Patch:
 
 def snapshot(file: Path) -> Path:
     """A copy to link to, which the user's next build leaves alone."""
-    return made_once(place("files", key_of(sha256_of(file))), lambda path: _copy(file, path))
+    return make_once(cache_folder("swap/files") / key_of(sha256_of(file)), lambda path: _copy(file, path))
 
 
 def _copy(source: Path, path: Path) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from paceline.records.errors import InputError
 from paceline.records.swap import Bridge, Copy, Swap
+from paceline.stacks.cache import sha256_of
 from paceline.stacks.swap.artifacts import Build
-from paceline.stacks.swap.content import sha256_of
 from paceline.stacks.swap.elf import Elf, Unreadable, quick_soname, read_elf
 from paceline.stacks.swap.names import family
 from paceline.stacks.swap.needs import Fit, fit_build

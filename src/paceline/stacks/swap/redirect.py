@@ -12,7 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from paceline.records.errors import PacelineError
-from paceline.stacks.swap.content import key_of, made_once, place
+from paceline.stacks.cache import cache_folder, key_of, make_once
 
 
 def compiler() -> str | None:
@@ -23,7 +23,7 @@ def auditor(routes: Mapping[str, str]) -> Path:
     """The file for LD_AUDIT. A key of `routes` is a path, or a base name that fits in any folder."""
     paths_first = sorted(routes.items(), key=lambda route: not route[0].startswith("/"))
     table = "".join(f"{{{_literal(asked)}, {_literal(given)}}}," for asked, given in paths_first)
-    ours = _literal(f"{place('stacks', '')}/")
+    ours = _literal(f"{cache_folder('swap/stacks')}/")
     source = f"#define OURS {ours}\n#define ROUTES {table}\n"
     source += files(__package__).joinpath("redirect.c").read_text()
 
@@ -34,7 +34,7 @@ def auditor(routes: Mapping[str, str]) -> Path:
         if done.returncode:
             raise PacelineError(f"{command[0]} cannot build the loader's redirect: {done.stderr.strip()}")
 
-    return made_once(place("redirects", f"{key_of(source)}.so"), build)
+    return make_once(cache_folder("swap/redirects") / f"{key_of(source)}.so", build)
 
 
 def _literal(text: str) -> str:

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from paceline.records.errors import InputError
-from paceline.stacks.cache import cache_folder
-from paceline.stacks.swap.content import key_of, made_once, place
+from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.swap.elf import Elf, quick_soname
 from paceline.stacks.swap.loader import ORIGIN, Loader, is_file, library_files
 
@@ -81,7 +80,7 @@ class ImageSite:
             files = [f"/{Path(file).relative_to(root)}" for file in found]
             path.write_text(json.dumps({file: sonames.declared(file) for file in files}))
 
-        known = json.loads(made_once(place("indexes", key_of(image_id)), index).read_text())
+        known = json.loads(make_once(cache_folder("swap/indexes") / key_of(image_id), index).read_text())
         self.loader = loader
         self.inherited: list[str] = []
         self.files = list(known)
