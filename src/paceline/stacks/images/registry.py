@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode
-from urllib.request import Request, parse_http_list, parse_keqv_list, urlopen
+from urllib.request import parse_http_list, parse_keqv_list
 
 from paceline.records.errors import InputError, PacelineError
 from paceline.stacks.images.logins import LOGIN_COMMANDS, stored_login
@@ -21,6 +21,7 @@ from paceline.stacks.images.reference import DOCKER_HUB, Reference
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 TIMEOUT = 20
 MAX_BYTES = 4 << 20
+AUTHORITY_FOLDERS = ("/etc/docker/certs.d", "/etc/containers/certs.d")
 
 _MANIFESTS = (
     "application/vnd.oci.image.index.v1+json",
@@ -41,7 +42,7 @@ def resolve_digest(reference: Reference, runtime: str) -> str:
         raise _refusal(error, reference, shown, runtime) from None
     except (OSError, HTTPException) as error:
         raise PacelineError(
-            f"Cannot reach the registry {reference.registry} for {shown}: {getattr(error, 'reason', error)}. "
+            f"Cannot reach the registry {reference.registry} for {shown}: {error}. "
             "Check that it is up and the name is right. If it has no TLS, start the name with http://."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -95,13 +96,16 @@ def _get(reference: Reference, path: str, runtime: str) -> bytes:
 
 
 def _read(url: str, reference: Reference, authorization: str | None) -> bytes:
-    request = Request(url, headers={"Accept": ", ".join((*_MANIFESTS, "application/json"))})
+    """GET a small document, also trusting the authorities that Docker and Podman have for this registry."""
+    from paceline.stacks.http_client import get
+
+    headers = {"Accept": ", ".join((*_MANIFESTS, "application/json"))}
     if authorization:
-        request.add_unredirected_header("Authorization", authorization)
-    context = ssl.create_default_context()
-    for folder in ("/etc/docker/certs.d", "/etc/containers/certs.d"):
+        headers["Authorization"] = authorization
+    tls = ssl.create_default_context()
+    for folder in AUTHORITY_FOLDERS:
         for authority in Path(folder, reference.registry).glob("*.crt"):
-            context.load_verify_locations(authority)
-    with urlopen(request, timeout=TIMEOUT, context=context) as response:
-        body: bytes = response.read(MAX_BYTES)
-    return body
+            tls.load_verify_locations(authority)
+    # No retries: without an answer, a copy of the image on this machine runs instead.
+    with get(url, headers, timeout=TIMEOUT, tls=tls) as response:
+        return response.read(MAX_BYTES)

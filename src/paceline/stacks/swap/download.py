@@ -9,7 +9,6 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
-from urllib.request import Request, urlopen
 
 from paceline.records.base import Say
 from paceline.records.errors import InputError
@@ -17,7 +16,8 @@ from paceline.spec.stack import Artifact
 from paceline.stacks.cache import cache_folder, make_once, scratch_folder
 
 MAX_BYTES = 32 << 30
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
+_RETRIES = 2
 
 
 def download(artifact: Artifact, *, say: Say) -> Path:
@@ -38,8 +38,7 @@ def download(artifact: Artifact, *, say: Say) -> Path:
                 hint = "It wants a login: put one for this host in ~/.netrc."
             raise InputError(f"{url} answered with HTTP {error.code}. {hint}") from None
         except OSError as error:
-            cause = getattr(error, "reason", error)
-            raise InputError(f"Cannot download {url}: {cause}. Check the URL, or give a file's path.") from None
+            raise InputError(f"Cannot download {url}: {error}. Check the URL, or give a file's path.") from None
         except (HTTPException, ValueError):
             raise InputError(f"Cannot download {url}: the URL or the answer is malformed.") from None
         (downloads / digest).mkdir(exist_ok=True)
@@ -47,8 +46,12 @@ def download(artifact: Artifact, *, say: Say) -> Path:
 
 
 def _fetch(url: str, path: Path) -> str:
+    """Write the body to `path`, and return its SHA-256."""
+    from paceline.stacks.http_client import get
+
+    address, headers = _split_login(_expand_variables(url))
     digest = hashlib.sha256()
-    with urlopen(_request(url), timeout=_PATIENCE_SECONDS) as response, path.open("wb") as file:
+    with get(address, headers, timeout=_TIMEOUT_SECONDS, retries=_RETRIES) as response, path.open("wb") as file:
         size = int(response.headers.get("Content-Length", 0))
         while chunk := response.read(1 << 20):
             if max(size, file.tell()) > MAX_BYTES:
@@ -60,23 +63,27 @@ def _fetch(url: str, path: Path) -> str:
     return digest.hexdigest()
 
 
-def _request(url: str) -> Request:
+def _expand_variables(url: str) -> str:
     def value(name: re.Match[str]) -> str:
         if name[1] not in os.environ:
             raise InputError(f"{url} uses ${{{name[1]}}}, which is not set. Export it.")
         return os.environ[name[1]]
 
-    parts = urlsplit(re.sub(r"\$\{(\w+)\}", value, url))
+    return re.sub(r"\$\{(\w+)\}", value, url)
+
+
+def _split_login(url: str) -> tuple[str, dict[str, str]]:
+    """Return the URL without its login, and the header that sends that login or the one in ~/.netrc."""
+    parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
-    request = Request(parts._replace(netloc=host).geturl().replace(" ", "%20"))
-    if login := unquote(login) or _saved_login(parts.hostname or ""):
-        # Artifact servers redirect to storage elsewhere, which must not see the login.
+    headers = {}
+    if login := unquote(login) or _netrc_login(parts.hostname or ""):
         secret = base64.b64encode((login if ":" in login else f"{login}:").encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {secret}")
-    return request
+        headers["Authorization"] = f"Basic {secret}"
+    return parts._replace(netloc=host).geturl(), headers
 
 
-def _saved_login(host: str) -> str:
+def _netrc_login(host: str) -> str:
     try:
         entry = netrc.netrc().authenticators(host)
     except FileNotFoundError:
