@@ -17,7 +17,7 @@ from support import paceline, paceline_json
 from paceline.containers import capture
 from paceline.records.errors import InputError
 from paceline.stacks.cache import cache_folder
-from paceline.stacks.images import Resolved, add_layer, image_root
+from paceline.stacks.images import ImageLookups, add_layer, image_root
 
 pytestmark = pytest.mark.full
 
@@ -75,7 +75,7 @@ def test_the_candidate_is_the_baseline_plus_one_layer(prepare, base, index, whee
     for made in (("launcher", "1"), ("shared", "1"), ("subject", "2")):
         wheel(*made)
     wheel("subject", "1", needs=["shared"])
-    run = Resolved()
+    run = ImageLookups()
     baseline = prepare(base, packages=["subject==1"], requires=["launcher"], resolved=run)
     wheel("shared", "2")
     wheel("launcher", "2")

@@ -12,7 +12,7 @@ from containers import derive, free_port, push, serve_registry, sh
 
 from paceline.containers import capture
 from paceline.records.errors import InputError, PacelineError
-from paceline.stacks.images import Resolved
+from paceline.stacks.images import ImageLookups
 from paceline.stacks.images.registry import ARCHITECTURE
 
 pytestmark = pytest.mark.full
@@ -41,7 +41,7 @@ def digest_of(name):
 
 
 def test_a_tag_is_resolved_once_a_run_and_anew_in_the_next(prepare, version, registry):
-    name, run = push(version(1), f"{registry}/moving:v1"), Resolved()
+    name, run = push(version(1), f"{registry}/moving:v1"), ImageLookups()
     sh("podman", "pull", "--tls-verify=false", name)
     baseline = prepare(name, resolved=run)
     assert (baseline.image.digest, baseline.notes) == (digest_of(name), ())

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from paceline.records.stack import Contents
-    from paceline.stacks.tuning import Profile
+    from paceline.stacks.tuning import TuningProfile
 
 stack = typer.Typer(help="List, inspect and build stacks, and print tuned settings.", no_args_is_help=True)
 
@@ -186,7 +186,7 @@ def _describe(targets: Sequence[str], runtime: Runtime, pull: bool) -> "list[Con
         return [describe(target, runtime=runtime.value, pull=pull, say=say) for target in targets]
 
 
-def _show_profile(profile: "Profile") -> None:
+def _show_profile(profile: "TuningProfile") -> None:
     from paceline.cli import output
 
     entries = [*profile.env.values(), *profile.xla_flags.values()]

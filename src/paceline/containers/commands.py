@@ -28,6 +28,8 @@ _PASS_CLEANENV = re.compile(r"(APPTAINER|SINGULARITY)ENV_.*|(?i:(https?|ftp|all|
 
 @dataclass(frozen=True)
 class Contained:
+    """A host command that runs a program in a container."""
+
     argv: list[str]
     # Laid over the agent's environment for the host command. None unsets.
     env: dict[str, str | None] = field(default_factory=dict)
@@ -61,7 +63,10 @@ def contain(
     name: str,
     limits: Mapping[str, int],
 ) -> Contained:
-    """`env` goes over the image's environment. Apptainer and enroot keep the limits they are started with."""
+    """Wrap a command so that it runs in an image, with `env` laid over the image's environment.
+
+    Apptainer and enroot keep the limits that they are started with.
+    """
     passed = [key for key in (*secrets, *(GPU_VISIBILITY if gpus else ())) if key not in env]
     vendor = gpus[0].vendor if gpus else None
     limits = (GPU_LIMITS if gpus else {}) | dict(limits)
@@ -82,7 +87,7 @@ def _engine(request: _Request) -> Contained:
         *(f"--env={key}" for key in request.passed),
         *(f"--env={key}={value}" for key, value in request.env.items() if value is not None),
         request.image.id,
-        *(_after(_exports(unset), request.argv) if unset else request.argv),
+        *(_shell_then_exec(_exports(unset), request.argv) if unset else request.argv),
     ]
     at_once = ["--time=0", "--ignore"] if runtime == "podman" else []
     return Contained(argv, cleanup=[runtime, "rm", "--force", *at_once, request.name])
@@ -149,15 +154,15 @@ def _apptainer(request: _Request) -> Contained:
         *(f"--overlay={overlay}.sqsh:ro" for overlay in request.image.overlays),
         *(mount.as_flag for mount in request.mounts),
         str(request.image.file),
-        *_after([shlex.join(["cd", str(request.workdir)]), *steps], request.argv),
+        *_shell_then_exec([shlex.join(["cd", str(request.workdir)]), *steps], request.argv),
     ]
     renames = [f'export ${{{key}+"APPTAINERENV_{key}=${key}"}} PATH' for key in request.passed]
     leaks = [key for key in os.environ if _PASS_CLEANENV.fullmatch(key) and key not in request.passed]
-    return Contained(_after(renames, argv) if renames else argv, env=dict.fromkeys(leaks))
+    return Contained(_shell_then_exec(renames, argv) if renames else argv, env=dict.fromkeys(leaks))
 
 
 def _enroot(request: _Request) -> Contained:
-    """What pyxis does for a job step, without a second step: enroot starts the squashfs file directly."""
+    """Start the squashfs file with enroot directly: what pyxis does for a job step, without a second step."""
     steps, mounts = [], []
     for overlay in map(Path, request.image.overlays):
         for path in sorted(overlay.rglob("*")):
@@ -177,7 +182,7 @@ def _enroot(request: _Request) -> Contained:
         *(mount.as_fstab for mount in (*mounts, *request.mounts)),
         *(f"--env={key}" for key in request.passed),
         *(f"--env={key}={value}" for key, value in hooks.items()),
-        *("--", str(request.image.file), *_after(steps, request.argv)),
+        *("--", str(request.image.file), *_shell_then_exec(steps, request.argv)),
     ]
     off = ("LOGIN_SHELL", "MOUNT_HOME", "RESTRICT_DEV")
     return Contained(argv, env={**{f"ENROOT_{setting}": "no" for setting in off}, **hooks})
@@ -187,5 +192,5 @@ def _exports(env: Mapping[str, str | None]) -> list[str]:
     return [shlex.join(["unset", key] if value is None else ["export", f"{key}={value}"]) for key, value in env.items()]
 
 
-def _after(steps: Sequence[str], argv: Sequence[str]) -> list[str]:
+def _shell_then_exec(steps: Sequence[str], argv: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh", *argv]

@@ -21,6 +21,7 @@ PROBES = {
 
 
 def runtime_problem(runtime: str) -> str | None:
+    """Say why a runtime cannot start containers here. None if it can."""
     if not shutil.which(runtime):
         return "not installed"
     try:
@@ -34,7 +35,7 @@ def runtime_problem(runtime: str) -> str | None:
 
 
 def pick_runtime(asked: str) -> str:
-    """The runtime asked for or, given "auto", the first that works."""
+    """Return the runtime asked for or, given "auto", the first that works."""
     problems = []
     for runtime in PROBES if asked == "auto" else [asked]:
         if not (problem := runtime_problem(runtime)):
@@ -47,24 +48,12 @@ def pick_runtime(asked: str) -> str:
 
 
 def capture(
-    image: Image,
-    argv: Sequence[str],
-    *,
-    env: Mapping[str, str | None] | None = None,
-    mounts: Sequence[str] = (),
+    image: Image, argv: Sequence[str], *, env: Mapping[str, str | None] | None = None, mounts: Sequence[str] = ()
 ) -> subprocess.CompletedProcess[str]:
     """Run a short command in the image, with no GPUs."""
     name = f"paceline-{uuid.uuid4().hex[:12]}"
     contained = contain(
-        image,
-        argv,
-        env=env or {},
-        secrets=(),
-        mounts=mounts,
-        workdir=Path("/"),
-        gpus=(),
-        name=name,
-        limits={},
+        image, argv, env=env or {}, secrets=(), mounts=mounts, workdir=Path("/"), gpus=(), name=name, limits={}
     )
     host_env = {key: value for key, value in (os.environ | contained.env).items() if value is not None}
     try:

@@ -18,15 +18,17 @@ class Mount(NamedTuple):
 
     @property
     def as_flag(self) -> str:
-        """Docker, Podman and Apptainer read --mount as one row of CSV."""
+        """The --mount flag of Docker, Podman and Apptainer, which read it as one row of CSV."""
         row = io.StringIO()
         fields = ["type=bind", f"source={self.source}", f"destination={self.target}"]
-        csv.writer(row).writerow(fields + ["readonly"] * self.read_only)
+        if self.read_only:
+            fields.append("readonly")
+        csv.writer(row).writerow(fields)
         return f"--mount={row.getvalue().rstrip()}"
 
     @property
     def as_fstab(self) -> str:
-        """enroot turns colons into the spaces of an fstab line, whose fields take no others unescaped."""
+        """enroot's --mount flag. Its colons become the spaces of an fstab line, so other blanks are escaped."""
         if ":" in f"{self.source}{self.target}":
             raise InputError(f"enroot cannot mount {self.source} at {self.target}. Use paths without ':'.")
         paths = (
@@ -37,7 +39,7 @@ class Mount(NamedTuple):
 
 
 def parse_mounts(texts: Iterable[str], folder: Path) -> list[Mount]:
-    """From "path[:ro]" and "host:/container[:ro]", outermost first. The last for a target wins."""
+    """Parse "path[:ro]" and "host:/container[:ro]" into mounts, outermost first. The last for a target wins."""
     mounts = {}
     for text in texts:
         paths = re.sub(r":r[ow]$", "", text)

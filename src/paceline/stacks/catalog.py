@@ -29,6 +29,8 @@ def _digest(digest: object) -> str:
 
 
 class Release(BaseModel, frozen=True, extra="forbid"):
+    """One entry of the catalog: a published image and what it is known to hold."""
+
     image: str
     digest: Annotated[str, BeforeValidator(_digest)] | None = None
     description: str = ""
@@ -45,7 +47,7 @@ class Release(BaseModel, frozen=True, extra="forbid"):
 
 
 def catalog() -> dict[str, Release]:
-    """The user's entries replace Paceline's of the same name."""
+    """Read all releases by name. The user's entries replace Paceline's of the same name."""
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "paceline" / "stacks.yaml"
     named = [Path(name).expanduser() for name in os.environ.get("PACELINE_CATALOG", "").split(os.pathsep) if name]
     releases = dict(_builtin())
@@ -55,18 +57,14 @@ def catalog() -> dict[str, Release]:
 
 
 def find_release(text: str) -> Release | None:
-    """By its name or its image, with or without a nightly's date."""
+    """Look a release up by its name or its image, with or without a nightly's date."""
     releases = catalog()
-    known = releases | {
-        reference.removeprefix("docker.io/"): release
-        for release in releases.values()
-        for reference in (
-            release.image,
-            release.pinned,
-            release.digest and f"{repository_of(release.image)}@{release.digest}",
-        )
-        if reference
-    }
+    known = dict(releases)
+    for entry in releases.values():
+        references = [entry.image, entry.pinned]
+        if entry.digest:
+            references.append(f"{repository_of(entry.image)}@{entry.digest}")
+        known |= {reference.removeprefix("docker.io/"): entry for reference in references if reference}
     text = text.strip().removeprefix("docker.io/")
     if release := releases.get(text.lower()) or known.get(text):
         return release
@@ -91,6 +89,7 @@ def nearest_name(text: str) -> str:
 
 
 def repository_of(image: str) -> str:
+    """Strip an image's tag and digest."""
     return re.sub(r"(:[^:/]*)?(@.*)?$", "", image)
 
 

@@ -21,11 +21,12 @@ def _git(folder: Path, *arguments: str | Path, failure: str) -> str:
 
 
 def top_of(folder: Path) -> Path:
+    """Find the .git folder of the repository that holds `folder`."""
     return Path(_git(folder, "rev-parse", "--absolute-git-dir", failure=f"{folder} is no git repository. Give --repo"))
 
 
 def commits_between(repository: Path, good: str, bad: str) -> list[str]:
-    """Both ends, and between them the first parents that descend from `good`."""
+    """List the commits to bisect: both ends, and between them the first parents that descend from `good`."""
     first, last = (
         _git(
             repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", failure=f"No commit '{name}'"
@@ -43,7 +44,7 @@ def commits_between(repository: Path, good: str, bad: str) -> list[str]:
 def build_commit(
     repository: Path, commit: str, folder: Path, *, command: str | None, log: Path, secrets: Sequence[str]
 ) -> None:
-    """Does nothing if that has been done."""
+    """Check a commit out in `folder` and run the build command there, unless that has been done."""
     if (done := folder / ".git" / "paceline-built").exists():
         return
     shutil.rmtree(folder, ignore_errors=True)

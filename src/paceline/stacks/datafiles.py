@@ -1,4 +1,4 @@
-"""Profiles and catalogs are read like specs, whether they are Paceline's or the user's."""
+"""Reading tuning profiles and catalogs, Paceline's or the user's, with the same care as a spec."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_data(path: Path, *, example: str) -> Document:
+    """Parse a YAML file. `example` is a valid line for its errors to show."""
     try:
         with path.open("rb") as file:
             return parse_document(file.read(MAX_BYTES + 1), name=str(path))
@@ -24,6 +25,7 @@ def read_data(path: Path, *, example: str) -> Document:
 
 
 def validate(model: type[Model], data: Any, document: Document, path: KeyPath) -> Model:
+    """Build a model from the data at `path` in a document. An error names the file, the line and the key."""
     try:
         # A key with nothing after it says nothing.
         given = {key: data[key] for key in data if data[key] is not None} if isinstance(data, dict) else data

@@ -31,13 +31,16 @@ _WRONG_PYTHON = re.compile(r"does not satisfy Python|matching Python|requires Py
 
 @dataclass(frozen=True)
 class Environment:
+    """A virtual environment in the cache, which may not be built yet."""
+
     base: Interpreter
     packages: tuple[Package, ...]
 
     @cached_property
     def folder(self) -> Path:
         packages = [
-            (each.name, each.requirement, each.alone, each.local and content_hash(each.local)) for each in self.packages
+            (each.name, each.requirement, each.no_deps, content_hash(each.local) if each.local else None)
+            for each in self.packages
         ]
         inputs = os.path.realpath(self.base.path), self.base.version, packages, [*map(os.getenv, _SOURCES)]
         return cache_folder("environments") / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
@@ -52,11 +55,12 @@ class Environment:
 
     @property
     def _freeze(self) -> Path:
-        """Written last, so an environment without it was interrupted."""
+        """The list of installed packages. It is written last, so an environment without it was interrupted."""
         return self.folder / "installed.txt"
 
     @property
-    def refusal(self) -> Path:
+    def refusal_file(self) -> Path:
+        """Where uv's reason is kept if the packages need another Python, so that a repeat needs no index."""
         return self.folder.with_suffix(".refused")
 
     def versions(self) -> dict[str, str]:
@@ -64,7 +68,7 @@ class Environment:
         return {package_name(name): version for name, equals, version in pins if equals}
 
     def resolves(self) -> bool:
-        """False if the packages need another Python. uv's reason is kept, so that a repeat needs no index."""
+        """Ask uv whether the packages suit this Python. Any other problem with them is raised."""
         if self.built:
             return True
         try:
@@ -75,11 +79,12 @@ class Environment:
         except StackError as error:
             if not _WRONG_PYTHON.search(" ".join(str(error).split())):
                 raise
-            self.refusal.write_text(str(error))
+            self.refusal_file.write_text(str(error))
             return False
         return True
 
     def build(self, say: Say) -> None:
+        """Install the packages, unless this run or another has done so."""
         if self.built:
             return
         waiting = f"Waiting for another run that is building {self.folder}."
@@ -113,36 +118,37 @@ class Environment:
             for index, package in enumerate(self.packages):
                 local = package.local
                 if local and local.is_dir():
-                    copy_project(local, local := Path(scratch, str(index), local.name))
-                lines[package.alone] += f"{local.as_uri() if local else ''}{package.requirement}\n"
-            yield [(["--no-deps"] if alone else [], text) for alone, text in lines.items() if text]
+                    project, local = local, Path(scratch, str(index), local.name)
+                    copy_project(project, local)
+                lines[package.no_deps] += f"{local.as_uri() if local else ''}{package.requirement}\n"
+            yield [(["--no-deps"] if no_deps else [], text) for no_deps, text in lines.items() if text]
 
 
 def plan_environments(
     wanted: Mapping[Arm, tuple[Package, ...]], pythons: Iterable[Interpreter], *, ask_index: bool
 ) -> dict[Arm, Environment]:
-    """The first Python that suits all arms, so that they differ only as asked; else each arm's own."""
+    """Choose the first Python that suits all arms, so that they differ only as asked; else each arm's own."""
     tried = []
     for python in pythons:
         tried.append(python)
         environments = {arm: Environment(python, packages) for arm, packages in wanted.items()}
-        if _all_fit(environments, ask_index):
+        if _all_resolve(environments, ask_index):
             return environments
     if len(wanted) > 1:
         return {arm: plan_environments({arm: wanted[arm]}, tried, ask_index=ask_index)[arm] for arm in wanted}
     [(arm, packages)] = wanted.items()
-    refusals = [Environment(python, packages).refusal for python in tried]
-    reason = refusals[0].read_text()
+    refusal_files = [Environment(python, packages).refusal_file for python in tried]
+    reason = refusal_files[0].read_text()
     # The index may have what is missing by the next attempt.
-    for refusal in refusals:
-        refusal.unlink(missing_ok=True)
+    for refusal_file in refusal_files:
+        refusal_file.unlink(missing_ok=True)
     remedy = "Paceline downloads no Python: install one that suits, and name it under 'python'."
     with in_arm(arm):
         raise StackError(f"{reason}\nTried {', '.join(map(str, tried))}. {remedy}", key="packages")
 
 
-def _all_fit(environments: Mapping[Arm, Environment], ask_index: bool) -> bool:
-    if any(environment.refusal.exists() for environment in environments.values()):
+def _all_resolve(environments: Mapping[Arm, Environment], ask_index: bool) -> bool:
+    if any(environment.refusal_file.exists() for environment in environments.values()):
         return False
     for arm, environment in environments.items():
         with in_arm(arm):
@@ -152,7 +158,10 @@ def _all_fit(environments: Mapping[Arm, Environment], ask_index: bool) -> bool:
 
 
 def releases_between(name: str, first: str, last: str) -> list[str]:
-    """In that order, up or down. uv is asked for one after another, so the user's own index and logins apply."""
+    """List a package's releases from `first` to `last`, up or down.
+
+    uv is asked for one after another, so the user's own index and logins apply.
+    """
     try:
         (low, high), name = sorted(map(Version, (first, last))), Requirement(name).name
     except ValueError as error:

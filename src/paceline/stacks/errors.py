@@ -8,7 +8,7 @@ from paceline.records.errors import InputError
 
 
 class StackError(InputError):
-    """The caller knows the arm, and adds the place in the spec."""
+    """Bad input under one key of a stack. The caller knows the arm, and adds the place in the spec."""
 
     def __init__(self, message: str, *, key: str) -> None:
         super().__init__(message)
@@ -17,7 +17,7 @@ class StackError(InputError):
 
 @contextmanager
 def about(key: str, place: str = "") -> Iterator[None]:
-    """Give the bad input that is found inside its key."""
+    """Turn an InputError raised inside into a StackError for `key`, with `place` before its message."""
     try:
         yield
     except InputError as error:
@@ -26,7 +26,7 @@ def about(key: str, place: str = "") -> Iterator[None]:
 
 @contextmanager
 def in_arm(arm: Arm) -> Iterator[None]:
-    """Start the message with ARM.KEY."""
+    """Start the message of a StackError raised inside with ARM.KEY."""
     try:
         yield
     except StackError as error:

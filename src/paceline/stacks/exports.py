@@ -9,7 +9,7 @@ from paceline.stacks.settings import environment
 
 
 def export_lines(prepared: PreparedStack, *, env_file: bool) -> Iterator[str]:
-    """For `eval`, or in the format of Docker's --env-file, where quotes would become part of a value."""
+    """Write the settings for `eval`, or for Docker's --env-file, where quotes would become part of a value."""
     for name, value in environment(prepared.model_copy(update={"activation": {}})).items():
         if not env_file:
             yield f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"

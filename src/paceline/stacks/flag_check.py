@@ -40,17 +40,19 @@ _FROM_PARSER = re.compile(r"(?:parse_flags_from_env|debug_options_(?:flags|parse
 
 @dataclass(frozen=True)
 class Jaxlib:
+    """The jaxlib of a stack. Its answers are cached under `identity`."""
+
     stack: PreparedStack
     version: str
     identity: str
 
     def refused(self, flags: Mapping[str, str]) -> dict[str, str]:
         """For each flag that would abort this jaxlib, a sentence that says why."""
-        complaint = self._complaint(flags)
-        if not complaint:
+        parse_error = self._parse_error(flags)
+        if not parse_error:
             return {}
         # Unknown names are reported only once all values have been accepted.
-        if unknown := _UNKNOWN.search(complaint):
+        if unknown := _UNKNOWN.search(parse_error):
             words = {word.partition("=")[0] for word in unknown[1].split()}
             return {name: f"jaxlib {self.version} has no flag {name}." for name in flags if f"--{name}" in words}
         items = list(flags.items())
@@ -62,7 +64,7 @@ class Jaxlib:
         """What to write in place of a refused flag."""
         if self._knows(name, value):
             kinds = {"true": "true or false", "1": "a number"}
-            kind = next((kind for probe, kind in kinds.items() if not self._complaint({name: probe})), None)
+            kind = next((kind for probe, kind in kinds.items() if not self._parse_error({name: probe})), None)
             return f"It takes {kind}." if kind else "XLA's xla.proto lists the values that it takes."
         if retired := read_data(DATA / "xla_flags.yaml", example="").data.get(name):
             return str(retired)
@@ -73,9 +75,10 @@ class Jaxlib:
         return f"Did you mean '{nearest}'?" if nearest else "Remove it, or use a jaxlib that has it."
 
     def _knows(self, name: str, value: str) -> bool:
-        return not _UNKNOWN.search(self._complaint({name: value}))
+        return not _UNKNOWN.search(self._parse_error({name: value}))
 
-    def _complaint(self, flags: Mapping[str, str]) -> str:
+    def _parse_error(self, flags: Mapping[str, str]) -> str:
+        """What XLA's parser says against these flags, or nothing if it accepts them."""
         text = write_flags(flags)
         file = cache_folder("flags") / hashlib.sha256(repr((self.identity, text)).encode()).hexdigest()[:32]
         return make_once(file, lambda new: new.write_text(self._run_parser(text))).read_text()
@@ -86,16 +89,17 @@ class Jaxlib:
             return ""
         if lines := [line for line in done.stderr.splitlines() if _FROM_PARSER.search(line)]:
             return "\n".join(lines)
-        raise Unchecked(last_words(done))
+        raise JaxlibLoadError(last_words(done))
 
 
-class Unchecked(Exception):
-    """This jaxlib does not load here, as may happen on a login node."""
+class JaxlibLoadError(Exception):
+    """A jaxlib does not load on this machine, as may happen on a login node."""
 
 
 def find_jaxlib(stack: PreparedStack) -> Jaxlib | None:
-    """None if it has none, or is only planned."""
+    """Identify a stack's jaxlib. None if it has none, or if the stack is only planned."""
     if not (stack.image.present if stack.image else Path(stack.python).is_file()):
         return None
     found = re.search(r"^jaxlib (\S+) .*", run_python(stack, _IDENTIFY, env=_QUIET).stdout, re.M)
-    return Jaxlib(stack, found[1], f"{stack.image and stack.image.id} {found[0]}") if found else None
+    image_id = stack.image.id if stack.image else None
+    return Jaxlib(stack, found[1], f"{image_id} {found[0]}") if found else None

@@ -41,6 +41,7 @@ def first_text(*paths: Path) -> str:
 
 
 def commit(folder: Path) -> str:
+    """The commit that is checked out in `folder`, or nothing."""
     if not (folder / ".git").exists():
         return ""
     # Read directly, because git refuses a checkout that belongs to another user.
@@ -65,6 +66,7 @@ def packages() -> dict[str, str]:
 
 
 def from_header(paths: list[Path], prefix: str, parts: str) -> str:
+    """Read a version from a C header's macros, each named `prefix` plus one of `parts`."""
     defined = dict(re.findall(rf"#define\s+{prefix}(\w+)\s+(\w+)", first_text(*paths)))
     version = ".".join(defined[part] for part in parts.split() if part in defined)
     return f"{version}-{defined['TWEAK']}" if "TWEAK" in defined else version

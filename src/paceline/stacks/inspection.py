@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,9 @@ SECTIONS = ("components", "libraries", "sources", "env", "xla_flags", "packages"
 
 
 def describe(target: str, *, runtime: str, pull: bool, say: Say) -> Contents:
-    """A catalog image is looked into only if it is here, or with `pull`: they run to 60 GB."""
+    """Tell what a stack holds. A catalog image is inspected only if it is here, or with `pull`: they run to 60 GB."""
     release = find_release(target)
-    local = _in_engine(release, runtime) if release else None
+    local = _find_in_engine(release, runtime) if release else None
     if release and not (local or pull or Path(release.image).is_file()):
         return _from_catalog(target, release)
     contents = _inspect(target, open_stack(target, runtime=runtime, say=say))
@@ -56,23 +57,22 @@ def describe(target: str, *, runtime: str, pull: bool, say: Say) -> Contents:
 
 
 def open_stack(target: str, *, runtime: str, say: Say) -> PreparedStack:
-    """A Python environment or an image, ready to run code in."""
+    """Make a Python environment or an image ready to run code in."""
     release, path = find_release(target), Path(target).expanduser()
     is_file = target.lower().endswith(SUFFIXES)
     is_path = path.exists() or target.startswith(("/", ".", "~"))
     if not release and not is_file and (is_path or re.fullmatch(r"python[\d.]*", target)):
         return on_this_machine(find_python(str(path) if "~" in target else target, folder=Path.cwd()).path)
     image = release.pinned if release else target
-    if local := _in_engine(release or Release(image=target), runtime):
+    if local := _find_in_engine(release or Release(image=target), runtime):
         runtime, image = local[0], local[1]["Id"]
     elif not (release or is_file or "/" in target or ":" in target):
         raise InputError(
             f"'{target}' is not in the catalog, a Python environment or an image on this machine."
             f"{nearest_name(target)} See 'paceline stack list'; give a registry's image with its tag."
         )
-    prepared = prepare_image(
-        Stack(image=image), runtime=runtime, folder=Path.cwd(), requires=(), say=say, dry_run=False
-    )
+    stack = Stack(image=image)
+    prepared = prepare_image(stack, runtime=runtime, folder=Path.cwd(), requires=(), say=say, dry_run=False)
     return prepared.model_copy(update={"notes": ()}) if local else prepared
 
 
@@ -92,13 +92,13 @@ def differences(left: Contents, right: Contents) -> Iterator[ContentsDifference]
 
 
 def agrees(recorded: str, found: str) -> bool:
-    """The catalog may be less exact: 3.12 covers 3.12.3, and a commit covers a version that ends in it."""
+    """Whether a version matches the catalog's: 3.12 covers 3.12.3, and a commit covers a version that ends in it."""
     if _COMMIT.fullmatch(recorded):
         return any(recorded.startswith(each) or each.startswith(recorded) for each in _COMMIT.findall(found))
     return all(re.match(rf"{re.escape(recorded)}(?!\d)", copy) for copy in found.split(" and "))
 
 
-def _in_engine(release: Release, runtime: str) -> tuple[str, dict[str, Any]] | None:
+def _find_in_engine(release: Release, runtime: str) -> tuple[str, dict[str, Any]] | None:
     """The engine that already holds this image, and its details. No registry is asked."""
     for engine in ENGINES:
         if runtime in ("auto", engine) and shutil.which(engine):
@@ -132,32 +132,26 @@ def _inspect(name: str, stack: PreparedStack) -> Contents:
     env = stack.inherited
     if not stack.image:
         env = {key: env[key] for key in env if key.startswith((*RUNTIME_PREFIXES, "MALLOC_", "LD_"))}
-    contents = Contents(
-        name=name,
-        image=name if stack.image else None,
-        digest=stack.image.digest if stack.image else None,
-        inspected=True,
-        notes=stack.notes,
-        **_variables(env),
-    )
+    image, digest = (name, stack.image.digest) if stack.image else (None, None)
+    contents = partial(Contents, name=name, image=image, digest=digest, inspected=True, **_variables(env))
     probe = Path(__file__).with_name("inspect_probe.py").read_text()
     done = run_python(stack, probe, env={"PYTHONDONTWRITEBYTECODE": "1"})
     if done.returncode:
         note = f"Only its variables were read, as looking inside needs Python 3.8 or newer: {last_words(done)}"
-        return contents.model_copy(update={"notes": (*contents.notes, note)})
+        return contents(notes=(*stack.notes, note))
     found = json.loads(done.stdout.splitlines()[-1])
-    return contents.model_copy(
-        update={
-            "components": _components(found["system"], found["packages"], found["libraries"]),
-            "libraries": found["libraries"],
-            "sources": {key: value for text in found["manifests"] for key, value in _sources(text)},
-            "packages": dict(sorted(found["packages"].items())),
-        }
+    return contents(
+        notes=stack.notes,
+        components=_components(found["system"], found["packages"], found["libraries"]),
+        libraries=found["libraries"],
+        sources={key: value for text in found["manifests"] for key, value in _sources(text)},
+        packages=dict(sorted(found["packages"].items())),
     )
 
 
 def _variables(env: Mapping[str, str]) -> dict[str, Any]:
-    shown = {name: "<hidden>" if looks_secret(name, env[name]) else _no_login(env[name]) for name in sorted(env)}
+    """The `env` and `xla_flags` fields of Contents, with secrets hidden."""
+    shown = {name: "<hidden>" if looks_secret(name, env[name]) else _hide_login(env[name]) for name in sorted(env)}
     # Anything else is the name of a file in the stack, or text that XLA cannot read: show it as it is.
     if shown.get("XLA_FLAGS", "").lstrip().startswith("-"):
         try:
@@ -168,7 +162,7 @@ def _variables(env: Mapping[str, str]) -> dict[str, Any]:
     return {"env": shown}
 
 
-def _no_login(text: str) -> str:
+def _hide_login(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]+@", "<hidden>@", text)
 
 
@@ -192,10 +186,12 @@ def _sources(manifest: str) -> Iterator[tuple[str, str]]:
         entries = yaml.load(manifest, yaml.BaseLoader)
     except yaml.YAMLError:
         entries = {"manifest": {"version": "is not valid YAML"}}
-    for name, entry in entries.items() if isinstance(entries, dict) else ():
+    if not isinstance(entries, dict):
+        return
+    for name, entry in entries.items():
         if isinstance(entry, dict):
             ref = entry.get("latest_verified_commit") or entry.get("tracking_ref") or entry.get("version", "")
-            text = f"{_no_login(str(entry['url']))}@{ref}" if entry.get("url") else str(ref)
+            text = f"{_hide_login(str(entry['url']))}@{ref}" if entry.get("url") else str(ref)
             yield name, " + ".join([text, *(entry.get("patches") or ())])
 
 

@@ -32,7 +32,7 @@ def this_python() -> Interpreter:
 
 
 def find_python(given: str, *, folder: Path) -> Interpreter:
-    """From a path, an environment's folder, or a name on PATH."""
+    """Find an interpreter from its path, its environment's folder, or its name on PATH."""
     path = folder / given
     # An environment is often called `env`, and so is a program.
     on_path = None if "/" in given or (path / "bin").is_dir() else shutil.which(given)
@@ -78,15 +78,11 @@ def _describe(path: Path) -> Interpreter:
 
 
 def installed_pythons() -> Iterator[Interpreter]:
-    """This Python, then one of each newer version, oldest first, then the older ones that would do."""
+    """Yield this Python, then one of each newer version, oldest first, then the older ones that would do."""
     yield this_python()
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     uv = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or Path.home() / ".local/share/uv/python")
-    folders = [
-        *map(Path, os.get_exec_path()),
-        *sorted(pyenv.glob("versions/*/bin")),
-        *sorted(uv.glob("*/bin")),
-    ]
+    folders = [*map(Path, os.get_exec_path()), *sorted(pyenv.glob("versions/*/bin")), *sorted(uv.glob("*/bin"))]
     own = sys.version_info.minor
     for minor in (*range(own + 1, own + 10), *range(own - 1, OLDEST[1] - 1, -1)):
         for path in filter(os.path.isfile, (folder / f"python3.{minor}" for folder in folders)):
@@ -100,7 +96,7 @@ def installed_pythons() -> Iterator[Interpreter]:
 
 
 def on_this_machine(python: str) -> PreparedStack:
-    """With what `activate` would set, so that a command's `python` and scripts are the stack's."""
+    """Make a stack of an interpreter, with what `activate` would set, so that a command finds its scripts."""
     scripts = Path(python).parent
     activation = {"PATH": os.pathsep.join([str(scripts), *os.get_exec_path()])}
     if (scripts.parent / "pyvenv.cfg").exists():
@@ -111,6 +107,7 @@ def on_this_machine(python: str) -> PreparedStack:
 def run_python(
     stack: PreparedStack, code: str, *arguments: str, env: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
+    """Run code with the stack's Python, in its image if it has one."""
     argv = [stack.python, "-c", code, *arguments]
     if stack.image:
         return capture(stack.image, argv, env=stack.activation | dict(env))
@@ -127,5 +124,5 @@ def run_python(
 
 
 def last_words(done: subprocess.CompletedProcess[str]) -> str:
-    """Why a Python failed: the last line of a traceback names its error."""
+    """Say why a Python process failed: the last line of a traceback names its error."""
     return (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]

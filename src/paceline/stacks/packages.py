@@ -15,7 +15,7 @@ from paceline.spec.values import package_name
 from paceline.stacks.cache import sha256_of
 from paceline.stacks.errors import StackError
 
-_ALONE = " --no-deps"
+_NO_DEPS = " --no-deps"
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _ENTRY = re.compile(r"(?:(?P<name>[\w.-]+)(?P<own>\[[^]]*\])?\s*@\s*)?(?P<place>.*?)(?P<extras>\[[^]]*\])?")
 _GIT = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]*)(?:@(?P<ref>[^#\s]+))?")
@@ -27,29 +27,28 @@ class Package(NamedTuple):
     name: str
     # As uv takes it. For a local package, only the extras.
     requirement: str
-    # Without its dependencies.
-    alone: bool
+    no_deps: bool
     local: Path | None = None
     # The user named it without an exact version.
-    loose: bool = False
+    unpinned: bool = False
 
     def __str__(self) -> str:
         return f"{self.local or ''}{self.requirement}"
 
 
 def read_packages(entries: Sequence[str], requires: Sequence[str], *, folder: Path) -> tuple[Package, ...]:
-    """The framework's needs with the user's entries in their place. The last entry of a project wins."""
+    """Parse the user's entries, and the framework's needs that they do not replace. A project's last entry wins."""
     packages: dict[str, Package] = {}
     for entry in (*requires, *entries):
         package = _package(entry.strip(), folder)
         earlier = packages.get(package.name, package)
-        loose = package.loose and entry in entries
-        packages[package.name] = package._replace(alone=package.alone or earlier.alone, loose=loose)
+        unpinned = package.unpinned and entry in entries
+        packages[package.name] = package._replace(no_deps=package.no_deps or earlier.no_deps, unpinned=unpinned)
     return tuple(packages[name] for name in sorted(packages))
 
 
 def _package(entry: str, folder: Path) -> Package:
-    text, alone = entry.removesuffix(_ALONE).strip(), entry.endswith(_ALONE)
+    text, no_deps = entry.removesuffix(_NO_DEPS).strip(), entry.endswith(_NO_DEPS)
     if text.startswith("-") or not (parts := _ENTRY.fullmatch(text)) or not text:
         raise StackError(
             f"'{entry}' is not a package. List one requirement, path or URL an entry; "
@@ -60,9 +59,9 @@ def _package(entry: str, folder: Path) -> Package:
     if place.startswith("file://"):
         place = unquote(place.removeprefix("file://"))
     if "://" in place:
-        return Package(package_name(name or _name_of(place)), _pin_git_ref(text), alone)
+        return Package(package_name(name or _name_of(place)), _pin_git_ref(text), no_deps)
     if not (name or "/" in place or place.startswith((".", "~")) or place.endswith(_ARCHIVES)):
-        return Package(package_name(text), text, alone, loose="==" not in text or "*" in text)
+        return Package(package_name(text), text, no_deps, unpinned="==" not in text or "*" in text)
     local = Path(os.path.normpath(folder / Path(place).expanduser()))
     if not local.exists():
         raise StackError(f"{local} does not exist. Paths start at the spec's folder.", key="packages")
@@ -71,7 +70,7 @@ def _package(entry: str, folder: Path) -> Package:
             f"{local} has no pyproject.toml or setup.py. Give a project's folder, or a wheel.", key="packages"
         )
     name = name or _project_name(local) or _name_of(local.name)
-    return Package(package_name(name), parts["own"] or parts["extras"] or "", alone, local)
+    return Package(package_name(name), parts["own"] or parts["extras"] or "", no_deps, local)
 
 
 def _name_of(place: str) -> str:
@@ -87,7 +86,7 @@ def _project_name(folder: Path) -> str | None:
 
 
 def _pin_git_ref(requirement: str) -> str:
-    """A branch moves, and the environment named after it would not."""
+    """Replace a branch or tag by its commit: a branch moves, and the environment named after it would not."""
     git = _GIT.search(requirement)
     if not git or re.fullmatch(r"[0-9a-f]{7,40}", ref := git["ref"] or "HEAD"):
         return requirement
@@ -106,6 +105,7 @@ def _pin_git_ref(requirement: str) -> str:
 
 
 def content_hash(path: Path) -> str:
+    """Hash a wheel, or the source files of a project."""
     digest = hashlib.sha256()
     for file in sorted(_source_files(path)) if path.is_dir() else [path]:
         digest.update(os.fsencode(file.relative_to(path)) + bytes.fromhex(sha256_of(file, remember=file == path)))
@@ -113,7 +113,7 @@ def content_hash(path: Path) -> str:
 
 
 def copy_project(project: Path, copy: Path) -> None:
-    """Building in the user's folder would write there, and would pick up what earlier builds left."""
+    """Copy a project's sources. A build in the user's folder would write there, and pick up earlier builds' files."""
     for file in _source_files(project):
         target = copy / file.relative_to(project)
         target.parent.mkdir(parents=True, exist_ok=True)

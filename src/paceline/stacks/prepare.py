@@ -14,7 +14,7 @@ from paceline.stacks.catalog import find_release, nearest_name, pinned_reference
 from paceline.stacks.diff import diff_stacks
 from paceline.stacks.environments import Environment, plan_environments
 from paceline.stacks.errors import StackError, in_arm
-from paceline.stacks.images import Resolved, prepare_image
+from paceline.stacks.images import ImageLookups, prepare_image
 from paceline.stacks.interpreters import find_python, installed_pythons, on_this_machine, this_python
 from paceline.stacks.packages import read_packages
 from paceline.stacks.settings import check_flags
@@ -24,13 +24,14 @@ from paceline.stacks.swap import apply_swaps
 def prepare_stacks(
     spec: Spec, arms: Sequence[Arm], *, requires: Sequence[str], say: Say, dry_run: bool = False
 ) -> dict[Arm, PreparedStack]:
-    """A dry run builds nothing, and says in each stack's notes what it would build."""
-    environments = _plan(spec, arms, requires, dry_run)
-    for arm, environment in environments.items() if not dry_run else ():
-        with in_arm(arm):
-            environment.build(say)
+    """Build each arm's environment or image and swap its libraries in. A dry run only notes what it would build."""
+    environments = _plan_host_environments(spec, arms, requires, dry_run)
+    if not dry_run:
+        for arm, environment in environments.items():
+            with in_arm(arm):
+                environment.build(say)
     stacks = {}
-    resolved = Resolved()
+    resolved = ImageLookups()
     for arm in sorted(arms):
         stack = spec.stack(arm)
         with in_arm(arm):
@@ -47,7 +48,9 @@ def prepare_arms(spec: Spec, arms: Sequence[Arm], say: Say, *, dry_run: bool = F
     return prepare_stacks(spec, arms, requires=framework(spec.workload.framework).requires, say=say, dry_run=dry_run)
 
 
-def _plan(spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: bool) -> dict[Arm, Environment]:
+def _plan_host_environments(
+    spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: bool
+) -> dict[Arm, Environment]:
     packages = {}
     for arm in arms:
         if (stack := spec.stack(arm)).packages and not stack.image:
@@ -63,26 +66,21 @@ def _plan(spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: boo
 
 
 def _in_image(
-    spec: Spec, stack: Stack, requires: Sequence[str], resolved: Resolved, *, say: Say, dry_run: bool
+    spec: Spec, stack: Stack, requires: Sequence[str], resolved: ImageLookups, *, say: Say, dry_run: bool
 ) -> PreparedStack:
     named = str(stack.image)
     pinned = pinned_reference(named)
+    stack, runtime = stack.model_copy(update={"image": pinned}), spec.cluster.runtime
     try:
         return prepare_image(
-            stack.model_copy(update={"image": pinned}),
-            runtime=spec.cluster.runtime,
-            folder=spec.folder,
-            requires=requires,
-            say=say,
-            dry_run=dry_run,
-            resolved=resolved,
+            stack, runtime=runtime, folder=spec.folder, requires=requires, say=say, dry_run=dry_run, resolved=resolved
         )
     except PacelineError as error:
         if pinned in resolved.bases or isinstance(error, StackError):
             raise
         hint = nearest_name(named)
         if release := find_release(named):
-            hint = f" The catalog pins this image; docker://{release.image} is not pinned." * bool(release.digest)
+            hint = f" The catalog pins this image; docker://{release.image} is not pinned." if release.digest else ""
         raise type(error)(f"{error}{hint}") from None
 
 
@@ -93,7 +91,7 @@ def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> P
         python = str(environments[arm].python)
         notes += _environment_notes(stack, environments[arm])
         if arm == "candidate" and "baseline" in environments:
-            notes += _side_effects(environments["baseline"], environments[arm])
+            notes += _dependency_notes(environments["baseline"], environments[arm])
     else:
         python = find_python(stack.python, folder=spec.folder).path if stack.python else sys.executable
     return on_this_machine(python).model_copy(update={"notes": tuple(notes)})
@@ -120,12 +118,12 @@ def _environment_notes(stack: Stack, environment: Environment) -> Iterator[str]:
         own = ".".join(map(str, this_python().version[:2]))
         yield f"Runs on {environment.base}, as the spec's packages cannot all be installed on Python {own}."
     versions = environment.versions()
-    if loose := [f"{each.name} {versions.get(each.name, '')}" for each in environment.packages if each.loose]:
-        yield f"Not pinned, so never updated: {', '.join(loose)}. Delete {environment.folder} to renew."
+    if unpinned := [f"{each.name} {versions.get(each.name, '')}" for each in environment.packages if each.unpinned]:
+        yield f"Not pinned, so never updated: {', '.join(unpinned)}. Delete {environment.folder} to renew."
 
 
-def _side_effects(baseline: Environment, candidate: Environment) -> Iterator[str]:
-    """A regression may come from a dependency that nobody asked to change."""
+def _dependency_notes(baseline: Environment, candidate: Environment) -> Iterator[str]:
+    """Name the packages that differ though nobody asked to change them, as a regression may come from one."""
     if not (baseline.built and candidate.built):
         return
     asked = {package.name for package in set(baseline.packages) ^ set(candidate.packages)}

@@ -15,7 +15,9 @@ from paceline.spec.values import Names
 from paceline.stacks.datafiles import DATA, read_data, validate
 
 
-class Entry(BaseModel, frozen=True, extra="forbid"):
+class TuningEntry(BaseModel, frozen=True, extra="forbid"):
+    """One variable or XLA flag of a profile. A value of None unsets it."""
+
     value: str | None
     reason: str | None = None
     source: str | None = None
@@ -36,30 +38,32 @@ def _entries(given: object) -> object:
     return entries
 
 
-class Profile(BaseModel, frozen=True, extra="forbid"):
+class TuningProfile(BaseModel, frozen=True, extra="forbid"):
+    """A named set of variables and XLA flags, built in or from the user's file."""
+
     name: str = ""
     description: str = ""
     extends: str | None = None
     # The architectures for which `auto` picks it.
     gpus: Names = ()
-    env: Annotated[dict[str, Entry], BeforeValidator(_entries)] = {}
-    xla_flags: Annotated[dict[str, Entry], BeforeValidator(_entries)] = {}
+    env: Annotated[dict[str, TuningEntry], BeforeValidator(_entries)] = {}
+    xla_flags: Annotated[dict[str, TuningEntry], BeforeValidator(_entries)] = {}
     # Of the workload that it was tuned for.
     options: dict[str, JsonValue] = {}
 
 
 @cache
-def builtin_profiles() -> dict[str, Profile]:
+def builtin_profiles() -> dict[str, TuningProfile]:
     return {file.stem: _builtin(file.stem) for file in sorted((DATA / "tuning").glob("*.yaml"))}
 
 
-def load_profile(tuning: str, *, folder: Path) -> Profile | None:
+def load_profile(tuning: str, *, folder: Path) -> TuningProfile | None:
     """The profile that a name or a path stands for. None for `auto`, which only a node can answer."""
     name = tuning.lower()
     if name == "auto":
         return None
     if name in ("none", "off"):
-        return Profile(name="none")
+        return TuningProfile(name="none")
     if name in builtin_profiles():
         return builtin_profiles()[name]
     path = folder / Path(tuning).expanduser()
@@ -69,7 +73,7 @@ def load_profile(tuning: str, *, folder: Path) -> Profile | None:
     raise InputError(f"no tuning profile is named '{tuning}'. {hint} The path of a profile file works too.")
 
 
-def pick_profile(gpus: Sequence[Gpu]) -> Profile:
+def pick_profile(gpus: Sequence[Gpu]) -> TuningProfile:
     """The profile for these GPUs, else their vendor's general one. No GPUs means the CPU."""
     profiles = builtin_profiles()
     if not gpus:
@@ -79,13 +83,13 @@ def pick_profile(gpus: Sequence[Gpu]) -> Profile:
     return next((each for each in profiles.values() if archs <= set(each.gpus)), profiles[gpus[0].vendor])
 
 
-def _builtin(name: str) -> Profile:
+def _builtin(name: str) -> TuningProfile:
     return _read(DATA / "tuning" / f"{name}.yaml", name=name)
 
 
-def _read(path: Path, *, name: str) -> Profile:
+def _read(path: Path, *, name: str) -> TuningProfile:
     document = read_data(path, example="env: {NAME: value}")
-    profile = validate(Profile, document.data, document, ())
+    profile = validate(TuningProfile, document.data, document, ())
     for variable, entry in profile.env.items():
         if variable == "XLA_FLAGS":
             raise document.error(("env", variable), "in a profile, list the flags under 'xla_flags'.")

@@ -15,7 +15,7 @@ from paceline.spec.load import load_spec
 from paceline.spec.model import Spec
 from paceline.spec.workload import Workload
 from paceline.stacks.cache import content_id
-from paceline.stacks.images.layers import build, built, name_of
+from paceline.stacks.images.layers import build_image, find_built, image_name
 from paceline.stacks.images.logins import LOGIN_COMMANDS
 from paceline.stacks.images.reference import DOCKER_HUB, Reference, parse_reference
 from paceline.stacks.images.registry import resolve_digest
@@ -25,7 +25,7 @@ from paceline.stacks.prepare import prepare_stacks
 from paceline.stacks.settings import environment, settle
 
 
-class Built(Record, frozen=True):
+class BuiltStack(Record, frozen=True):
     # What to write after `image:`. None if a dry run cannot tell.
     image: str | None
     id: str | None
@@ -44,7 +44,7 @@ def recipes() -> dict[str, dict[str, Any]]:
 
 
 def load_source(source: str, assignments: Sequence[str]) -> Spec:
-    """A spec, or a recipe as the baseline of one."""
+    """Load a spec, or a recipe as the baseline of one."""
     if source in recipes() and not Path(source).is_file():
         return load_spec({"workload": {"framework": "maxtext"}, "baseline": recipes()[source]}, assignments).spec
     if not Path(source).exists() and not Path(source).suffix:
@@ -52,16 +52,19 @@ def load_source(source: str, assignments: Sequence[str]) -> Spec:
     return load_spec(source, assignments).spec
 
 
-def build_stack(spec: Spec, arm: Arm, *, requires: Sequence[str], push: str | None, say: Say, dry_run: bool) -> Built:
+def build_stack(
+    spec: Spec, arm: Arm, *, requires: Sequence[str], push: str | None, say: Say, dry_run: bool
+) -> BuiltStack:
+    """Build one arm as an image, and push it if asked."""
     stack, target = spec.stack(arm), _push_target(push) if push is not None else None
     if not stack.image:
         raise InputError(f"The {arm} has no image to build on. Add one, as in --set {arm}.image=NAME:TAG.")
-    _need_engine(spec.cluster.runtime)
+    _require_engine(spec.cluster.runtime)
     # As in a gate, the candidate is built on the baseline.
     arms = [each for each in ARMS[: ARMS.index(arm) + 1] if spec.stack(each).image == stack.image]
     prepared = prepare_stacks(spec, arms, requires=requires, say=say, dry_run=dry_run)[arm]
     assert prepared.image
-    _need_engine(prepared.image.runtime)
+    _require_engine(prepared.image.runtime)
     env, notes = _settings(spec, arm, prepared)
     image = _with_env(prepared.image, env, dry_run=dry_run)
     name = (image.name or image.id) if image.present else None
@@ -69,7 +72,7 @@ def build_stack(spec: Spec, arm: Arm, *, requires: Sequence[str], push: str | No
         notes.append(f"Would push it to {push}.")
     elif target:
         name = _push(image, target, say)
-    return Built(
+    return BuiltStack(
         image=name,
         id=image.id if image.present else None,
         base=image.reference,
@@ -81,7 +84,7 @@ def build_stack(spec: Spec, arm: Arm, *, requires: Sequence[str], push: str | No
     )
 
 
-def _need_engine(runtime: str) -> None:
+def _require_engine(runtime: str) -> None:
     if runtime not in (*ENGINES, "auto"):
         raise InputError(
             f"Images are built with Docker or Podman, not {runtime}. Start from a registry's image with "
@@ -94,11 +97,11 @@ def _settings(spec: Spec, arm: Arm, prepared: PreparedStack) -> tuple[dict[str, 
     if stack.tuning.lower() == "auto":
         notes.append("'tuning: auto' picks on the node, so no profile is in the image. Name one to put it in.")
         stack = stack.model_copy(update={"tuning": "none"})
-    settled = settle(stack, Workload(), prepared, (), folder=spec.folder)
+    resolved = settle(stack, Workload(), prepared, (), folder=spec.folder)
     # The machine that builds need not have the GPUs, and its shell is no part of the image.
-    notes += [note for note in settled.notes if "other hardware" not in note and "Your shell" not in note]
+    notes += [note for note in resolved.notes if "other hardware" not in note and "Your shell" not in note]
     env = {}
-    for name, value in environment(settled).items():
+    for name, value in environment(resolved).items():
         if value is None and name in prepared.inherited:
             notes.append(f"An image cannot unset its base's {name}, so it is empty.")
             value = ""
@@ -113,13 +116,13 @@ def _with_env(image: Image, env: dict[str, str], *, dry_run: bool) -> Image:
     if not env:
         return image
     key = content_id(image.id, sorted(env.items()))
-    if existing := built(image, key):
+    if existing := find_built(image, key):
         return existing
     if dry_run:
-        return image.derived(id=key, name=name_of(key), present=False)
+        return image.derived(id=key, name=image_name(key), present=False)
     escaped = {name: re.sub(r'[\\"$]', r"\\\g<0>", value) for name, value in env.items()}
     step = "ENV " + " ".join(f'{name}="{value}"' for name, value in sorted(escaped.items()))
-    return build(image, key, [step], failure=f"Cannot put the settings in {image.reference}")
+    return build_image(image, key, [step], failure=f"Cannot put the settings in {image.reference}")
 
 
 def _push_target(text: str) -> Reference:

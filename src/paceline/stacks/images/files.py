@@ -9,7 +9,7 @@ from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.image import Image
 from paceline.stacks.cache import hash_of, make_once
-from paceline.stacks.images.layers import name_of
+from paceline.stacks.images.layers import image_name
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 FILE_RUNTIMES = {".sif": "apptainer", ".sqsh": "enroot", ".squashfs": "enroot"}
@@ -19,7 +19,7 @@ _MAGIC = {"apptainer": (32, b"SIF_MAGIC"), "enroot": (0, b"hsqs")}
 
 
 def image_path(reference: str, folder: Path) -> Path | None:
-    """None if the reference is a name."""
+    """Find the file that a reference stands for. None if it is an image's name."""
     text = re.sub(r"^(docker|oci)-archive:", "", reference)
     if text == reference and not text.lower().endswith(SUFFIXES) and not text.startswith(("/", ".", "~")):
         return None
@@ -38,6 +38,7 @@ def runtime_of(path: Path) -> str | None:
 
 
 def open_file(reference: str, path: Path, runtime: str, *, say: Say, dry_run: bool) -> Image:
+    """Make an image file ready for the runtime, loading or converting an archive if need be."""
     native = runtime_of(path)
     if native and native != runtime:
         raise InputError(f"{path} is an image for {native}, not {runtime}. Set cluster.runtime to {native}.")
@@ -59,14 +60,14 @@ def open_file(reference: str, path: Path, runtime: str, *, say: Say, dry_run: bo
 
 
 def _load(image: Image, path: Path, *, say: Say, dry_run: bool) -> Image:
-    name = name_of(image.id)
+    name = image_name(image.id)
     if not inspect(image.runtime, name):
         _archive_kind(path)
         if dry_run:
             return image.model_copy(update={"present": False})
         say(f"Loading {path}.")
-        said = run([image.runtime, "load", f"--input={path}"], f"Cannot load {path}", error=InputError)
-        names = re.findall(r"[^\s,]+", " ".join(re.findall(r"^Loaded image[^:]*: (.+)", said, re.M)))
+        output = run([image.runtime, "load", f"--input={path}"], f"Cannot load {path}", error=InputError)
+        names = re.findall(r"[^\s,]+", " ".join(re.findall(r"^Loaded image[^:]*: (.+)", output, re.M)))
         ids = {details["Id"] for loaded in names if (details := inspect(image.runtime, loaded))}
         if len(ids) != 1:
             raise InputError(f"{path} holds {len(ids)} images. Save just the one to run.")
@@ -75,6 +76,7 @@ def _load(image: Image, path: Path, *, say: Say, dry_run: bool) -> Image:
 
 
 def _archive_kind(path: Path) -> str:
+    """Check that a tar file is a safe image archive, and return Apptainer's name for its format."""
     try:
         with tarfile.open(path) as archive:
             members = archive.getmembers()

@@ -14,16 +14,17 @@ from paceline.stacks.cache import cache_folder, content_id, hash_of, make_once, 
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 
-def name_of(key: str) -> str:
+def image_name(key: str) -> str:
     return f"localhost/paceline:{short(key)}"
 
 
-def built(parent: Image, key: str) -> Image | None:
-    details = inspect(parent.runtime, name_of(key))
-    return parent.derived(id=details["Id"], name=name_of(key)) if details else None
+def find_built(parent: Image, key: str) -> Image | None:
+    """Find the image that was built under this key, if the engine still has it."""
+    details = inspect(parent.runtime, image_name(key))
+    return parent.derived(id=details["Id"], name=image_name(key)) if details else None
 
 
-def build(
+def build_image(
     parent: Image,
     key: str,
     steps: Sequence[str],
@@ -38,30 +39,28 @@ def build(
     runtime, start = parent.runtime, parent.id
     if runtime == "docker":
         # BuildKit would take an ID for a name and ask a registry.
-        start = name_of(parent.id)
+        start = image_name(parent.id)
         run(["docker", "tag", parent.id, start], failure)
     own = ["--pull-never", "--force-rm", "--http-proxy=false"] if runtime == "podman" else []
-    with scratch_folder(cache_folder("images")) as folder, _tidy_if_stopped(parent):
+    with scratch_folder(cache_folder("images")) as folder, _clean_up_if_interrupted(parent):
         (folder / "Containerfile").write_text("\n".join([f"FROM {start}", *steps, ""]))
-        argv = [runtime, "build", "--no-cache", "--network=host", *own, *flags, f"--tag={name_of(key)}"]
-        run(
-            [*argv, f"--file={folder}/Containerfile", context or folder],
-            failure,
-            error=error,
-            secrets=secrets,
-        )
-    if image := built(parent, key):
+        argv = [runtime, "build", "--no-cache", "--network=host", *own, *flags, f"--tag={image_name(key)}"]
+        run([*argv, f"--file={folder}/Containerfile", context or folder], failure, error=error, secrets=secrets)
+    if image := find_built(parent, key):
         return image
-    raise PacelineError(f"{failure}: {runtime} built it, but {name_of(key)} is not in its store.")
+    raise PacelineError(f"{failure}: {runtime} built it, but {image_name(key)} is not in its store.")
 
 
 @contextmanager
-def _tidy_if_stopped(parent: Image) -> Iterator[None]:
-    """Podman keeps the working container of a build that was interrupted."""
+def _clean_up_if_interrupted(parent: Image) -> Iterator[None]:
+    """Remove the working container that Podman keeps when a build is interrupted."""
+    if parent.runtime != "podman":
+        yield
+        return
 
     def working() -> set[str]:
         argv = ["podman", "ps", "--external", "--format={{.ID}} {{.ImageID}} {{.Command}}"]
-        rows = map(str.split, run(argv, "Cannot list containers").splitlines() if parent.runtime == "podman" else ())
+        rows = map(str.split, run(argv, "Cannot list containers").splitlines())
         return {row[0] for row in rows if row[2:] == ["buildah"] and row[1][:12] == short(parent.id)[:12]}
 
     before = working()
@@ -75,7 +74,7 @@ def _tidy_if_stopped(parent: Image) -> Iterator[None]:
 
 
 def add_layer(image: Image, tree: Path, *, say: Say) -> Image:
-    """The image plus one layer with the files and links in `tree`, which stands for its root.
+    """Add one layer with the files and links in `tree`, which stands for the image's root.
 
     No path in `tree` may lead through what is a link in the image: give /usr/lib, not /lib.
     """
@@ -84,16 +83,16 @@ def add_layer(image: Image, tree: Path, *, say: Say) -> Image:
     if image.runtime not in ENGINES:
         overlays = (*image.overlays, str(_overlay(tree, files, image.runtime)))
         return image.derived(id=key, overlays=overlays)
-    if existing := built(image, key):
+    if existing := find_built(image, key):
         return existing
-    say(f"Adding a layer to {image.reference} as {name_of(key)}.")
+    say(f"Adding a layer to {image.reference} as {image_name(key)}.")
     # With no dates in it, the same layer gives the same ID on every machine.
     flags = ["--timestamp=0", "--layers=false"] if image.runtime == "podman" else []
     # Docker runs it as the user, and its older builder has no --chmod.
     private = any(not path.lstat().st_mode & stat.S_IROTH for path in tree.rglob("*"))
     mode = "--chmod=755 " if private else ""
     failure = f"Cannot add a layer to {image.reference}"
-    return build(image, key, [f"COPY {mode}. /"], context=tree, flags=flags, failure=failure)
+    return build_image(image, key, [f"COPY {mode}. /"], context=tree, flags=flags, failure=failure)
 
 
 def _overlay(tree: Path, files: str, runtime: str) -> Path:

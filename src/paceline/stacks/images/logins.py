@@ -21,7 +21,7 @@ LOGIN_COMMANDS = {
 
 
 def stored_login(registry: str, runtime: str) -> str | None:
-    """USER:PASSWORD in base64, from where this runtime will look when it pulls."""
+    """Find USER:PASSWORD, in base64, where this runtime will look when it pulls."""
     home, env = Path.home(), os.environ.get
     config = Path(env("XDG_CONFIG_HOME") or home / ".config")
     if runtime == "enroot":
@@ -62,7 +62,7 @@ def _from_netrc(path: Path, registry: str) -> str | None:
         login = netrc.netrc(path).authenticators(host)
     except (OSError, netrc.NetrcParseError):
         return None
-    return login and _basic(login[0], os.path.expandvars(login[2]))
+    return _basic(login[0], os.path.expandvars(login[2])) if login else None
 
 
 def _basic(user: str, password: str) -> str:

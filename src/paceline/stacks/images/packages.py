@@ -1,4 +1,4 @@
-"""Python packages as one layer. uv, the certificates and the logins are lent to the build, not copied in."""
+"""Python packages as one layer. uv, the certificates and the logins are mounted for the build, not copied in."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image
 from paceline.stacks.cache import cache_folder, content_id, make_once, scratch_folder
-from paceline.stacks.images.layers import build, built, name_of
+from paceline.stacks.images.layers import build_image, find_built, image_name
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 from paceline.stacks.packages import Package, content_hash, copy_project
 
@@ -42,21 +42,23 @@ def is_pinned(package: Package) -> bool:
 def add_packages(
     image: Image, packages: Sequence[Package], *, python: str, secrets: Sequence[str], say: Say, dry_run: bool
 ) -> Image:
+    """Derive an image with these packages installed, unless it has been built before."""
     pins = [
         f"{each.name}{each.requirement} sha256:{content_hash(each.local)}" if each.local else each.requirement
         for each in packages
     ]
-    key = content_id(image.id, python, sorted(zip(pins, (each.alone for each in packages), strict=True)))
+    key = content_id(image.id, python, sorted(zip(pins, (each.no_deps for each in packages), strict=True)))
     if image.runtime in ENGINES:
-        done = built(image, key)
-        planned = image.derived(id=key, name=name_of(key), present=False)
+        done = find_built(image, key)
+        planned = image.derived(id=key, name=image_name(key), present=False)
     else:
         file = cache_path(short(key) + (".sif" if image.runtime == "apptainer" else ".sqsh"))
         planned = image.derived(id=key, file=str(file), present=file.exists())
         done = planned if planned.present else None
     if done or dry_run:
         return done or planned
-    say(f"Installing {', '.join(map(str, packages[:4]))}{' and more' * (len(pins) > 4)} in {image.reference}.")
+    more = " and more" if len(packages) > 4 else ""
+    say(f"Installing {', '.join(map(str, packages[:4]))}{more} in {image.reference}.")
     secrets = [*secrets, *_VARIABLE.findall(" ".join(pins))]
     # Bytecode counts as fresh if its source has the same size and second, so a module that replaces one from
     # a layer just built could go on running the old code.
@@ -65,14 +67,15 @@ def add_packages(
         _write_inputs(inputs, packages, python)
         _write_private(Path(private), secrets)
         if image.runtime in ENGINES:
-            return _in_engine(image, key, pins, inputs, Path(private), secrets)
+            return _install_in_engine(image, key, pins, inputs, Path(private), secrets)
         mounts = Mount(inputs, Path(INPUTS)), Mount(Path(private), Path(PRIVATE))
-        install = _in_apptainer if image.runtime == "apptainer" else _in_enroot
+        install = _install_in_apptainer if image.runtime == "apptainer" else _install_in_enroot
         make_once(file, lambda made: install(image, made, mounts, secrets))
     return planned.model_copy(update={"present": True})
 
 
 def _write_inputs(folder: Path, packages: Sequence[Package], python: str) -> None:
+    """Fill the folder that the build sees as INPUTS: uv, certificates, the packages and install.sh."""
     shutil.copy(find_uv_bin(), folder / "uv")
     lines = ["set -e", f". {PRIVATE}/env", f"export NETRC={PRIVATE}/netrc"]
     if authorities := ssl.get_default_verify_paths().cafile:
@@ -82,14 +85,15 @@ def _write_inputs(folder: Path, packages: Sequence[Package], python: str) -> Non
     # The installer's metadata would record each URL, with any token in it.
     install = [f"{INPUTS}/uv", "pip", "install", f"--python={python}", "--break-system-packages", "--quiet"]
     install += ["--no-cache", "--no-python-downloads", "--compile-bytecode", "--no-installer-metadata"]
-    for alone in sorted({package.alone for package in packages}):
+    for no_deps in sorted({package.no_deps for package in packages}):
         requirements = [
             _stage(package, folder / str(number), f"{INPUTS}/{number}")
             for number, package in enumerate(packages)
-            if package.alone == alone
+            if package.no_deps == no_deps
         ]
-        (folder / f"{alone}.txt").write_text("\n".join(requirements))
-        lines.append(shlex.join([*install, *["--no-deps"] * alone, "-r", f"{INPUTS}/{alone}.txt"]))
+        (folder / f"{no_deps}.txt").write_text("\n".join(requirements))
+        options = ["--no-deps"] if no_deps else []
+        lines.append(shlex.join([*install, *options, "-r", f"{INPUTS}/{no_deps}.txt"]))
     (folder / "install.sh").write_text("\n".join(lines))
 
 
@@ -123,8 +127,9 @@ def _stage(package: Package, folder: Path, inside: str) -> str:
 
 
 def _write_private(folder: Path, secrets: Sequence[str]) -> None:
-    lent = {name: value for name, value in os.environ.items() if name in secrets or _NETWORK.fullmatch(name)}
-    (folder / "env").write_text("".join(f"export {name}={shlex.quote(lent[name])}\n" for name in lent) + ":")
+    """Fill the folder that the build sees as PRIVATE: secrets, network variables and the user's netrc."""
+    passed = {name: value for name, value in os.environ.items() if name in secrets or _NETWORK.fullmatch(name)}
+    (folder / "env").write_text("".join(f"export {name}={shlex.quote(passed[name])}\n" for name in passed) + ":")
     netrc = Path(os.environ.get("NETRC") or Path.home() / ".netrc")
     (folder / "netrc").write_bytes(netrc.read_bytes() if netrc.is_file() else b"\n")
 
@@ -133,7 +138,7 @@ def _failure(image: Image) -> str:
     return f"Cannot install the packages in {image.reference}, so no image was made"
 
 
-def _in_engine(
+def _install_in_engine(
     image: Image, key: str, pins: Sequence[str], inputs: Path, private: Path, secrets: Sequence[str]
 ) -> Image:
     config = (inspect(image.runtime, image.id) or {}).get("Config") or {}
@@ -146,36 +151,23 @@ def _in_engine(
     flags = [f"--secret=id={name},src={private / name}" for name in files]
     # Podman reads a label as a Containerfile would, variables and all.
     flags.append(f"--label={LABEL}={json.dumps([*earlier, *pins]).replace('$', '')}")
-    flags += ["--layers=false"] * (image.runtime == "podman")
-    return build(
-        image,
-        key,
-        steps,
-        context=inputs,
-        flags=flags,
-        failure=_failure(image),
-        error=InputError,
-        secrets=secrets,
+    if image.runtime == "podman":
+        flags.append("--layers=false")
+    return build_image(
+        image, key, steps, context=inputs, flags=flags, failure=_failure(image), error=InputError, secrets=secrets
     )
 
 
-def _in_apptainer(image: Image, made: Path, mounts: Sequence[Mount], secrets: Sequence[str]) -> None:
+def _install_in_apptainer(image: Image, made: Path, mounts: Sequence[Mount], secrets: Sequence[str]) -> None:
     definition = made.with_suffix(".def")
     # %post does not get the image's environment by itself.
     post = f'for file in /.singularity.d/env/*.sh; do . "$file"; done\n/bin/sh {INPUTS}/install.sh'
     definition.write_text(f"Bootstrap: localimage\nFrom: {image.file}\n\n%post\n{post}\n")
-    argv = [
-        "apptainer",
-        "--silent",
-        "build",
-        *(mount.as_flag for mount in mounts),
-        str(made),
-        str(definition),
-    ]
+    argv = ["apptainer", "--silent", "build", *(mount.as_flag for mount in mounts), str(made), str(definition)]
     run(argv, _failure(image), error=InputError, secrets=secrets)
 
 
-def _in_enroot(image: Image, made: Path, mounts: Sequence[Mount], secrets: Sequence[str]) -> None:
+def _install_in_enroot(image: Image, made: Path, mounts: Sequence[Mount], secrets: Sequence[str]) -> None:
     name, failure = f"paceline-{made.stem}-{os.getpid()}", _failure(image)
     start = ["enroot", "start", "--root", "--rw", f"--rc={mounts[0].source}/install.sh"]
     start += [*(mount.as_fstab for mount in mounts), name]

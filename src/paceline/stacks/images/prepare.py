@@ -13,16 +13,16 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.stack import Stack
 from paceline.spec.values import package_name
 from paceline.stacks.images.packages import add_packages, is_pinned
-from paceline.stacks.images.resolve import Base, resolve_image
+from paceline.stacks.images.resolve import NotedImage, resolve_image
 from paceline.stacks.images.tools import ENGINES, inspect
 from paceline.stacks.packages import Package, read_packages
 
 
 @dataclass
-class Resolved:
+class ImageLookups:
     """What one run has looked up. Both arms share it, so a tag or a branch cannot move between them."""
 
-    bases: dict[str, Base] = field(default_factory=dict)
+    bases: dict[str, NotedImage] = field(default_factory=dict)
     packages: dict[str, Package] = field(default_factory=dict)
     # For each base and interpreter, the first arm's packages and image.
     first: dict[tuple[str, str], tuple[dict[str, Package], Image]] = field(default_factory=dict)
@@ -36,10 +36,10 @@ def prepare_image(
     requires: Sequence[str],
     say: Say,
     dry_run: bool,
-    resolved: Resolved | None = None,
+    resolved: ImageLookups | None = None,
 ) -> PreparedStack:
-    """`requires` join a stack's packages where the image lacks them. Prepare the baseline first."""
-    resolved, reference = resolved or Resolved(), str(stack.image)
+    """Resolve a stack's image and add its packages, with those of `requires` that it lacks. Do the baseline first."""
+    resolved, reference = resolved or ImageLookups(), str(stack.image)
     for mount in parse_mounts(stack.mounts, folder):
         if not mount.source.exists():
             raise InputError(f"The mount {mount.source} does not exist. Write PATH or HOST:/CONTAINER[:ro].")
@@ -86,18 +86,18 @@ def _with_packages(
     stack: Stack,
     python: str,
     requires: Sequence[str],
-    resolved: Resolved,
+    resolved: ImageLookups,
     *,
     folder: Path,
     say: Say,
     dry_run: bool,
-) -> Base:
-    """A later arm is the first arm's image plus what it changes, so that they differ in nothing else."""
+) -> NotedImage:
+    """Add a stack's packages. A later arm builds on the first arm's image, so that they differ in nothing else."""
     needs = {package.name: package for package in read_packages((), requires, folder=folder)}
     named = {}
     for entry in stack.packages:
         package = resolved.packages[entry]
-        named[package.name] = package._replace(alone=package.alone or needs.get(package.name, package).alone)
+        named[package.name] = package._replace(no_deps=package.no_deps or needs.get(package.name, package).no_deps)
     earlier, image = resolved.first.get((base.reference, python), ({}, base))
     if not named.keys() >= earlier.keys():
         earlier, image = {}, base
@@ -106,8 +106,8 @@ def _with_packages(
         for entry in stack.packages
         if "git+" in entry and str(resolved.packages[entry]) not in entry
     ]
-    if loose := [str(package) for package in named.values() if not is_pinned(package)]:
-        notes.append(f"Not pinned: {', '.join(loose)}. The image keeps the versions of its first build.")
+    if unpinned := [str(package) for package in named.values() if not is_pinned(package)]:
+        notes.append(f"Not pinned: {', '.join(unpinned)}. The image keeps the versions of its first build.")
     if named != earlier:
         # Named again, the versions that stay cannot be moved by the ones that change.
         packages = [each for each in named.values() if each != earlier.get(each.name) or "==" in each.requirement]
@@ -117,7 +117,7 @@ def _with_packages(
         packages += [needs[name] for name in sorted(missing)]
         image = add_packages(image, packages, python=python, secrets=stack.secrets, say=say, dry_run=dry_run)
     resolved.first.setdefault((base.reference, python), (named, image))
-    return Base(image, tuple(notes))
+    return NotedImage(image, tuple(notes))
 
 
 def _installed(image: Image, python: str) -> set[str]:

@@ -32,7 +32,7 @@ class Reference(NamedTuple):
 
 
 def parse_reference(text: str) -> Reference:
-    """Read it as Docker does: with no registry it is Docker Hub's. enroot's REGISTRY#IMAGE also works."""
+    """Parse an image's name as Docker does: with no registry it is Docker Hub's. enroot's REGISTRY#IMAGE works too."""
     found = _REFERENCE.fullmatch(text.strip())
     if not found:
         raise InputError(

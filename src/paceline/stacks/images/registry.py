@@ -32,14 +32,14 @@ _MANIFESTS = (
 
 
 def resolve_digest(reference: Reference, runtime: str) -> str:
-    """The digest that the tag points to now. For a multi-arch image that is the index's."""
+    """Ask for the digest that the tag points to now. For a multi-arch image that is the index's."""
     version = reference.digest or reference.tag
     shown = f"{reference.name}{'@' if reference.digest else ':'}{version}"
     try:
-        body = _get(reference, f"manifests/{version}", runtime)
+        body = _get_with_login(reference, f"manifests/{version}", runtime)
         offered = _platforms(json.loads(body))
     except HTTPError as error:
-        raise _refusal(error, reference, shown, runtime) from None
+        raise _status_error(error, reference, shown, runtime) from None
     except (OSError, HTTPException) as error:
         raise PacelineError(
             f"Cannot reach the registry {reference.registry} for {shown}: {error}. "
@@ -56,12 +56,12 @@ def resolve_digest(reference: Reference, runtime: str) -> str:
 
 
 def _platforms(manifest: dict[str, Any]) -> list[str]:
-    """Empty unless it is an index. BuildKit lists its attestations as unknown/unknown."""
+    """List the platforms of an index, or none for a single image. BuildKit's attestations are unknown/unknown."""
     platforms = [entry["platform"] for entry in manifest.get("manifests", ()) if "platform" in entry]
     return sorted({f"{entry['os']}/{entry['architecture']}" for entry in platforms} - {"unknown/unknown"})
 
 
-def _refusal(error: HTTPError, reference: Reference, shown: str, runtime: str) -> PacelineError:
+def _status_error(error: HTTPError, reference: Reference, shown: str, runtime: str) -> PacelineError:
     if error.code == 404:
         return InputError(f"The registry has no {shown}. Check the name and the tag.")
     if error.code not in (401, 403):
@@ -73,7 +73,8 @@ def _refusal(error: HTTPError, reference: Reference, shown: str, runtime: str) -
     return InputError(f"{reference.registry} {problem} for {shown}. {remedy}, or check the image's name.")
 
 
-def _get(reference: Reference, path: str, runtime: str) -> bytes:
+def _get_with_login(reference: Reference, path: str, runtime: str) -> bytes:
+    """GET anonymously and, if the registry asks, again with the stored login or a token obtained with it."""
     host = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
     url = f"{'http' if reference.plain_http else 'https'}://{host}/v2/{reference.repository}/{path}"
     try:
@@ -83,7 +84,7 @@ def _get(reference: Reference, path: str, runtime: str) -> bytes:
         if error.code != 401:
             raise
     login = stored_login(reference.registry, runtime)
-    authorization = login and f"Basic {login}"
+    authorization = f"Basic {login}" if login else None
     if scheme.lower() == "bearer":
         fields = parse_keqv_list(parse_http_list(challenge))
         query = {"service": fields.get("service", ""), "scope": f"repository:{reference.repository}:pull"}

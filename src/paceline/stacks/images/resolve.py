@@ -15,20 +15,25 @@ from paceline.stacks.images.registry import ARCHITECTURE, resolve_digest
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
 
 
-class Base(NamedTuple):
+class NotedImage(NamedTuple):
+    """An image, and what the result must say about it."""
+
     image: Image
     notes: tuple[str, ...] = ()
 
 
-def resolve_image(text: str, *, runtime: str, folder: Path, say: Say, dry_run: bool) -> Base:
+def resolve_image(text: str, *, runtime: str, folder: Path, say: Say, dry_run: bool) -> NotedImage:
+    """Pick a runtime, and find, pull or load the image that a spec names."""
     path = image_path(text, folder)
-    runtime = pick_runtime((path and runtime == "auto" and runtime_of(path)) or runtime)
+    if path and runtime == "auto":
+        runtime = runtime_of(path) or "auto"
+    runtime = pick_runtime(runtime)
     if path:
-        base = _local(open_file(text, path, runtime, say=say, dry_run=dry_run))
+        base = _local_image(open_file(text, path, runtime, say=say, dry_run=dry_run))
     elif runtime in ENGINES:
-        base = _in_engine(text, runtime, say=say, dry_run=dry_run)
+        base = _resolve_in_engine(text, runtime, say=say, dry_run=dry_run)
     else:
-        base = Base(_as_file(text, runtime, say=say, dry_run=dry_run))
+        base = NotedImage(_resolve_as_file(text, runtime, say=say, dry_run=dry_run))
     details = inspect(runtime, base.image.id) if runtime in ENGINES else None
     if details and details["Architecture"] != ARCHITECTURE:
         raise InputError(
@@ -40,31 +45,31 @@ def resolve_image(text: str, *, runtime: str, folder: Path, say: Say, dry_run: b
     return base
 
 
-def _local(image: Image, *why: str) -> Base:
+def _local_image(image: Image, *why: str) -> NotedImage:
     note = f"{image.reference} is a local image, so it has no digest to pin. Its ID is {short(image.id)}."
-    return Base(image, (note, *why))
+    return NotedImage(image, (note, *why))
 
 
-def _in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> Base:
+def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> NotedImage:
     reference = parse_reference(text)
-    here = inspect(runtime, reference.local_name)
-    image = Image(reference=text, runtime=runtime, id=here["Id"] if here else "")
-    if here and reference.digest:
-        return Base(image.model_copy(update={"digest": reference.digest}))
+    stored = inspect(runtime, reference.local_name)
+    image = Image(reference=text, runtime=runtime, id=stored["Id"] if stored else "")
+    if stored and reference.digest:
+        return NotedImage(image.model_copy(update={"digest": reference.digest}))
     is_id = re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", text)
     # Podman files what it builds under localhost/, and Docker gives it no digest.
     podman_built = {f"localhost/{reference.local_name.partition(':')[0]}:{reference.tag}"}
-    if here and (is_id or not here.get("RepoDigests") or podman_built & set(here["RepoTags"])):
-        return _local(image)
+    if stored and (is_id or not stored.get("RepoDigests") or podman_built & set(stored["RepoTags"])):
+        return _local_image(image)
     if is_id or reference.registry == "localhost":
-        if here:
-            return _local(image)
+        if stored:
+            return _local_image(image)
         raise InputError(f"{runtime} has no image {text}. See '{runtime} images', or build or load it first.")
     try:
         digest = resolve_digest(reference, runtime)
     except PacelineError as error:
-        if here:
-            return _local(image, f"It may be out of date, as its registry did not confirm it: {error}")
+        if stored:
+            return _local_image(image, f"It may be out of date, as its registry did not confirm it: {error}")
         raise
     pinned = f"{reference.name}@{digest}"
     pulled = inspect(runtime, pinned)
@@ -72,27 +77,21 @@ def _in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> Base:
         say(f"Pulling {pinned}.")
         run([runtime, "pull", "--quiet", *tls_flags(reference, runtime), pinned], f"Cannot pull {text}")
         pulled = inspect(runtime, pinned)
-    image = image.model_copy(
-        update={"id": pulled["Id"] if pulled else digest, "digest": digest, "present": bool(pulled)}
-    )
-    if here and here["Id"] != image.id:
-        return Base(
-            image,
-            (
-                f"{text} is {digest} in its registry. The other image of that name here, "
-                f"{short(here['Id'])}, is not used: name it by that ID to run it.",
-            ),
-        )
-    return Base(image)
+    image_id = pulled["Id"] if pulled else digest
+    image = Image(reference=text, runtime=runtime, id=image_id, digest=digest, present=bool(pulled))
+    if stored and stored["Id"] != image.id:
+        unused = f"The other image of that name here, {short(stored['Id'])}, is not used: name it by that ID to run it."
+        return NotedImage(image, (f"{text} is {digest} in its registry. {unused}",))
+    return NotedImage(image)
 
 
 def tls_flags(reference: Reference, runtime: str) -> list[str]:
-    # Docker has no such flag: its engine decides.
+    """The flags that allow a registry without TLS. Docker has none: its engine decides."""
     flags = {"podman": ["--tls-verify=false"], "apptainer": ["--no-https"]}
     return flags.get(runtime, []) if reference.plain_http else []
 
 
-def _as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Image:
+def _resolve_as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Image:
     reference = parse_reference(text)
     if reference.registry == "localhost":
         raise InputError(f"{runtime} cannot see {text} in Podman's store. Push it, or 'podman save' it to a .tar.")
@@ -113,6 +112,7 @@ def _as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Image:
 
 
 def pull_command(reference: Reference, digest: str, runtime: str, file: Path) -> list[str]:
+    """The command with which Apptainer or enroot pulls an image into a file."""
     if runtime == "apptainer":
         source = f"docker://{reference.name}@{digest}"
         return ["apptainer", "pull", "--disable-cache", *tls_flags(reference, runtime), str(file), source]

@@ -14,7 +14,7 @@ from paceline.stacks.images.tools import ENGINES, cache_path, run, short
 
 @contextmanager
 def image_root(image: Image) -> Iterator[Path]:
-    """A folder with the image's file system, to read only. Absolute links in it still point at the host."""
+    """Give a folder with the image's file system, to read only. Absolute links in it still point at the host."""
     if not image.present:
         raise InputError(f"{image.reference} is not on this machine yet. Run once without --dry-run.")
     failure = f"Cannot read the files of {image.reference}"
@@ -29,9 +29,8 @@ def image_root(image: Image) -> Iterator[Path]:
     base = hash_of(Path(image.file)) if image.file else image.id
     root = make_once(cache_path(f"{short(base)}-root"), lambda made: _extract(image, made, failure))
     if image.overlays:
-        root = make_once(
-            cache_path(f"{short(image.id)}-root"), lambda made: _lay_over(root, image.overlays, made, failure)
-        )
+        merged = cache_path(f"{short(image.id)}-root")
+        root = make_once(merged, lambda made: _apply_overlays(root, image.overlays, made, failure))
     yield root
 
 
@@ -63,7 +62,7 @@ def _squashfs_offset(sif: str, failure: str) -> str:
     return found[1]
 
 
-def _lay_over(root: Path, overlays: tuple[str, ...], folder: Path, failure: str) -> None:
+def _apply_overlays(root: Path, overlays: tuple[str, ...], folder: Path, failure: str) -> None:
     run(["cp", "-al", root, folder], failure)
     for overlay in overlays:
         run(["cp", "-al", "--remove-destination", f"{overlay}/.", folder], failure)

@@ -11,7 +11,7 @@ from paceline.stacks.images.tools import run, short
 
 
 def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
-    """By digest, since a tag may have moved. None for an image that no registry has: a local or a built one."""
+    """The command that pulls an image by digest, as a tag may have moved. None if it must travel as an archive."""
     if image.name or not image.digest or cluster.images == "archive":
         return None
     reference = parse_reference(image.reference)

@@ -1,4 +1,4 @@
-"""Running the runtimes' own commands, and keeping what they make."""
+"""Running the container runtimes' own commands, and naming what they make."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def run(
     error: type[PacelineError] = PacelineError,
     secrets: Sequence[str] = (),
 ) -> str:
-    """The command's output. If it fails, `failure` is raised with the command's last words."""
+    """Run a command and return its output. If it fails, raise `failure` with the tail of its stderr."""
     if not shutil.which(argv[0]):
         raise PacelineError(f"{failure}: {argv[0]} is not on PATH. Install it.")
     pipe, marker = subprocess.PIPE, uuid.uuid4().hex
@@ -45,8 +45,8 @@ def run(
             tree.signal_all(started, signal.SIGKILL)
             raise
     if process.returncode:
-        last = "".join(f"\n  {line}" for line in (err or out).strip().splitlines()[-15:])
-        raise error(Masker(secrets)(f"{failure}. {argv[0]} said:{last}"))
+        tail = "".join(f"\n  {line}" for line in (err or out).strip().splitlines()[-15:])
+        raise error(Masker(secrets)(f"{failure}. {argv[0]} said:{tail}"))
     return out
 
 
@@ -60,6 +60,7 @@ def inspect(runtime: str, name: str) -> dict[str, Any] | None:
 
 
 def short(id: str) -> str:
+    """The first 16 digits of an ID or a digest."""
     return id.removeprefix("sha256:")[:16]
 
 

@@ -10,7 +10,7 @@ __all__ = ["Proof", "apply_swaps", "describe_swap", "prove", "watched_libraries"
 
 
 def apply_swaps(spec: Spec, stacks: dict[Arm, PreparedStack], *, say: Say, dry_run: bool) -> dict[Arm, PreparedStack]:
-    """The stacks with each arm's libraries in place. A dry run only plans."""
+    """Put each arm's libraries in place in its stack. A dry run only plans."""
     if not any(spec.stack(arm).libraries for arm in stacks):
         return stacks
     # Only a swap pays for importing the ELF reader.

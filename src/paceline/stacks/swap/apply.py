@@ -19,17 +19,18 @@ from paceline.stacks.swap.describe import swap_notes
 from paceline.stacks.swap.host import HostSwap
 from paceline.stacks.swap.loader import Loader
 from paceline.stacks.swap.plan import Plan, plan_swap
-from paceline.stacks.swap.redirect import compiler
+from paceline.stacks.swap.redirect import find_compiler
 from paceline.stacks.swap.sites import HostSite, ImageSite
 
 Stacks = dict[Arm, PreparedStack]
 
 
 def swap_arms(spec: Spec, stacks: Stacks, *, say: Say, dry_run: bool) -> Stacks:
+    """Plan and apply the swaps of all arms, so that a refusal of one leaves nothing built for another."""
     plans: dict[Arm, Plan] = {}
     hosts: dict[Arm, HostSwap] = {}
     for arm, stack in stacks.items():
-        with _about(arm):
+        with _swap_errors(arm):
             builds = [build for one in spec.stack(arm).libraries for build in open_artifact(one, say=say)]
             if dry_run and not (stack.image.present if stack.image else Path(stack.python).exists()):
                 notes = [f"Would swap in {build.name}, once the stack is there to search." for build in builds]
@@ -43,11 +44,11 @@ def swap_arms(spec: Spec, stacks: Stacks, *, say: Say, dry_run: bool) -> Stacks:
     redirected = _needs_redirect(list(hosts.values()))
     if not dry_run:
         stacks = _apply(stacks, plans, hosts, redirected=redirected, say=say)
-    return {arm: _recorded(stack, plans[arm], dry_run=dry_run) for arm, stack in stacks.items()}
+    return {arm: _with_swap_records(stack, plans[arm], dry_run=dry_run) for arm, stack in stacks.items()}
 
 
 @contextmanager
-def _about(arm: Arm) -> Iterator[None]:
+def _swap_errors(arm: Arm) -> Iterator[None]:
     try:
         with in_arm(arm), about("libraries"):
             yield
@@ -85,27 +86,27 @@ def _host_site(spec: Spec, arm: Arm, stack: PreparedStack) -> HostSite:
 
 
 def _needs_redirect(hosts: Sequence[HostSwap]) -> bool:
-    """Both arms get the redirect or neither does, so that what it costs cancels out."""
-    outside = [path for host in hosts for path in host.outside]
-    if outside and not compiler():
+    """Whether to use LD_AUDIT. Both arms get it or neither does, so that what it costs cancels out."""
+    outside = [path for host in hosts for path in host.external_copies]
+    if outside and not find_compiler():
         raise PacelineError(
             f"{outside[0]} is outside the Python environment, and swapping it there takes a C compiler. "
             "Put cc, gcc or clang on PATH, or run the workload in an image."
         )
-    return bool(compiler()) and (bool(outside) or any(host.may_miss_clone for host in hosts))
+    return bool(find_compiler()) and (bool(outside) or any(host.may_miss_clone for host in hosts))
 
 
 def _apply(stacks: Stacks, plans: dict[Arm, Plan], hosts: dict[Arm, HostSwap], *, redirected: bool, say: Say) -> Stacks:
     clones: dict[Path | None, Path] = {}
     for arm, host in hosts.items():
         if host.environment and host.environment not in clones:
-            with _about(arm):
+            with _swap_errors(arm):
                 clones[host.environment] = host.plain_clone(host.environment, say=say)
     done = dict(stacks)
     for arm, stack in stacks.items():
         if names := [swap.soname for swap in plans[arm].swaps]:
             say(f"Swapping {', '.join(names)} into the {arm}")
-        with _about(arm):
+        with _swap_errors(arm):
             if arm in hosts:
                 plain = clones.get(hosts[arm].site.python.environment) if clones else None
                 done[arm] = hosts[arm].apply(stack, plain, redirected=redirected)
@@ -129,7 +130,7 @@ def _with_layer(image: Image, plan: Plan, say: Say) -> Image:
         return add_layer(image, tree, say=say)
 
 
-def _recorded(stack: PreparedStack, plan: Plan, *, dry_run: bool) -> PreparedStack:
+def _with_swap_records(stack: PreparedStack, plan: Plan, *, dry_run: bool) -> PreparedStack:
     swaps = tuple(plan.swaps) if dry_run else plan.made_swaps()
     notes = (*stack.notes, *(note for swap in swaps for note in swap_notes(swap)), *plan.notes)
     return stack.model_copy(update={"swaps": swaps, "notes": notes})

@@ -16,16 +16,8 @@ from paceline.records.errors import InputError
 from paceline.stacks.swap.download import MAX_BYTES
 from paceline.stacks.swap.names import named_like_library
 
-_DAMAGE = (
-    KeyError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    EOFError,
-    zlib.error,
-    lzma.LZMAError,
-    RuntimeError,
-    OSError,
-)
+_FORMAT_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_UNPACK_ERRORS = (*_FORMAT_ERRORS, KeyError, EOFError, RuntimeError, OSError)
 
 
 class _Member(NamedTuple):
@@ -44,7 +36,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path, *, source: str) -> None:
-    """Links are checked but never made: libraries are known by soname, so their other names add nothing."""
+    """Extract libraries and kernels. Links are checked but never made, as libraries are known by their soname."""
     folder.mkdir()
     total = 0
     try:
@@ -62,7 +54,7 @@ def unpack(archive: Path, folder: Path, *, source: str) -> None:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 with member.open() as packed, (folder / path).open("wb") as file:
                     shutil.copyfileobj(packed, file, 1 << 20)
-    except _DAMAGE as error:
+    except _UNPACK_ERRORS as error:
         cause = (str(error) or "it ends too early").splitlines()[0].rstrip(":")
         raise InputError(f"Cannot unpack {source}: {cause}. If it is damaged, fetch or pack it again.") from None
 

@@ -11,7 +11,7 @@ from paceline.spec.stack import Artifact
 from paceline.stacks.cache import cache_folder, make_once, sha256_of
 from paceline.stacks.swap.archives import is_archive, unpack
 from paceline.stacks.swap.download import download
-from paceline.stacks.swap.elf import MAGIC, Elf, Unreadable, read_elf
+from paceline.stacks.swap.elf import MAGIC, Elf, ElfError, read_elf
 from paceline.stacks.swap.loader import library_files
 
 _ACCEPTED = "Give a shared library, or a folder, tarball (gzip, bzip2, xz), zip file or wheel that holds one."
@@ -42,14 +42,15 @@ class Build:
         )
 
     def kernels(self) -> dict[str, Path]:
-        """Its files in the nearest .kpack above it, which other libraries of a ROCm build share."""
+        """Find its GPU kernels in the nearest .kpack above it, which other libraries of a ROCm build share."""
         file = self.elf.file
         if self.top and file.parent != self.top:
             above = [folder for folder in file.parents[1:] if folder.is_relative_to(self.top)]
         else:
             above = [*file.resolve().parents[1:2], *([self.top] if self.top else [])]
             # What lies around a download or an unpacked archive is the cache.
-            above = above if not self.artifact.is_url and self.top in (None, self.path) else above[1:]
+            if self.artifact.is_url or self.top not in (None, self.path):
+                above = above[1:]
         kpack = next((folder / ".kpack" for folder in above if (folder / ".kpack").is_dir()), None)
         if not kpack:
             return {}
@@ -61,6 +62,7 @@ class Build:
 
 
 def open_artifact(artifact: Artifact, *, say: Say) -> list[Build]:
+    """Fetch, verify and unpack an artifact as needed, and read the libraries in it."""
     path = download(artifact, say=say) if artifact.is_url else Path(artifact.source)
     if path.is_dir():
         if artifact.sha256:
@@ -69,7 +71,8 @@ def open_artifact(artifact: Artifact, *, say: Say) -> list[Build]:
     if not path.is_file() or not os.access(path, os.R_OK):
         state = "is not a readable file or folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {state}. Build it first; relative paths start at the spec's folder.")
-    if artifact.sha256 not in (None, digest := sha256_of(path)):
+    digest = sha256_of(path)
+    if artifact.sha256 not in (None, digest):
         raise InputError(
             f"{artifact.source} has sha256 {digest}, but the spec expects {artifact.sha256}. "
             "Fetch it again, or correct the hash."
@@ -79,7 +82,7 @@ def open_artifact(artifact: Artifact, *, say: Say) -> list[Build]:
         return _builds_in(top, artifact, path)
     try:
         elf = read_elf(path)
-    except Unreadable as error:
+    except ElfError as error:
         raise InputError(f"{artifact.source} {error}. {_ACCEPTED}") from None
     if not elf.is_library:
         raise InputError(f"{artifact.source} is a program, not a library. {_ACCEPTED}")
@@ -95,7 +98,7 @@ def _builds_in(top: Path, artifact: Artifact, path: Path) -> list[Build]:
             continue
         try:
             builds[file.resolve()] = Build(read_elf(file), artifact, path, top)
-        except Unreadable as error:
+        except ElfError as error:
             if _is_damaged(file):
                 name = file.relative_to(top)
                 raise InputError(f"{name} in {artifact.source} {error}. Build or fetch it again.") from None
@@ -105,7 +108,7 @@ def _builds_in(top: Path, artifact: Artifact, path: Path) -> list[Build]:
 
 
 def _is_damaged(file: Path) -> bool:
-    """Linker scripts and checksums are named like libraries too."""
+    """Tell a broken library from a linker script or a checksum, which are named like libraries too."""
     if not os.access(file, os.R_OK):
         return True
     with file.open("rb") as opened:

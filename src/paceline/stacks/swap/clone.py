@@ -16,13 +16,13 @@ _MAX_SHEBANG = 127
 
 
 def relocation(prefixes: Sequence[str], new: Path) -> Callable[[str], str]:
-    """Rewrites the paths in a text that lie in an environment, under any spelling of its folder."""
+    """Make a function that moves the paths in a text from an environment, under any of `prefixes`, to `new`."""
     pattern = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, prefixes))})(?![\w.+-])")
     return lambda text: pattern.sub(lambda _: str(new), text)
 
 
 def fingerprint(environment: Path) -> str:
-    """Changes whenever a package does. Python adds bytecode as it runs, so that does not count."""
+    """Derive a key that changes whenever a package does. Python adds bytecode as it runs, so that does not count."""
     states = []
     for entry in _entries(environment, skip="__pycache__"):
         if not entry.is_dir(follow_symlinks=False):
@@ -32,6 +32,7 @@ def fingerprint(environment: Path) -> str:
 
 
 def clone(source: Path, folder: Path, relocate: Callable[[str], str]) -> None:
+    """Recreate `source` in `folder`, passing the paths in its scripts and links through `relocate`."""
     folder.mkdir(parents=True)
     top, scripts = f"{source}/", f"{source}/bin/"
     for entry in _entries(source):
@@ -55,7 +56,7 @@ def link_or_copy(source: str | Path, new: str | Path) -> None:
 
 
 def _entries(top: Path, *, skip: str = "") -> Iterator[os.DirEntry[str]]:
-    """A folder comes before what it holds."""
+    """Walk a tree, each folder before what it holds, leaving out the cache."""
     pending, cache = [str(top)], str(cache_folder("").resolve())
     while pending:
         try:
@@ -79,16 +80,16 @@ def _link_target(link: Path, source: Path, relocate: Callable[[str], str]) -> st
 
 
 def _rewrite(source: Path, new: Path, relocate: Callable[[str], str]) -> bool:
-    """Console scripts name their environment's interpreter, and .pth files its folders."""
+    """Write a relocated copy of a console script or .pth file. False if it names no path that moves."""
     if source.stat().st_size > _MAX_SCRIPT_BYTES or b"\0" in (data := source.read_bytes()):
         return False
     first, newline, rest = os.fsdecode(data).partition("\n")
     moved = relocate(first)
     if moved != first and (python := re.fullmatch(r"#! ?(/.*/python[\w.]*)( -\w+)?", moved)):
-        awkward = " " in python[1] or len(moved) > _MAX_SHEBANG
+        needs_shell = " " in python[1] or len(moved) > _MAX_SHEBANG
         # The shell runs the second line; to Python it starts a string.
         through_shell = f"#!/bin/sh\n'''exec' {shlex.quote(python[1])}{python[2] or ''} \"$0\" \"$@\"\n' '''"
-        moved = through_shell if awkward else moved
+        moved = through_shell if needs_shell else moved
     if (changed := os.fsencode(moved + newline + relocate(rest))) == data:
         return False
     new.write_bytes(changed)

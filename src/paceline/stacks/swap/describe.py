@@ -4,19 +4,19 @@ from paceline.records.swap import Bridge, Copy, Swap
 
 
 def describe_swap(swap: Swap) -> list[str]:
-    """The whole plan. The first line is its heading."""
-    lines = [line for copy in swap.copies for line in _copy(copy)]
+    """Describe a swap's whole plan. The first line is its heading."""
+    lines = [line for copy in swap.copies for line in _copy_lines(copy)]
     for bridge in swap.bridges:
         lines.append(f"bridges {bridge.needed} to {bridge.provided}, an ABI risk")
         lines += [f"  with a link in {folder}" for folder in bridge.folders]
     if swap.kpack:
         lines.append(f"puts in ../.kpack of each copy: {', '.join(swap.kpack)}")
-    return [_origin(swap), *(f"  {line}" for line in lines)]
+    return [_origin_line(swap), *(f"  {line}" for line in lines)]
 
 
 def swap_notes(swap: Swap) -> list[str]:
-    """What every result must say."""
-    notes = [f"{_origin(swap)}.", *(_risk(swap, bridge) for bridge in swap.bridges)]
+    """List what every result must say about a swap."""
+    notes = [f"{_origin_line(swap)}.", *(_abi_risk_note(swap, bridge) for bridge in swap.bridges)]
     if carried := sorted({name for copy in swap.copies for name in copy.carried}):
         notes.append(f"{swap.soname} brought {', '.join(carried)} with it, which the stack lacks.")
     if all(copy.old_id in (swap.build_id, swap.origin.sha256) for copy in swap.copies):
@@ -24,27 +24,22 @@ def swap_notes(swap: Swap) -> list[str]:
     return notes
 
 
-def _origin(swap: Swap) -> str:
+def _origin_line(swap: Swap) -> str:
     origin = swap.origin
-    facts = {
-        "sha256": origin.sha256,
-        "build-id": swap.build_id,
-        "commit": origin.commit,
-        "CI run": origin.ci_run,
-    }
+    facts = {"sha256": origin.sha256, "build-id": swap.build_id, "commit": origin.commit, "CI run": origin.ci_run}
     place = f"{origin.member} in {origin.source}" if origin.member else origin.source
     known = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
     return f"{swap.soname} comes from {place} ({known})"
 
 
-def _risk(swap: Swap, bridge: Bridge) -> str:
+def _abi_risk_note(swap: Swap, bridge: Bridge) -> str:
     return (
         f"ABI risk: the new {swap.soname} needs {bridge.needed}, which the stack lacks, "
         f"so it was bridged to {bridge.provided}."
     )
 
 
-def _copy(copy: Copy) -> list[str]:
+def _copy_lines(copy: Copy) -> list[str]:
     path = copy.search_path
     details = [f"with {path.tag} '{path.text}'" if path else "with no search path"]
     details += [f"asking for {new} in place of {old}" for old, new in copy.renamed.items()]

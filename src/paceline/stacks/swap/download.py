@@ -21,7 +21,7 @@ _RETRIES = 2
 
 
 def download(artifact: Artifact, *, say: Say) -> Path:
-    """What a URL serves may change, so only an artifact with a hash is taken from the cache."""
+    """Fetch a URL into the cache. What it serves may change, so only an artifact with a hash is ever reused."""
     url = artifact.source
     # A library that declares no soname goes by its file's name.
     name = re.sub(r"[^\w.+-]|^\.*$", "_", re.split(r"[?#]", url)[0].rpartition("/")[2])[-100:]

@@ -18,8 +18,8 @@ _DT_STRTAB, _DT_SONAME = 5, 14
 _STB_GLOBAL = 1
 
 
-class Unreadable(Exception):
-    """Its text finishes a sentence that starts with the file's name."""
+class ElfError(Exception):
+    """A file cannot be read as ELF. The text finishes a sentence that starts with the file's name."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,20 @@ def read_elf(path: Path) -> Elf:
     try:
         with path.open("rb") as file:
             if file.read(4) != MAGIC:
-                raise Unreadable("is not an ELF file")
+                raise ElfError("is not an ELF file")
             return _parse(path, ELFFile(file))
     except OSError as error:
-        raise Unreadable(f"cannot be read ({error.strerror})") from None
+        raise ElfError(f"cannot be read ({error.strerror})") from None
     # The parser meets a damaged file's offsets and counts unchecked, and fails in many ways.
     except (ELFError, ConstructError, ValueError, OverflowError, AssertionError, AttributeError, TypeError):
-        raise Unreadable("is a damaged or truncated ELF file") from None
+        raise ElfError("is a damaged or truncated ELF file") from None
 
 
 def _parse(path: Path, elf: Any) -> Elf:
     sections = list(elf.iter_sections())
     kinds = {section["sh_type"]: section for section in sections}
     if "SHT_DYNAMIC" not in kinds:
-        raise Unreadable("has no dynamic section, as with an object file or split debug symbols")
+        raise ElfError("has no dynamic section, as with an object file or split debug symbols")
     entries = list(kinds["SHT_DYNAMIC"].iter_tags())
     tags = {tag.entry.d_tag: tag for tag in entries}
     notes = [
@@ -94,7 +94,7 @@ def _search_path(tags: dict[str, Any]) -> SearchPath | None:
 
 
 def quick_soname(path: Path) -> str | None:
-    """None if it declares none, or cannot be read."""
+    """Read only a file's soname. None if it declares none, or cannot be read."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             if data[:6] != MAGIC + b"\2\1":
@@ -115,15 +115,16 @@ def quick_soname(path: Path) -> str | None:
 
 
 def symbols(path: Path, *, defined: bool) -> set[str]:
-    """The dynamic symbols that it defines, or else those that it cannot do without."""
+    """Read the dynamic symbols that a file defines, or else those that it cannot do without."""
     with path.open("rb") as file:
         elf: Any = ELFFile(file)
         table = elf.get_section_by_name(".dynsym")
         if table is None or elf.elfclass != 64 or not elf.little_endian:
             return set()
         names = table.stringtable.data()
-        return {
-            names[name : names.find(b"\0", name)].decode(errors="replace")
-            for name, info, section in struct.iter_unpack("<IBxH16x", table.data())
-            if (section if defined else not section and info >> 4 == _STB_GLOBAL)
-        }
+        entries = struct.iter_unpack("<IBxH16x", table.data())
+        if defined:
+            offsets = [at for at, _, section in entries if section]
+        else:
+            offsets = [at for at, info, section in entries if not section and info >> 4 == _STB_GLOBAL]
+        return {names[at : names.find(b"\0", at)].decode(errors="replace") for at in offsets}

@@ -16,13 +16,13 @@ from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.swap.clone import clone, fingerprint, link_or_copy, relocation
 from paceline.stacks.swap.names import family
 from paceline.stacks.swap.plan import Plan
-from paceline.stacks.swap.redirect import auditor
+from paceline.stacks.swap.redirect import build_auditor
 from paceline.stacks.swap.sites import HostSite
 
 
 @dataclass
 class HostSwap:
-    """One arm. An arm that swaps nothing has an empty plan, and is still treated like the other."""
+    """One arm's swap on this machine. An arm that swaps nothing has an empty plan, and is treated like the other."""
 
     site: HostSite
     plan: Plan
@@ -35,13 +35,13 @@ class HostSwap:
 
     @property
     def environment(self) -> Path | None:
-        """The one to clone, if a copy lies in it."""
-        inside = any(self.site.takes_links(copy.path) for _, copy in self.copies)
+        """The Python environment to clone, if a copy lies in it."""
+        inside = any(self.site.can_add_links(copy.path) for _, copy in self.copies)
         return self.site.python.environment if inside else None
 
     @property
-    def outside(self) -> list[str]:
-        return [copy.path for _, copy in self.copies if not self.site.takes_links(copy.path)]
+    def external_copies(self) -> list[str]:
+        return [copy.path for _, copy in self.copies if not self.site.can_add_links(copy.path)]
 
     @property
     def may_miss_clone(self) -> bool:
@@ -57,41 +57,44 @@ class HostSwap:
         return not on_path or "PATH" in self.settings or named
 
     def apply(self, stack: PreparedStack, plain: Path | None, *, redirected: bool) -> PreparedStack:
-        """`plain` is the unchanged clone of its environment, if it is to have one."""
+        """Make the swapped files and point the stack at them. `plain` is its environment's unchanged clone, if any."""
         files = self.plan.files()
-        tops = sorted({_top(copy) for _, copy in self.copies if copy.path in self.outside})
-        listings = [_listing(folder) for folder in self._mirrored(tops)]
+        roots = sorted({_mirror_root(copy) for _, copy in self.copies if copy.path in self.external_copies})
+        listings = [_listing(folder) for folder in self._mirrored_folders(roots)]
         folder = cache_folder("swap/stacks") / key_of(plain, files, self.plan.links, listings)
 
         def moved(path: str, folder: Path = folder) -> Path:
-            if plain and (environment := self.site.python.environment) and self.site.takes_links(path):
+            if plain and (environment := self.site.python.environment) and self.site.can_add_links(path):
                 return folder / "env" / Path(path).relative_to(environment)
             return folder / "root" / path[1:]
 
         def make(new: Path) -> None:
             if plain:
                 clone(plain / "env", new / "env", relocation([str(plain / "env")], folder / "env"))
-            for top in tops:
-                if not (mirror := new / "root" / top[1:]).exists():
+            for root in roots:
+                if not (mirror := new / "root" / root[1:]).exists():
                     mirror.parent.mkdir(parents=True, exist_ok=True)
-                    mirror.symlink_to(top)
+                    mirror.symlink_to(root)
             for path, file in files.items():
-                link_or_copy(file, _vacated(moved(path, new), new))
-            for path, name in (self.plan.links | dict(self._other_names())).items():
-                _vacated(moved(path, new), new).symlink_to(name)
+                link_or_copy(file, _make_room(moved(path, new), new))
+            for path, name in (self.plan.links | dict(self._aliases())).items():
+                _make_room(moved(path, new), new).symlink_to(name)
 
-        folder = make_once(folder, make) if files else plain or folder
+        if files:
+            make_once(folder, make)
+        elif plain:
+            folder = plain
         if plain:
             stack = self._in_clone(stack, folder / "env")
         if redirected:
             routes = {asked: str(moved(path)) for asked, path in self._routes()}
             earlier = (stack.inherited | stack.activation).get("LD_AUDIT")
-            audit = {"LD_AUDIT": ":".join(filter(None, [str(auditor(routes)), earlier]))}
+            audit = {"LD_AUDIT": ":".join(filter(None, [str(build_auditor(routes)), earlier]))}
             stack = stack.model_copy(update={"activation": stack.activation | audit})
         return stack
 
     def plain_clone(self, environment: Path, *, say: Say) -> Path:
-        """Each swap links to this one, so an environment on another file system is copied only once."""
+        """Clone an environment unchanged. Swaps link to this, so one on another file system is copied only once."""
         folder = cache_folder("swap/stacks") / key_of(fingerprint(environment), self._prefixes)
 
         def make(new: Path) -> None:
@@ -115,32 +118,33 @@ class HostSwap:
             python = str(environment / "bin" / self.site.python.executable.name)
         return stack.model_copy(update={"python": python, "activation": stack.activation | changed})
 
-    def _mirrored(self, tops: list[str]) -> list[Path]:
-        parents = {folder for path in self.outside for folder in Path(path).parents}
-        return sorted(folder for folder in parents if any(map(folder.is_relative_to, tops)))
+    def _mirrored_folders(self, roots: list[str]) -> list[Path]:
+        parents = {folder for path in self.external_copies for folder in Path(path).parents}
+        return sorted(folder for folder in parents if any(map(folder.is_relative_to, roots)))
 
-    def _other_names(self) -> Iterator[tuple[str, str]]:
-        """A mirror's links lead back to the user's folder, so those for a copy are made anew."""
-        for path in map(Path, self.outside):
+    def _aliases(self) -> Iterator[tuple[str, str]]:
+        """Yield each link to a copy and the copy's name. They are made anew, as a mirror's lead to the user's file."""
+        for path in map(Path, self.external_copies):
             for name in _listing(path.parent):
                 if (other := path.with_name(name)) != path and other.is_symlink() and other.resolve() == path:
                     yield str(other), path.name
 
     def _routes(self) -> Iterator[tuple[str, str]]:
-        """The first copy comes last, to win the names that fit in any folder."""
+        """Yield each name or path to redirect, with its copy. The first copy comes last, to win the bare names."""
         for soname, copy in reversed(self.copies):
             folder, file = posixpath.split(copy.path)
             names = {file, soname, family(soname)}
-            names |= {Path(other).name for other, name in self._other_names() if name == file}
+            names |= {Path(other).name for other, name in self._aliases() if name == file}
             for name in sorted(names):
-                yield from ((name, copy.path), (f"{folder}/{name}", copy.path))
+                yield name, copy.path
+                yield f"{folder}/{name}", copy.path
 
 
 def _holds_paths(name: str) -> bool:
     return bool(re.search(r"(PATH|HOME|ROOT|DIR|PREFIX|PRELOAD|PLUGIN|VIRTUAL_ENV)$", name)) and name != "HOME"
 
 
-def _top(copy: Copy) -> str:
+def _mirror_root(copy: Copy) -> str:
     """The highest folder that a copy reaches from its own: by its search path, or for ../.kpack."""
     entries = copy.search_path.text.split(":") if copy.search_path else []
     parents = Path(copy.path).parents
@@ -153,7 +157,7 @@ def _listing(folder: Path) -> list[str]:
     return []
 
 
-def _vacated(path: Path, top: Path) -> Path:
+def _make_room(path: Path, top: Path) -> Path:
     """Make room for a file. A link on the way may lead to the user's files: it becomes a folder of links."""
     for folder in reversed([folder for folder in path.parents if folder.is_relative_to(top)]):
         if folder.is_symlink():
@@ -163,8 +167,9 @@ def _vacated(path: Path, top: Path) -> Path:
             start = Path(os.path.relpath(target, folder.parent.resolve() / folder.name)) if inside else target
             folder.unlink()
             folder.mkdir()
-            for name in _listing(target) if target.is_dir() else ():
-                (folder / name).symlink_to(start / name)
+            if target.is_dir():
+                for name in _listing(target):
+                    (folder / name).symlink_to(start / name)
         folder.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     return path

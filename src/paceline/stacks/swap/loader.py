@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from paceline.stacks.swap.elf import Elf, Unreadable, read_elf
+from paceline.stacks.swap.elf import Elf, ElfError, read_elf
 from paceline.stacks.swap.names import named_like_library
 
 ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
@@ -24,7 +24,7 @@ _MAX_LINKS = 40
 
 
 def is_file(path: Path) -> bool:
-    """Unlike Path.is_file, this takes a folder that cannot be searched for one without the file."""
+    """Like Path.is_file, but False rather than an error below a folder that cannot be searched."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
@@ -37,7 +37,7 @@ def library_files(top: Path, *, skip: Iterable[Path] = (), max_folders: int | No
 
 
 @dataclass
-class Loaded:
+class Dependencies:
     """All that a library or program needs, directly or not, by the name it is asked for."""
 
     paths: dict[str, str] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Loaded:
 
 @dataclass
 class Loader:
-    """Paths in strings are as the workload sees them; `root` is where its / is found on this machine."""
+    """A model of the loader. Paths in strings are as the workload sees them; its / is `root` on this machine."""
 
     root: Path
     env: Mapping[str, str]
@@ -55,7 +55,7 @@ class Loader:
     _read: dict[str, Elf | None] = field(default_factory=dict)
 
     def real(self, path: str) -> str:
-        """Without links. An absolute link starts at `root`."""
+        """Resolve the links in a path. An absolute link starts at `root`."""
         done, pending, links = "/", path.split("/")[::-1], 0
         while pending:
             step = posixpath.normpath(posixpath.join(done, pending.pop()))
@@ -74,7 +74,7 @@ class Loader:
         if (real := self.real(path)) not in self._read:
             try:
                 self._read[real] = read_elf(self.file(real)) if is_file(self.file(real)) else None
-            except Unreadable:
+            except ElfError:
                 self._read[real] = None
         return self._read[real]
 
@@ -84,24 +84,26 @@ class Loader:
         return [posixpath.join(self.working_folder, entry) for entry in re.split("[:;]", text)] if text else []
 
     def own_folders(self, path: str, elf: Elf) -> list[str]:
-        """An empty entry is the working folder."""
+        """Expand a file's RPATH or RUNPATH. An empty entry is the working folder."""
         entries = elf.search_path.text.split(":") if elf.search_path and elf.search_path.text else []
         origin = posixpath.dirname(path)
         return [posixpath.join(self.working_folder, ORIGIN.sub(lambda _: origin, entry)) for entry in entries]
 
     def folders(self, path: str, elf: Elf, inherited: Iterable[str] = ()) -> list[str]:
-        """Those searched before the system's. `inherited` are the RPATHs of whatever loaded it."""
+        """List the folders searched before the system's. `inherited` are the RPATHs of whatever loaded the file."""
         if elf.search_path and elf.search_path.tag == "RUNPATH":
             return [*self.library_path, *self.own_folders(path, elf)]
         return [*self.own_folders(path, elf), *inherited, *self.library_path]
 
     def system_paths(self, name: str) -> list[str]:
-        """Folders in ld.so.conf count only through the cache, so a new link in one is not found."""
+        """List where the system may have a library. ld.so.conf counts only through the cache, which has no new link."""
         return [*self._cache.get(name, ()), *(f"{folder}/{name}" for folder in _DEFAULT_FOLDERS)]
 
-    def load(self, path: str, elf: Elf, *, inherited: Iterable[str] = (), changes: Mapping[str, Elf] = {}) -> Loaded:
-        """`changes` are libraries that will be at these real paths."""
-        loaded = Loaded()
+    def load(
+        self, path: str, elf: Elf, *, inherited: Iterable[str] = (), changes: Mapping[str, Elf] = {}
+    ) -> Dependencies:
+        """Find all that a file needs. `changes` are libraries that will be at these real paths."""
+        loaded = Dependencies()
         queue = [(path, elf, list(inherited))]
         for parent_path, parent, rpaths in queue:
             folders = self.folders(parent_path, parent, rpaths)

@@ -16,6 +16,8 @@ from paceline.stacks.swap.elf import Elf, read_elf
 
 @dataclass(frozen=True)
 class Patch:
+    """A library, with the search path and the renamed dependencies that patchelf is to give it."""
+
     elf: Elf
     search_path: SearchPath | None
     renamed: Mapping[str, str]
@@ -45,7 +47,7 @@ class Patch:
 
 
 def snapshot(file: Path) -> Path:
-    """A copy to link to, which the user's next build leaves alone."""
+    """Copy a file into the cache, to link to, where the user's next build leaves it alone."""
     return make_once(cache_folder("swap/files") / key_of(sha256_of(file)), lambda path: _copy(file, path))
 
 

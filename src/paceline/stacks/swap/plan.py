@@ -9,15 +9,17 @@ from paceline.records.errors import InputError
 from paceline.records.swap import Bridge, Copy, Swap
 from paceline.stacks.cache import sha256_of
 from paceline.stacks.swap.artifacts import Build
-from paceline.stacks.swap.elf import Elf, Unreadable, quick_soname, read_elf
+from paceline.stacks.swap.elf import Elf, ElfError, quick_soname, read_elf
 from paceline.stacks.swap.names import family
-from paceline.stacks.swap.needs import Fit, fit_build
+from paceline.stacks.swap.needs import Replacement, plan_replacement
 from paceline.stacks.swap.patch import Patch, snapshot
 from paceline.stacks.swap.sites import Site
 
 
 @dataclass
 class Plan:
+    """All that one arm's swaps will put in its stack."""
+
     swaps: list[Swap] = field(default_factory=list)
     # By the path that each will have. A link's value is the name of a file beside it.
     libraries: dict[str, Patch] = field(default_factory=dict)
@@ -31,7 +33,7 @@ class Plan:
         return libraries | {path: snapshot(file) for path, file in self.kernels.items()}
 
     def made_swaps(self) -> tuple[Swap, ...]:
-        """A library without a build-id is known by its hash, which patching changes."""
+        """The swaps with every `new_id` filled in. Without a build-id that is the hash, which patching changes."""
 
         def known(copy: Copy) -> Copy:
             return copy.model_copy(update={"new_id": copy.new_id or sha256_of(self.libraries[copy.path].file())})
@@ -40,10 +42,11 @@ class Plan:
 
 
 def plan_swap(site: Site, builds: Sequence[Build]) -> Plan:
+    """Match the builds with the stack's copies, and plan the replacement of each."""
     matches = _match(site, builds)
     matched = {build.elf.soname for build, _ in matches}
     machine = matches[0][0].elf.machine if matches else None
-    spare = {
+    extra = {
         build.elf.soname: build.elf
         for build in builds
         if build.elf.soname not in matched and build.elf.machine == machine
@@ -55,15 +58,17 @@ def plan_swap(site: Site, builds: Sequence[Build]) -> Plan:
     }
     plan = Plan()
     for build, copies in matches:
-        fits = {path: fit_build(site, path, old, build, spare=spare, swapped=swapped) for path, old in copies.items()}
-        _add(plan, build, copies, fits)
+        replacements = {
+            path: plan_replacement(site, path, old, build, extra=extra, swapped=swapped) for path, old in copies.items()
+        }
+        _add_swap(plan, build, copies, replacements)
     used = matched | {name for swap in plan.swaps for copy in swap.copies for name in copy.carried}
     for source in dict.fromkeys(build.artifact.source for build in builds):
         members = [build for build in builds if build.artifact.source == source]
         if not any(build.elf.soname in used for build in members):
-            raise InputError(_no_copy(site, members))
+            raise InputError(_no_copy_message(site, members))
         if unused := sorted({build.elf.soname for build in members} - used):
-            plan.notes.append(f"Left out of {source}, as the stack has no copy: {_some(unused)}.")
+            plan.notes.append(f"Left out of {source}, as the stack has no copy: {_abbreviated(unused)}.")
     return plan
 
 
@@ -82,7 +87,7 @@ def _match(site: Site, builds: Sequence[Build]) -> list[tuple[Build, dict[str, E
             )
         # A zip file holds a library once for each of its links.
         build, *others = fitting
-        if other := next((other for other in others if _id(other.elf) != _id(build.elf)), None):
+        if other := next((other for other in others if _identity(other.elf) != _identity(build.elf)), None):
             raise InputError(f"{build.name} and {other.name} are different builds of {soname}. Name only one.")
         matches.append((build, {at: old for at, old in copies.items() if old.machine == build.elf.machine}))
     return matches
@@ -91,13 +96,13 @@ def _match(site: Site, builds: Sequence[Build]) -> list[tuple[Build, dict[str, E
 def _read_copy(site: Site, path: str) -> Elf:
     try:
         return read_elf(site.loader.file(path))
-    except Unreadable as error:
+    except ElfError as error:
         raise InputError(
             f"The stack's {path} {error}, so it is not known what it needs. Repair the stack, or remove that copy."
         ) from None
 
 
-def _add(plan: Plan, build: Build, copies: Mapping[str, Elf], fits: Mapping[str, Fit]) -> None:
+def _add_swap(plan: Plan, build: Build, copies: Mapping[str, Elf], replacements: Mapping[str, Replacement]) -> None:
     kernels = build.kernels()
     if build.elf.uses_kpack and not kernels:
         raise InputError(
@@ -105,20 +110,22 @@ def _add(plan: Plan, build: Build, copies: Mapping[str, Elf], fits: Mapping[str,
             "run the old kernels or none. Give the whole artifact; uploads often drop hidden folders."
         )
     records = []
-    for path, fit in fits.items():
+    for path, replacement in replacements.items():
         folder = posixpath.dirname(path)
-        plan.libraries[path] = Patch(build.elf, fit.search_path, fit.renamed)
-        plan.libraries |= {f"{folder}/{name}": Patch(elf, fit.search_path, {}) for name, elf in fit.carried.items()}
+        plan.libraries[path] = Patch(build.elf, replacement.search_path, replacement.renamed)
+        plan.libraries |= {
+            f"{folder}/{name}": Patch(elf, replacement.search_path, {}) for name, elf in replacement.carried.items()
+        }
         plan.kernels |= {f"{posixpath.dirname(folder)}/.kpack/{name}": file for name, file in kernels.items()}
-        plan.links |= fit.links
+        plan.links |= replacement.links
         copy = Copy(
             path=path,
-            old_id=_id(copies[path]),
+            old_id=_identity(copies[path]),
             new_id=build.elf.build_id,
-            search_path=fit.search_path,
-            renamed=fit.renamed,
-            carried=tuple(fit.carried),
-            already_missing=tuple(sorted(fit.already_missing)),
+            search_path=replacement.search_path,
+            renamed=replacement.renamed,
+            carried=tuple(replacement.carried),
+            already_missing=tuple(sorted(replacement.already_missing)),
         )
         records.append(copy)
     swap = Swap(
@@ -126,39 +133,39 @@ def _add(plan: Plan, build: Build, copies: Mapping[str, Elf], fits: Mapping[str,
         origin=build.origin(),
         build_id=build.elf.build_id,
         copies=tuple(records),
-        bridges=_bridges(list(fits.values())),
+        bridges=_bridges(list(replacements.values())),
         kpack=tuple(kernels),
     )
     plan.swaps.append(swap)
 
 
-def _bridges(fits: Sequence[Fit]) -> tuple[Bridge, ...]:
-    links = sorted({Path(link) for fit in fits for link in fit.links})
+def _bridges(replacements: Sequence[Replacement]) -> tuple[Bridge, ...]:
+    links = sorted({Path(link) for replacement in replacements for link in replacement.links})
     return tuple(
         Bridge(needed=name, provided=other, folders=tuple(str(at.parent) for at in links if at.name == name))
-        for name, other in sorted({bridge for fit in fits for bridge in fit.bridged.items()})
+        for name, other in sorted({bridge for replacement in replacements for bridge in replacement.bridged.items()})
     )
 
 
-def _id(elf: Elf) -> str:
+def _identity(elf: Elf) -> str:
     return elf.build_id or sha256_of(elf.file)
 
 
-def _no_copy(site: Site, builds: Sequence[Build]) -> str:
+def _no_copy_message(site: Site, builds: Sequence[Build]) -> str:
     for build in builds:
         soname = build.elf.soname
-        akin = [path for path in site.files if family(posixpath.basename(path)) == family(soname)]
-        if others := sorted({quick_soname(site.loader.file(path)) or soname for path in akin} - {soname}):
+        same_family = [path for path in site.files if family(posixpath.basename(path)) == family(soname)]
+        if others := sorted({quick_soname(site.loader.file(path)) or soname for path in same_family} - {soname}):
             return (
                 f"{build.name} provides {soname}, but this stack loads {others[-1]}. "
                 f"Use a build of {others[-1]}, or choose a stack that loads {soname}."
             )
-    names = _some(sorted({build.elf.soname for build in builds}))
+    names = _abbreviated(sorted({build.elf.soname for build in builds}))
     return (
         f"{builds[0].artifact.source} provides {names}, but there is no copy to replace in {site.searched}. "
         "Choose a stack that has one, or add its folder to LD_LIBRARY_PATH in the baseline's env."
     )
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviated(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

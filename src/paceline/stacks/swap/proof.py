@@ -19,6 +19,8 @@ _UNREADABLE = "unreadable"
 
 @dataclass(frozen=True)
 class Proof:
+    """What the launches show about the swapped libraries."""
+
     # Any of these makes the measurement invalid.
     problems: tuple[str, ...] = ()
     statements: tuple[str, ...] = ()
@@ -63,13 +65,14 @@ def watched_libraries(stacks: Mapping[Arm, PreparedStack]) -> tuple[str, ...]:
 
 
 def prove(stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> Proof:
+    """Check that every rank loaded its arm's new builds, and that the arms' builds differ."""
     sonames = dict.fromkeys(swap.soname for stack in stacks.values() for swap in stack.swaps)
     # A launch that died may not have come as far as loading anything.
     launches = [launch for launch in launches if not launch.failure or launch.failure.kind == "stopped"]
     if not sonames or not launches:
         return Proof()
     libraries = [_observe(soname, stacks, launches) for soname in sonames]
-    problems = _unseen(launches) or [
+    problems = _unreadable_processes(launches) or [
         problem for library in libraries for arm in library.swaps for problem in _wrong_builds(library, arm)
     ]
     problems = problems or [problem for arm in stacks for problem in _no_effect(libraries, arm)]
@@ -101,7 +104,7 @@ def _observe(soname: str, stacks: Mapping[Arm, PreparedStack], launches: Sequenc
     return _Library(soname, swaps, ranks)
 
 
-def _unseen(launches: Sequence[Launch]) -> list[str]:
+def _unreadable_processes(launches: Sequence[Launch]) -> list[str]:
     return [
         f"The libraries of the {launch.arm}'s processes could not be read, so the swap is unproven."
         for launch in launches
@@ -113,22 +116,22 @@ def _wrong_builds(library: _Library, arm: Arm) -> Iterable[str]:
     if not library.builds(arm):
         return
     new = library.swaps[arm].copies[0].new_id
-    faults: dict[str, list[_Rank]] = {}
+    problems: dict[str, list[_Rank]] = {}
     for rank in library.ranks[arm]:
         old = ", ".join(f"{at} ({library.short(id)})" for id, at in rank.builds.items() if id != new)
         if new not in rank.builds:
             instead = f", but {old} was" if old else ""
-            faults.setdefault(f"was not loaded on {{}}{instead}", []).append(rank)
+            problems.setdefault(f"was not loaded on {{}}{instead}", []).append(rank)
         elif old:
-            faults.setdefault(f"was loaded on {{}} beside the old copy, {old}", []).append(rank)
-    for fault, ranks in faults.items():
-        yield f"The {arm}'s new {library.soname} {fault.replace('{}', _places(ranks), 1)}."
+            problems.setdefault(f"was loaded on {{}} beside the old copy, {old}", []).append(rank)
+    for problem, ranks in problems.items():
+        yield f"The {arm}'s new {library.soname} {problem.replace('{}', _rank_list(ranks), 1)}."
 
 
 def _no_effect(libraries: Sequence[_Library], arm: Arm) -> Iterable[str]:
-    """An artifact may hold libraries that are unused or unchanged, as long as one of them is neither.
+    """Report each artifact whose libraries were all unused or unchanged.
 
-    If it holds RCCL or NCCL, that must be the one.
+    If it holds RCCL or NCCL, only that library counts.
     """
     artifacts: dict[str, list[_Library]] = {}
     for library in libraries:
@@ -149,7 +152,7 @@ def _no_effect(libraries: Sequence[_Library], arm: Arm) -> Iterable[str]:
                 )
 
 
-def _places(ranks: Sequence[_Rank]) -> str:
+def _rank_list(ranks: Sequence[_Rank]) -> str:
     places = [f"{host} (rank {rank})" for rank, host in sorted({(rank.rank, rank.host) for rank in ranks})]
     return ", ".join(places[:4]) + (f" and {len(places) - 4} more" if len(places) > 4 else "")
 
@@ -170,7 +173,7 @@ def _statement(library: _Library) -> str:
 
 
 def _banners(launches: Sequence[Launch]) -> list[str]:
-    """Only a second witness: often rank 0 alone prints one, and two builds can share it."""
+    """Report the version banners. They decide nothing: often rank 0 alone prints one, and two builds can share it."""
     parts = []
     for arm in reversed(ARMS):
         ranks = [evidence for launch in launches if launch.arm == arm for evidence in launch.evidence]

@@ -15,21 +15,21 @@ from paceline.records.errors import PacelineError
 from paceline.stacks.cache import cache_folder, key_of, make_once
 
 
-def compiler() -> str | None:
+def find_compiler() -> str | None:
     return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 
 
-def auditor(routes: Mapping[str, str]) -> Path:
-    """The file for LD_AUDIT. A key of `routes` is a path, or a base name that fits in any folder."""
+def build_auditor(routes: Mapping[str, str]) -> Path:
+    """Compile the library for LD_AUDIT. A key of `routes` is a path, or a base name that fits in any folder."""
     paths_first = sorted(routes.items(), key=lambda route: not route[0].startswith("/"))
-    table = "".join(f"{{{_literal(asked)}, {_literal(given)}}}," for asked, given in paths_first)
-    ours = _literal(f"{cache_folder('swap/stacks')}/")
-    source = f"#define OURS {ours}\n#define ROUTES {table}\n"
+    table = "".join(f"{{{_c_string(asked)}, {_c_string(given)}}}," for asked, given in paths_first)
+    swapped_stacks = _c_string(f"{cache_folder('swap/stacks')}/")
+    source = f"#define OURS {swapped_stacks}\n#define ROUTES {table}\n"
     source += files(__package__).joinpath("redirect.c").read_text()
 
     def build(path: Path) -> None:
         flags = ["-shared", "-fPIC", "-O1", "-nostdlib", "-ffreestanding", "-fno-stack-protector"]
-        command = [compiler() or "cc", *flags, "-x", "c", "-", "-o", str(path)]
+        command = [find_compiler() or "cc", *flags, "-x", "c", "-", "-o", str(path)]
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise PacelineError(f"{command[0]} cannot build the loader's redirect: {done.stderr.strip()}")
@@ -37,5 +37,5 @@ def auditor(routes: Mapping[str, str]) -> Path:
     return make_once(cache_folder("swap/redirects") / f"{key_of(source)}.so", build)
 
 
-def _literal(text: str) -> str:
+def _c_string(text: str) -> str:
     return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'

@@ -24,6 +24,8 @@ _ASK_PYTHON = "import json, sys; print(json.dumps([sys.executable, sys.prefix, s
 
 
 class Site(Protocol):
+    """A place in which to look for a stack's copies of a library."""
+
     loader: Loader
 
     @property
@@ -41,7 +43,7 @@ class Site(Protocol):
     def copies(self, soname: str) -> list[str]:
         """The files to replace. One that a bare name would find comes first."""
 
-    def takes_links(self, folder: str) -> bool:
+    def can_add_links(self, folder: str) -> bool:
         """Whether the swapped stack gets a folder of its own there, to which links can be added."""
 
     def link_folders(self, path: str, elf: Elf) -> list[str]:
@@ -54,14 +56,14 @@ class _Sonames:
     _known: dict[str, str | None] = field(default_factory=dict)
 
     def declared(self, path: str) -> str | None:
-        """Empty for a file that has no readable soname, and None for what is no file."""
+        """A file's soname: empty if it has no readable one, and None if it is no file."""
         if path not in self._known:
             file = self.loader.file(path)
             self._known[path] = (quick_soname(file) or "") if is_file(file) else None
         return self._known[path]
 
     def matching(self, soname: str, files: Iterable[str]) -> list[str]:
-        """Also those that only their name gives away, as an unreadable copy must not go unnoticed."""
+        """Select the files with this soname, or only named after it, as an unreadable copy must not go unnoticed."""
         named = re.compile(rf".*/{re.escape(soname)}(\.\d+)*")
         return [
             path
@@ -71,6 +73,8 @@ class _Sonames:
 
 
 class ImageSite:
+    """The files of an image, whose sonames are indexed once."""
+
     searched = "the image"
 
     def __init__(self, loader: Loader, image_id: str) -> None:
@@ -89,7 +93,7 @@ class ImageSite:
     def copies(self, soname: str) -> list[str]:
         return _without_stubs(map(self.loader.real, self._sonames.matching(soname, self.files)))
 
-    def takes_links(self, folder: str) -> bool:
+    def can_add_links(self, folder: str) -> bool:
         return True
 
     def link_folders(self, path: str, elf: Elf) -> list[str]:
@@ -106,6 +110,8 @@ class Python(NamedTuple):
 
 @dataclass
 class HostSite:
+    """The files on this machine that a workload without an image may load."""
+
     loader: Loader
     interpreter: str
     command: Sequence[str]
@@ -138,7 +144,7 @@ class HostSite:
 
     @cached_property
     def programs(self) -> dict[str, Elf]:
-        """Any word of the command may be the program, after mpirun, env or numactl."""
+        """The ELF programs in the command. Any word may be one, after mpirun, env or numactl."""
         folder, path = self.loader.working_folder, self.loader.env.get("PATH")
         words = [posixpath.join(folder, word) if "/" in word else word for word in self.command]
         found = [self.loader.real(program) for word in words if (program := shutil.which(word, path=path))]
@@ -161,15 +167,15 @@ class HostSite:
     def files(self) -> list[str]:
         environment = self.python.environment
         folders = [Path(folder).resolve() for folder in self.python.path if Path(folder).is_dir()]
-        others = [folder for folder in folders if not self.takes_links(str(folder))]
+        others = [folder for folder in folders if not self.can_add_links(str(folder))]
         return [
             *(file for folder in self.loader.library_path for file in library_files(Path(folder), max_folders=1)),
             *(library_files(environment, skip=[cache_folder("swap")]) if environment else ()),
-            *self._below(others),
+            *self._library_files_in(others),
         ]
 
     def copies(self, soname: str) -> list[str]:
-        """Only the first kind of place that has some counts: a wheel's copy hides the system's."""
+        """The files to replace, from the first kind of place that has some: a wheel's copy hides the system's."""
         if linked := self._sonames.matching(soname, self.linked):
             return _without_stubs(map(self.loader.real, linked))
         found = (
@@ -179,34 +185,34 @@ class HostSite:
         )
         return _without_stubs(map(self._file_to_replace, found))
 
-    def takes_links(self, folder: str) -> bool:
+    def can_add_links(self, folder: str) -> bool:
         environment = self.python.environment
         return environment is not None and Path(folder).is_relative_to(environment)
 
     def link_folders(self, path: str, elf: Elf) -> list[str]:
-        """In a clone, an absolute entry still leads to the user's own folder."""
-        entries = elf.search_path.text.split(":") if elf.search_path and self.takes_links(path) else []
+        """The copy's $ORIGIN folders alone, as in a clone an absolute entry still leads to the user's own."""
+        entries = elf.search_path.text.split(":") if elf.search_path and self.can_add_links(path) else []
         folders = zip(entries, self.loader.own_folders(path, elf), strict=False)
         return [self.loader.real(folder) for entry, folder in folders if ORIGIN.match(entry)]
 
     def _file_to_replace(self, path: str) -> str:
-        """A link that leaves the environment stands for the file that it leads to."""
+        """Resolve a path, but keep a link that leaves the environment: it stands for the file that it leads to."""
         path = posixpath.join(self.loader.real(posixpath.dirname(path)), posixpath.basename(path))
         real = self.loader.real(path)
-        return path if self.takes_links(path) and not self.takes_links(real) else real
+        return path if self.can_add_links(path) and not self.can_add_links(real) else real
 
     @cached_property
     def _hinted(self) -> list[str]:
         paths = [Path(self.loader.working_folder, hint).resolve() for hint in self.hints]
         files = [str(path) for path in paths if is_file(path) and path not in self.artifacts]
-        return [*files, *self._below(paths)]
+        return [*files, *self._library_files_in(paths)]
 
-    def _below(self, folders: Iterable[Path]) -> list[str]:
+    def _library_files_in(self, folders: Iterable[Path]) -> list[str]:
         skip = [cache_folder(""), *self.artifacts, *map(Path, ("/proc", "/sys", "/dev"))]
         files = (file for top in folders for file in library_files(top, skip=skip, max_folders=_MAX_FOLDERS))
         return [file for file in files if not any(map(Path(file).resolve().is_relative_to, self.artifacts))]
 
 
 def _without_stubs(paths: Iterable[str]) -> list[str]:
-    """CUDA keeps empty libraries for the linker's use in folders called stubs."""
+    """Drop repeats, and the empty libraries that CUDA keeps for the linker in folders called stubs."""
     return [path for path in dict.fromkeys(paths) if Path(path).parent.name != "stubs"]
