@@ -144,7 +144,7 @@ def test_bad_archives_leave_nothing(prepare, podman, tmp_path, runtime, name, li
         archive.addfile(member, io.BytesIO())
     with pytest.raises(InputError, match=cause):
         prepare("image.tar", runtime=runtime)
-    assert {path.suffix for path in (tmp_path / "cache/images").iterdir() if path.name != "locks"} == {".hash"}
+    assert {path.suffix for path in tmp_path.glob("cache/*/*") if path.parent.name != "locks"} == {".hash"}
 
 
 def test_other_mistakes(prepare, base_image, base_sif, tmp_path):

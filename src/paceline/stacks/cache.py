@@ -98,5 +98,6 @@ def sha256_of(path: Path, *, remember: bool = True) -> str:
     stat = path.stat()
     # Linking to a file changes its ctime, and nothing else happens to a swap's files.
     changed = 0 if path.is_relative_to(cache_folder("") / "swap") else stat.st_ctime_ns
-    entry = cache_folder("hashes") / key_of(os.fspath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, changed)
+    state = key_of(os.fspath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, changed)
+    entry = cache_folder("hashes") / f"{state}.hash"
     return make_once(entry, lambda new: new.write_text(sha256_of(path, remember=False))).read_text()
