@@ -20,6 +20,7 @@ from paceline.spec.load import load_spec
 from paceline.stacks.prepare import prepare_stacks
 from paceline.stacks.tuning import builtin_profiles
 from paceline.train.config import parse_config
+from paceline.train.flops import flops_per_token
 
 ROOT = Path(__file__).parent.parent
 TURNS = 10
@@ -117,7 +118,7 @@ def compare(python, name, dtype, search):
             memory, *others = [trainer.end() for trainer in trainers]
     ours, *theirs = trainers
     rate = config.batch * config.seq_len / median(ours.seconds)
-    share = rate * config.shape.flops_per_token(config.seq_len) / peak
+    share = rate * flops_per_token(config.shape, config.seq_len) / peak
     print(f"  {name}: {rate:.0f} tokens/s, {share:.0%} of a large product's {peak / 1e9:.0f} GFLOP/s,", end=" ")
     print(f"first step {ours.first_step:.1f} s, {memory:.0f} MB")
     for changes, other, its_memory in zip(variants, theirs, others, strict=True):

@@ -14,6 +14,7 @@ from paceline.spec.workload import Workload
 from paceline.train.config import LAYOUT_OPTIONS, PATH_OPTIONS, Config, parse_config
 from paceline.train.data import read_documents, reference_text
 from paceline.train.errors import ConfigError
+from paceline.train.flops import flops_per_token
 from paceline.train.hub import HUB_NAME
 from paceline.train.layout import batch_size, fewest_devices, lay_out
 from paceline.train.saved import check_outputs, check_same_run, identity
@@ -87,7 +88,7 @@ def _expected_steps(workload: Workload) -> int | None:
 
 def _flops_per_token(workload: Workload) -> float | None:
     config = parse_config(workload.options)
-    return None if config.lora_rank else config.shape.flops_per_token(config.seq_len)
+    return None if config.lora_rank else flops_per_token(config.shape, config.seq_len)
 
 
 def _check_sweep(workload: Workload, cluster: ClusterSpec) -> None:

@@ -13,29 +13,29 @@ peaks:
 # GiB of memory, which vendors write as GB. From the same sources.
 memory: {A100: 80, H100: 80, H200: 141, B200: 180, MI300X: 192, MI325X: 256, MI350X: 288, MI355X: 288}
 
-# By MaxText's model_name, from its configs/models/. The keys are those of flops.Shape.
+# By MaxText's model_name, from its configs/models/. flops_from_options() in flops.py explains the keys.
 models:
-  default: {width: 2048, layers: 16, heads: 16, kv_heads: 16, head_dim: 128, mlp: 7168, vocabulary: 32000}
-  llama2-7b: {width: 4096, layers: 32, heads: 32, kv_heads: 32, head_dim: 128, mlp: 11008, vocabulary: 32000}
-  llama2-70b: {width: 8192, layers: 80, heads: 64, kv_heads: 8, head_dim: 128, mlp: 28672, vocabulary: 32000}
-  llama3-8b: &llama3-8b {width: 4096, layers: 32, heads: 32, kv_heads: 8, head_dim: 128, mlp: 14336, vocabulary: 128256}
-  llama3-70b: &llama3-70b {width: 8192, layers: 80, heads: 64, kv_heads: 8, head_dim: 128, mlp: 28672, vocabulary: 128256}
+  default: {width: 2048, layers: 16, heads: 16, kv_heads: 16, head_dim: 128, mlp_dim: 7168, vocab_size: 32000}
+  llama2-7b: {width: 4096, layers: 32, heads: 32, kv_heads: 32, head_dim: 128, mlp_dim: 11008, vocab_size: 32000}
+  llama2-70b: {width: 8192, layers: 80, heads: 64, kv_heads: 8, head_dim: 128, mlp_dim: 28672, vocab_size: 32000}
+  llama3-8b: &llama3-8b {width: 4096, layers: 32, heads: 32, kv_heads: 8, head_dim: 128, mlp_dim: 14336, vocab_size: 128256}
+  llama3-70b: &llama3-70b {width: 8192, layers: 80, heads: 64, kv_heads: 8, head_dim: 128, mlp_dim: 28672, vocab_size: 128256}
   llama3.1-8b: *llama3-8b
   llama3.1-70b: *llama3-70b
-  llama3.1-405b: {width: 16384, layers: 126, heads: 128, kv_heads: 8, head_dim: 128, mlp: 53248, vocabulary: 128256}
+  llama3.1-405b: {width: 16384, layers: 126, heads: 128, kv_heads: 8, head_dim: 128, mlp_dim: 53248, vocab_size: 128256}
   llama3.3-70b: *llama3-70b
-  gpt3-52k: {width: 16, layers: 1, heads: 2, kv_heads: 2, head_dim: 8, mlp: 64, gated: false, vocabulary: 1024}
-  gpt3-6b: {width: 3072, layers: 48, heads: 12, kv_heads: 12, head_dim: 256, mlp: 12288, gated: false, vocabulary: 32768}
-  gpt3-175b: {width: 12288, layers: 96, heads: 96, kv_heads: 96, head_dim: 128, mlp: 49152, gated: false, vocabulary: 50304}
-  gemma-2b: {width: 2048, layers: 18, heads: 8, kv_heads: 1, head_dim: 256, mlp: 16384, vocabulary: 256128}
-  gemma-7b: {width: 3072, layers: 28, heads: 16, kv_heads: 16, head_dim: 256, mlp: 24576, vocabulary: 256128}
-  mistral-7b: &mistral {width: 4096, layers: 32, heads: 32, kv_heads: 8, head_dim: 128, mlp: 14336, vocabulary: 32000}
+  gpt3-52k: {width: 16, layers: 1, heads: 2, kv_heads: 2, head_dim: 8, mlp_dim: 64, gated: false, vocab_size: 1024}
+  gpt3-6b: {width: 3072, layers: 48, heads: 12, kv_heads: 12, head_dim: 256, mlp_dim: 12288, gated: false, vocab_size: 32768}
+  gpt3-175b: {width: 12288, layers: 96, heads: 96, kv_heads: 96, head_dim: 128, mlp_dim: 49152, gated: false, vocab_size: 50304}
+  gemma-2b: {width: 2048, layers: 18, heads: 8, kv_heads: 1, head_dim: 256, mlp_dim: 16384, vocab_size: 256128}
+  gemma-7b: {width: 3072, layers: 28, heads: 16, kv_heads: 16, head_dim: 256, mlp_dim: 24576, vocab_size: 256128}
+  mistral-7b: &mistral {width: 4096, layers: 32, heads: 32, kv_heads: 8, head_dim: 128, mlp_dim: 14336, vocab_size: 32000}
   mixtral-8x7b: {<<: *mistral, experts: 8, routed_experts: 2}
-  mixtral-8x22b: {width: 6144, layers: 56, heads: 48, kv_heads: 8, head_dim: 128, mlp: 16384, vocabulary: 32768,
+  mixtral-8x22b: {width: 6144, layers: 56, heads: 48, kv_heads: 8, head_dim: 128, mlp_dim: 16384, vocab_size: 32768,
                   experts: 8, routed_experts: 2}
-  qwen3-14b: {width: 5120, layers: 40, heads: 40, kv_heads: 8, head_dim: 128, mlp: 17408, vocabulary: 151936}
-  qwen3-30b-a3b: {width: 2048, layers: 48, heads: 32, kv_heads: 4, head_dim: 128, mlp: 768, vocabulary: 151936,
+  qwen3-14b: {width: 5120, layers: 40, heads: 40, kv_heads: 8, head_dim: 128, mlp_dim: 17408, vocab_size: 151936}
+  qwen3-30b-a3b: {width: 2048, layers: 48, heads: 32, kv_heads: 4, head_dim: 128, mlp_dim: 768, vocab_size: 151936,
                   experts: 128, routed_experts: 8}
-  deepseek2-16b: {width: 2048, layers: 27, heads: 16, kv_heads: 16, head_dim: 128, mlp: 10944, vocabulary: 102400,
-                  experts: 64, routed_experts: 6, shared_experts: 2, expert_mlp: 1408, dense_layers: 1,
-                  latent: 512, rope_dim: 64}
+  deepseek2-16b: {width: 2048, layers: 27, heads: 16, kv_heads: 16, head_dim: 128, mlp_dim: 10944, vocab_size: 102400,
+                  experts: 64, routed_experts: 6, shared_experts: 2, expert_mlp_dim: 1408, dense_layers: 1,
+                  latent_dim: 512, rope_dim: 64}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
 from paceline.frameworks.fields import labelled, number
-from paceline.frameworks.flops import flops_per_token
+from paceline.frameworks.flops import flops_from_options
 from paceline.frameworks.launching import (
     NO_CLOUD_PROBE,
     assignments,
@@ -39,9 +39,9 @@ _SHAPE_KEYS = {
     "heads": "model.num_heads",
     "kv_heads": "model.num_kv_heads",
     "head_dim": "model.head_dim",
-    "mlp": "model.intermediate_dim",
-    "vocabulary": "data.vocab_size",
-    "length": "model.max_seq_len",
+    "mlp_dim": "model.intermediate_dim",
+    "vocab_size": "data.vocab_size",
+    "seq_len": "model.max_seq_len",
 }
 
 
@@ -105,7 +105,7 @@ def _flops_per_token(workload: Workload) -> float | None:
     if options.get("model.type") != "llama":
         return None
     given = {name: options.get(key) for name, key in _SHAPE_KEYS.items()}
-    return flops_per_token(given, {"length": options.get("train_seq_len")})
+    return flops_from_options(given, {"seq_len": options.get("train_seq_len")})
 
 
 FORMAT = LogFormat("levanter", _EVENT.pattern, _parse)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from paceline.frameworks import primus
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
 from paceline.frameworks.fields import labelled, number
-from paceline.frameworks.flops import figures, flops_per_token
+from paceline.frameworks.flops import figures, flops_from_options
 from paceline.frameworks.launching import (
     NO_CLOUD_PROBE,
     assignments,
@@ -53,12 +53,12 @@ _SHAPE_KEYS = {
     "heads": "base_num_query_heads",
     "kv_heads": "base_num_kv_heads",
     "head_dim": "head_dim",
-    "mlp": "base_mlp_dim",
-    "vocabulary": "vocab_size",
-    "length": "max_target_length",
+    "mlp_dim": "base_mlp_dim",
+    "vocab_size": "vocab_size",
+    "seq_len": "max_target_length",
     "experts": "num_experts",
     "routed_experts": "num_experts_per_tok",
-    "expert_mlp": "base_moe_mlp_dim",
+    "expert_mlp_dim": "base_moe_mlp_dim",
 }
 # With these, the keys above no longer describe the model.
 _RESHAPING = ("base_config", "global_parameter_scale", "mlp_activations", "attention_type", "shared_experts")
@@ -132,7 +132,7 @@ def _flops_per_token(workload: Workload) -> float | None:
     if not model or not plain or any(key in options for key in _RESHAPING):
         return None
     given = {name: options.get(key) for name, key in _SHAPE_KEYS.items()}
-    return flops_per_token(model, {"length": None if through_primus else 2048}, given)
+    return flops_from_options(model, {"seq_len": None if through_primus else 2048}, given)
 
 
 FORMAT = LogFormat("maxtext", _STEP.pattern, _parse)

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from paceline.frameworks import primus
 from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.fields import labelled, number
-from paceline.frameworks.flops import flops_per_token
+from paceline.frameworks.flops import flops_from_options
 from paceline.frameworks.launching import count_option, option_text, program
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
@@ -28,10 +28,10 @@ _SHAPE_KEYS = {
     "heads": "num_attention_heads",
     "kv_heads": "num_query_groups",
     "head_dim": "kv_channels",
-    "mlp": "ffn_hidden_size",
+    "mlp_dim": "ffn_hidden_size",
     "gated": "swiglu",
-    "vocabulary": "vocab_size",
-    "length": "seq_length",
+    "vocab_size": "vocab_size",
+    "seq_len": "seq_length",
 }
 
 
@@ -94,7 +94,7 @@ def _flops_per_token(workload: Workload) -> float | None:
     options = workload.options
     if options.get("num_experts") or options.get("multi_latent_attention"):
         return None
-    return flops_per_token({"gated": False}, {name: options.get(key) for name, key in _SHAPE_KEYS.items()})
+    return flops_from_options({"gated": False}, {name: options.get(key) for name, key in _SHAPE_KEYS.items()})
 
 
 FORMAT = LogFormat("megatron", _STEP.pattern, _parse)

@@ -11,6 +11,7 @@ from paceline.pipeline.schedules import PipelineError
 from paceline.train.config import parse_config
 from paceline.train.data import Corpus, reference_text
 from paceline.train.errors import ConfigError
+from paceline.train.flops import flops_per_token
 from paceline.train.layout import batch_size, fewest_devices, lay_out
 from paceline.train.loop import Completed, Engine, train
 from paceline.train.ranks import join
@@ -30,7 +31,7 @@ def main(options: str = "{}", text_file: str | None = None, timeline_file: str |
         _say(f"pipeline: {staged.pipeline.schedule.name}, parts in each stage: {list(staged.pipeline.split)}")
     engine: Engine = staged or Whole(config, layout)
     for completed in train(config, engine, corpus, batch):
-        _say(_step_line(completed, batch * config.seq_len, config.shape.flops_per_token(config.seq_len)))
+        _say(_step_line(completed, batch * config.seq_len, flops_per_token(config.shape, config.seq_len)))
     if staged and timeline_file:
         timelines = staged.timelines(corpus.batch(0, batch))
         if jax.process_index() == 0:
@@ -42,11 +43,11 @@ def _say(line: str) -> None:
     sys.stdout.flush()
 
 
-def _step_line(completed: Completed, tokens: int, flops_per_token: float) -> str:
+def _step_line(completed: Completed, tokens: int, token_flops: float) -> str:
     rate = tokens / completed.seconds / jax.device_count()
     return (
         f"completed step: {completed.step}, seconds: {completed.seconds:.6f}, "
-        f"TFLOP/s/device: {rate * flops_per_token / 1e12:.3f}, Tokens/s/device: {rate:.3f}, "
+        f"TFLOP/s/device: {rate * token_flops / 1e12:.3f}, Tokens/s/device: {rate:.3f}, "
         f"total_weights: {tokens}, loss: {completed.loss:.4f}"
     ) + ("" if completed.eval_loss is None else f", eval_loss: {completed.eval_loss:.4f}")
 

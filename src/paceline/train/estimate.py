@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from paceline.pipeline.schedules import make_schedule
 from paceline.pipeline.simulator import Cost, simulate
 from paceline.train.config import Config
+from paceline.train.flops import flops_per_token
 from paceline.train.inventory import Weight, describe, describe_layer, describe_parts, dtype_of, is_trained
 from paceline.train.layout import BLOCK, KEPT_LENGTH, Layout, loss_chunks, split_parts, tile_rows
 
@@ -30,7 +31,7 @@ def estimate(config: Config, layout: Layout) -> Estimate:
     return Estimate(
         parameters=sum(sizes.values()),
         trained_parameters=sum(size for name, size in sizes.items() if is_trained(name, config)),
-        flops_per_token=config.shape.flops_per_token(config.seq_len),
+        flops_per_token=flops_per_token(config.shape, config.seq_len),
         memory={use: round(size) for use, size in memory.items()},
     )
 

@@ -7,6 +7,7 @@ from paceline.pipeline.schedules import PipelineError, make_schedule, stages_per
 from paceline.pipeline.simulator import balance
 from paceline.train.config import Config
 from paceline.train.errors import ConfigError
+from paceline.train.flops import attention_flops, head_flops, mlp_flops
 
 AXES = ("data", "fsdp", "expert", "tensor")
 BATCH_AXES = AXES[:3]
@@ -125,5 +126,5 @@ def loss_chunks(config: Config, sequences: int) -> int:
 def split_parts(config: Config) -> tuple[int, ...]:
     """How many parts each stage has, by their arithmetic."""
     shape = config.shape
-    halves = [shape.attention_flops(config.seq_len), shape.mlp_flops()] * shape.layers
-    return balance([0, *halves, shape.head_flops()], config.stages * stages_per_rank(config.schedule))
+    halves = [attention_flops(shape, config.seq_len), mlp_flops(shape)] * shape.layers
+    return balance([0, *halves, head_flops(shape)], config.stages * stages_per_rank(config.schedule))

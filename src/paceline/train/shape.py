@@ -56,22 +56,6 @@ class Shape:
     def parts(self) -> Family:
         return FAMILIES[self.family]
 
-    def attention_flops(self, seq_len: int) -> float:
-        """Of one token in one layer, forward and backward. As in MaxText, masked positions do not count."""
-        window = min(self.window or seq_len, seq_len)
-        seen = window - window**2 / (2 * seq_len)
-        return 12 * self.head_dim * (self.width * (self.heads + self.kv_heads) + seen * self.heads)
-
-    def mlp_flops(self) -> float:
-        router = self.experts if self.experts > 1 else 0
-        return 6.0 * self.width * ((2 + self.parts.gated) * self.mlp_dim * self.routed_experts + router)
-
-    def head_flops(self) -> float:
-        return 6.0 * self.width * self.vocab_size
-
-    def flops_per_token(self, seq_len: int) -> float:
-        return self.layers * (self.attention_flops(seq_len) + self.mlp_flops()) + self.head_flops()
-
 
 def _gpt(layers: int, width: int, heads: int, context: int, vocab_size: int = 50257) -> Shape:
     return Shape(layers, width, heads, heads, width // heads, 4 * width, vocab_size, context, "gpt2", tied=True)
