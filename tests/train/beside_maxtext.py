@@ -11,9 +11,9 @@ from flax import nnx
 
 from paceline.train.config import parse_config
 from paceline.train.data import Corpus, reference_text
+from paceline.train.engines.spmd import Whole
 from paceline.train.layout import lay_out
 from paceline.train.loop import starting_point
-from paceline.train.whole import Whole
 
 example = runpy.run_path(sys.argv[1])
 theirs, meshes, model = example["build"]()

@@ -11,15 +11,15 @@ import pytest
 from jax.sharding import Mesh
 from support import SMALL
 
-from paceline.train.attention import attend
 from paceline.train.config import parse_config
+from paceline.train.engines.pipelined import Staged
+from paceline.train.engines.spmd import Whole
 from paceline.train.estimate import estimate
-from paceline.train.inventory import describe
 from paceline.train.layout import AXES, lay_out
 from paceline.train.loop import starting_point
-from paceline.train.model import BALANCE_WEIGHT, Decoder, Stream, layer_of
-from paceline.train.staged import Staged
-from paceline.train.whole import Whole
+from paceline.train.model.attention import attend
+from paceline.train.model.decoder import BALANCE_WEIGHT, Decoder, Stream, layer_of
+from paceline.train.weights.inventory import describe
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 33), dtype="int32")
 SIZE = {"width": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "mlp_dim": 48, "batch": 8}

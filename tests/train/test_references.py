@@ -10,10 +10,10 @@ import pytest
 from support import ROOT, maxtext_python, outputs_of, paceline_json, start_ranks
 
 from paceline.train.config import parse_config
-from paceline.train.exchange import export_weights
+from paceline.train.engines.spmd import Whole
 from paceline.train.layout import lay_out
 from paceline.train.loop import starting_point
-from paceline.train.whole import Whole
+from paceline.train.weights.huggingface import export_weights
 
 pytestmark = pytest.mark.full
 

@@ -17,9 +17,9 @@ from paceline.train.errors import ConfigError
 from paceline.train.flops import flops_per_token
 from paceline.train.hub import HUB_NAME
 from paceline.train.layout import batch_size, fewest_devices, lay_out
-from paceline.train.saved import check_outputs, check_same_run, identity
 from paceline.train.shape import PRESETS
 from paceline.train.sweep import parse_sweep
+from paceline.train.weights.outputs import check_outputs, check_same_run, identity
 
 _NAMED = ("model", "tokenizer")
 

@@ -10,12 +10,12 @@ import jax
 from paceline.pipeline.schedules import PipelineError
 from paceline.train.config import parse_config
 from paceline.train.data import Corpus, reference_text
+from paceline.train.engines.spmd import Whole
 from paceline.train.errors import ConfigError
 from paceline.train.flops import flops_per_token
 from paceline.train.layout import batch_size, fewest_devices, lay_out
 from paceline.train.loop import Completed, Engine, train
 from paceline.train.ranks import join
-from paceline.train.whole import Whole
 
 
 def main(options: str = "{}", text_file: str | None = None, timeline_file: str | None = None) -> None:
@@ -25,7 +25,7 @@ def main(options: str = "{}", text_file: str | None = None, timeline_file: str |
     layout = lay_out(config, jax.device_count(), batch=batch)
     staged = None
     if config.stages > 1:
-        from paceline.train.staged import Staged
+        from paceline.train.engines.pipelined import Staged
 
         staged = Staged(config, layout)
         _say(f"pipeline: {staged.pipeline.schedule.name}, parts in each stage: {list(staged.pipeline.split)}")

@@ -9,8 +9,8 @@ from paceline.pipeline.schedules import make_schedule
 from paceline.pipeline.simulator import Cost, simulate
 from paceline.train.config import Config
 from paceline.train.flops import flops_per_token
-from paceline.train.inventory import Weight, describe, describe_layer, describe_parts, dtype_of, is_trained
 from paceline.train.layout import BLOCK, KEPT_LENGTH, Layout, loss_chunks, split_parts, tile_rows
+from paceline.train.weights.inventory import Weight, describe, describe_layer, describe_parts, dtype_of, is_trained
 
 _BYTES = {"bfloat16": 2, "float32": 4}
 

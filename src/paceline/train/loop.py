@@ -8,15 +8,14 @@ from typing import NamedTuple, Protocol
 
 from jax import Array, ShapeDtypeStruct
 
-from paceline.train.checkpoints import Checkpoints
 from paceline.train.config import Config
 from paceline.train.data import Corpus, Tokens
 from paceline.train.errors import library
-from paceline.train.exchange import export_weights, load_weights
-from paceline.train.inventory import describe, is_trained
-from paceline.train.optimizer import Snapshot
-from paceline.train.saved import check_outputs
-from paceline.train.weights import filled, initialize
+from paceline.train.weights.arrays import Snapshot, filled, initialize
+from paceline.train.weights.checkpoints import Checkpoints
+from paceline.train.weights.huggingface import export_weights, load_weights
+from paceline.train.weights.inventory import describe, is_trained
+from paceline.train.weights.outputs import check_outputs
 
 
 class Engine(Protocol):

@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array
 
 from paceline.pipeline.arrays import AnyMesh, sharding
-from paceline.train.attention import attend
 from paceline.train.config import Config
-from paceline.train.experts import Linear, mix_experts
-from paceline.train.kernels import activate, cross_entropy, product
 from paceline.train.layout import BATCH_AXES, loss_chunks
+from paceline.train.model.attention import attend
+from paceline.train.model.experts import Linear, mix_experts
+from paceline.train.model.kernels import activate, cross_entropy, product
 from paceline.train.shape import Shape
-from paceline.train.weights import Weights
+from paceline.train.weights.arrays import Weights
 
 BALANCE_WEIGHT = 0.01
 

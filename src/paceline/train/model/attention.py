@@ -15,8 +15,8 @@ from jax import Array
 from paceline.pipeline.arrays import AnyMesh, spec
 from paceline.train.config import Config
 from paceline.train.errors import library
-from paceline.train.kernels import weighted_values
 from paceline.train.layout import BATCH_AXES, BLOCK, KEPT_LENGTH
+from paceline.train.model.kernels import weighted_values
 
 # Each band of queries is its own code, which skips the keys that it cannot see.
 _BANDS = 4

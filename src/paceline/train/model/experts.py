@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from paceline.pipeline.arrays import AnyMesh, spec
-from paceline.train.kernels import product
 from paceline.train.layout import BATCH_AXES, tile_rows
+from paceline.train.model.kernels import product
 from paceline.train.shape import Shape
-from paceline.train.weights import Weights
+from paceline.train.weights.arrays import Weights
 
 Linear = Callable[[Array, str], Array]
 _put: Callable[..., Array] = jax.lax.dynamic_update_index_in_dim

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,19 @@ from jax.sharding import Mesh
 
 from paceline.pipeline.arrays import from_host, is_here, sharding, struct
 from paceline.train.config import Config
-from paceline.train.inventory import Weight, dtype_of
+from paceline.train.weights.inventory import Weight, dtype_of
 
 Weights = dict[str, Array]
 
 _INITIAL_STD = 0.02
+
+
+class Snapshot(NamedTuple):
+    """Frozen weights have no moments."""
+
+    weights: Weights
+    mu: Weights
+    nu: Weights
 
 
 def placed(name: str, weight: Weight, config: Config, mesh: Mesh) -> ShapeDtypeStruct:

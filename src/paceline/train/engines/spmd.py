@@ -11,11 +11,11 @@ from jax import Array
 from paceline.pipeline.arrays import from_host, mesh_of, sharding, struct
 from paceline.train.config import Config
 from paceline.train.data import Tokens
-from paceline.train.inventory import describe, is_trained
+from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from
 from paceline.train.layout import AXES, BATCH_AXES, Layout
-from paceline.train.model import Decoder
-from paceline.train.optimizer import MAX_NORM, Snapshot, adamw, moments_of, state_from
-from paceline.train.weights import Weights, placed
+from paceline.train.model.decoder import Decoder
+from paceline.train.weights.arrays import Snapshot, Weights, placed
+from paceline.train.weights.inventory import describe, is_trained
 
 
 class Whole:

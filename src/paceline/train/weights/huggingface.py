@@ -19,7 +19,7 @@ from paceline.train.data import load_tokenizer
 from paceline.train.errors import ConfigError, library
 from paceline.train.hub import fetch, read_json, shape_config
 from paceline.train.shape import Shape
-from paceline.train.weights import Weights, filled
+from paceline.train.weights.arrays import Weights, filled
 
 _LLAMA = {
     "embed": "model.embed_tokens",

@@ -1,7 +1,7 @@
 """AdamW, and its state in the one form that checkpoints have on every layout."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,17 +10,9 @@ from jax.sharding import Mesh
 
 from paceline.pipeline.arrays import from_host, sharding, struct
 from paceline.train.config import Config
-from paceline.train.weights import Weights
+from paceline.train.weights.arrays import Weights
 
 MAX_NORM = 1.0
-
-
-class Snapshot(NamedTuple):
-    """Frozen weights have no moments."""
-
-    weights: Weights
-    mu: Weights
-    nu: Weights
 
 
 def adamw(config: Config) -> Any:

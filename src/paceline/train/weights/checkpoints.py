@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding
 from paceline.pipeline.arrays import mesh_of, sharding, spec
 from paceline.train.config import Config
 from paceline.train.errors import ConfigError, library
-from paceline.train.inventory import is_trained
-from paceline.train.optimizer import Snapshot
-from paceline.train.saved import check_same_run, identity, saved_steps
+from paceline.train.weights.arrays import Snapshot
+from paceline.train.weights.inventory import is_trained
+from paceline.train.weights.outputs import check_same_run, identity, saved_steps
 
 _KEPT = 3
 

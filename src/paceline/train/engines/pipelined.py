@@ -13,11 +13,11 @@ from paceline.pipeline.arrays import auto, mesh_of, spec, struct
 from paceline.pipeline.model import Pipeline
 from paceline.train.config import Config
 from paceline.train.data import Tokens
-from paceline.train.inventory import describe, describe_parts
+from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from
 from paceline.train.layout import AXES, BATCH_AXES, Layout, split_parts
-from paceline.train.model import Decoder, Stream
-from paceline.train.optimizer import MAX_NORM, Snapshot, adamw, moments_of, state_from
-from paceline.train.weights import Weights
+from paceline.train.model.decoder import Decoder, Stream
+from paceline.train.weights.arrays import Snapshot, Weights
+from paceline.train.weights.inventory import describe, describe_parts
 
 
 class Staged:
