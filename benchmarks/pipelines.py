@@ -58,7 +58,7 @@ def stepper(step, params, *batch):
     return take
 
 
-def ours(schedule="1f1b", microbatches=MICROBATCHES):
+def paceline_pipeline(schedule="1f1b", microbatches=MICROBATCHES):
     params, x, y = problem(microbatches)
     pipeline = Pipeline([stage] * 2, loss, params, (x, y), microbatches=microbatches, schedule=schedule)
     state = pipeline.init(OPTIMIZER, placed := pipeline.place(params))
@@ -127,10 +127,10 @@ def in_turns(steppers, rounds=11):
 
 def peers(with_jaxpp):
     others = {"a single-program GPipe": single_program} | ({"JaxPP's 1F1B": jaxpp} if with_jaxpp else {})
-    firsts, (own, *theirs) = in_turns([ours()[1], *(make() for make in others.values())])
+    firsts, (own, *peer_seconds) = in_turns([paceline_pipeline()[1], *(make() for make in others.values())])
     values = [float(getattr(each, "first_mpmd_replica", each)) for each in firsts]
     assert np.allclose(values, values[0], rtol=1e-4), values
-    for name, seconds in zip(others, theirs, strict=True):
+    for name, seconds in zip(others, peer_seconds, strict=True):
         print(f"1F1B has {median(seconds / own):.2f} times the throughput of {name} (JAX {jax.__version__})")
 
 
@@ -138,7 +138,7 @@ def cores():
     initialize()
     params, x, y = problem()
     alone = stepper(trainer(lambda both, x, y: loss(stage(both[1], stage(both[0], x)), y)), params, x, y)
-    pipelines = {name: ours(name) for name in ("1f1b", "zero-bubble")}
+    pipelines = {name: paceline_pipeline(name) for name in ("1f1b", "zero-bubble")}
     # The second process waits for the first in the pipeline's next step, which has started the clock by then.
     whole = alone if jax.process_index() == 0 else lambda: None
     _, (one_core, *seconds) = in_turns([whole, *(step for _, step in pipelines.values())])
@@ -150,7 +150,7 @@ def cores():
 
 
 def memory(schedule, microbatches):
-    _, step = ours(schedule, int(microbatches))
+    _, step = paceline_pipeline(schedule, int(microbatches))
     for _ in range(3):
         step()
     # Without the batch itself, which is held by NumPy, whole on the devices, and in microbatches.
@@ -187,9 +187,10 @@ def main():
             } | MALLOC
         ranks = [start("cores", before=["taskset", "-c", rank], RANK=rank, WORLD_SIZE="2", **env) for rank in "01"]
         print(*(line for rank in ranks for line in rank.communicate()[0].splitlines() if "cores" in line), sep="\n")
-    for schedule in ("1f1b", "gpipe") if "memory" in arguments.parts else ():
-        few, many = (float(start("memory", schedule, count).communicate()[0]) for count in ("4", "32"))
-        print(f"{schedule}: {few:.0f} MB with 4 microbatches and {many:.0f} MB with 32, {many / few:.2f} times")
+    if "memory" in arguments.parts:
+        for schedule in ("1f1b", "gpipe"):
+            few, many = (float(start("memory", schedule, count).communicate()[0]) for count in ("4", "32"))
+            print(f"{schedule}: {few:.0f} MB with 4 microbatches and {many:.0f} MB with 32, {many / few:.2f} times")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,10 @@ def maxtext_options(options):
 
 
 class Trainer:
-    """Starts alone, and then runs only in its turns: a shared machine's speed wanders by more than we measure."""
+    """A training process that starts alone and then runs only in its turns.
+
+    A shared machine's speed wanders by more than we measure.
+    """
 
     def __init__(self, python, name, options, folder):
         workload = load_spec({"workload": {"extends": name, "options": options}}).spec.workload
@@ -85,7 +88,7 @@ class Trainer:
         self.seconds.append((times[-1] - times[0]) / 3)
 
     def end(self):
-        """Returns its peak megabytes."""
+        """Kill the process, and return its peak megabytes."""
         self.process.kill()
         return os.wait4(self.process.pid, 0)[2].ru_maxrss / 1024
 
@@ -95,7 +98,8 @@ class Trainer:
         while len(times) < count:
             lines.append(line := self.process.stdout.readline())
             assert line, "".join(lines[-20:])
-            times += [time.perf_counter()] * ("completed step" in line)
+            if "completed step" in line:
+                times.append(time.perf_counter())
         os.kill(self.process.pid, signal.SIGSTOP)
         return times
 
@@ -116,15 +120,15 @@ def compare(python, name, dtype, search):
                 peak = max(peak, float(subprocess.check_output([python, "-c", PEAK, dtype], env=ENV)))
         finally:
             memory, *others = [trainer.end() for trainer in trainers]
-    ours, *theirs = trainers
-    rate = config.batch * config.seq_len / median(ours.seconds)
+    builtin, *maxtexts = trainers
+    rate = config.batch * config.seq_len / median(builtin.seconds)
     share = rate * flops_per_token(config.shape, config.seq_len) / peak
     print(f"  {name}: {rate:.0f} tokens/s, {share:.0%} of a large product's {peak / 1e9:.0f} GFLOP/s,", end=" ")
-    print(f"first step {ours.first_step:.1f} s, {memory:.0f} MB")
-    for changes, other, its_memory in zip(variants, theirs, others, strict=True):
-        speed = median(its / own for its, own in zip(other.seconds, ours.seconds, strict=True))
+    print(f"first step {builtin.first_step:.1f} s, {memory:.0f} MB")
+    for changes, other, its_memory in zip(variants, maxtexts, others, strict=True):
+        speed = median(its / own for its, own in zip(other.seconds, builtin.seconds, strict=True))
         print(f"    over MaxText {json.dumps(changes) if changes else ''}: speed {speed:.2f},", end=" ")
-        print(f"first step {ours.first_step / other.first_step:.2f}, memory {memory / its_memory:.2f}", flush=True)
+        print(f"first step {builtin.first_step / other.first_step:.2f}, memory {memory / its_memory:.2f}", flush=True)
 
 
 def main():

@@ -74,10 +74,10 @@ def pipelined_loss(config, meshes, model, inputs, targets):
 
 def main(config, meshes, model):
     tokens = np.random.default_rng(0).integers(256, size=(8, 33), dtype="int32")
-    theirs = float(nnx.jit(partial(maxtext_loss, config))(model, tokens[:, :-1], tokens[:, 1:]))
-    ours = float(pipelined_loss(config, meshes, model, tokens[:, :-1], tokens[:, 1:]))
-    print(f"MaxText's loss is {theirs:.6f}, and the pipeline's {ours:.6f}")
-    return theirs, ours
+    unpipelined = float(nnx.jit(partial(maxtext_loss, config))(model, tokens[:, :-1], tokens[:, 1:]))
+    pipelined = float(pipelined_loss(config, meshes, model, tokens[:, :-1], tokens[:, 1:]))
+    print(f"MaxText's loss is {unpipelined:.6f}, and the pipeline's {pipelined:.6f}")
+    return unpipelined, pipelined
 
 
 if __name__ == "__main__":

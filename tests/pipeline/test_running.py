@@ -62,7 +62,7 @@ def test_a_split_backward_pass_repeats_no_product_and_no_microbatch_keeps_a_weig
     parts = Parts([layer] * 3, lambda y, _: y.sum(), [w] * 3, (x, ()), microbatches=2, specs=None, batch_axes=())
     stage = parts.stage(range(1, 2), Mesh(jax.devices()[:1], ("data",)), split=True)
     phases = (PREPARE, FORWARD, BACKWARD, WEIGHTS)
-    counts = [Counter(node.name for node in stage.graph.piece(phase, phase).nodes) for phase in phases]
+    counts = [Counter(each.name for each in stage.graph.subgraph(phase, phase).equations) for phase in phases]
     assert [each["dot_general"] for each in counts] == [0, 2, 2, 2]
     assert counts[0]["convert_element_type"] == 2 and not counts[1]["convert_element_type"]
     assert stage.activation_bytes == 3 * 2 * 512 * 2

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import paceline, paceline_json
 
 from paceline.pipeline import Cost, Op, PipelineError, Schedule, make_schedule, simulate
-from paceline.pipeline.executor import plan_tasks
+from paceline.pipeline.executor import plan_dispatches
 from paceline.pipeline.schedules import SCHEDULES
 from paceline.pipeline.simulator import balance, choose
 
@@ -25,7 +25,7 @@ def test_no_op_starts_before_its_input_or_while_its_rank_is_busy(name, ranks, ro
     work = len(schedule.ranks) * ranks * rounds * (forward + backward + weights)
     assert sum(span.end - span.start for span in timeline.spans) == pytest.approx(work)
     # The executor's one order keeps each rank's.
-    ops = [op for task in plan_tasks(schedule) for op in task.ops]
+    ops = [op for dispatch in plan_dispatches(schedule) for op in dispatch.ops]
     assert tuple(tuple(op for op in ops if schedule.ranks[op.stage] == r) for r in range(ranks)) == schedule.orders
 
 

@@ -11,15 +11,15 @@ from flax import nnx
 
 from paceline.train.config import parse_config
 from paceline.train.data import Corpus, reference_text
-from paceline.train.engines.spmd import Whole
+from paceline.train.engines.spmd import SpmdEngine
 from paceline.train.layout import lay_out
-from paceline.train.loop import starting_point
+from paceline.train.loop import initial_snapshot
 
 example = runpy.run_path(sys.argv[1])
 theirs, meshes, model = example["build"]()
 config = parse_config({"model": "llama-nano", "seq_len": 32, "vocab_size": 256, "dtype": "float32", "warmup_steps": 1})
-whole = Whole(config, lay_out(config, 2, batch=8))
-start = starting_point(config, whole.wanted)
+engine = SpmdEngine(config, lay_out(config, 2, batch=8))
+start = initial_snapshot(config, engine.structs)
 places = {"embed": model.token_embedder.embedding, "unembed": model.decoder.logits_dense.kernel}
 places["final_norm"] = model.decoder.decoder_norm.scale
 for index in range(2):
@@ -50,9 +50,9 @@ def step(params, state, tokens):
 
 
 corpus, state, losses = Corpus(config, reference_text().decode()), optimizer.init(params), ([], [])
-whole.load(start, 0)
+engine.load(start, 0)
 for number in range(30):
     params, state, value = step(params, state, tokens := corpus.batch(number, 8))
-    losses[0].append(float(whole.step(tokens)))
+    losses[0].append(float(engine.step(tokens)))
     losses[1].append(float(value))
 print(json.dumps([*losses, example["main"](theirs, meshes, model)]))

@@ -12,14 +12,14 @@ from jax.sharding import Mesh
 from support import SMALL
 
 from paceline.train.config import parse_config
-from paceline.train.engines.pipelined import Staged
-from paceline.train.engines.spmd import Whole
+from paceline.train.engines.pipelined import PipelineEngine
+from paceline.train.engines.spmd import SpmdEngine
 from paceline.train.estimate import estimate
 from paceline.train.layout import AXES, lay_out
-from paceline.train.loop import starting_point
+from paceline.train.loop import initial_snapshot
 from paceline.train.model.attention import attend
-from paceline.train.model.decoder import BALANCE_WEIGHT, Decoder, Stream, layer_of
-from paceline.train.weights.inventory import describe
+from paceline.train.model.decoder import BALANCE_WEIGHT, Decoder, Stream, layer_weights
+from paceline.train.weights.inventory import weight_specs
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 33), dtype="int32")
 SIZE = {"width": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "mlp_dim": 48, "batch": 8}
@@ -37,7 +37,7 @@ def one_device():
 
 def random_weights(config):
     random = np.random.default_rng(1)
-    return {name: random.normal(0, 0.3, each.size).astype("float32") for name, each in describe(config).items()}
+    return {name: random.normal(0, 0.3, each.size).astype("float32") for name, each in weight_specs(config).items()}
 
 
 @cache
@@ -63,15 +63,15 @@ def test_every_layout_gives_one_devices_loss_and_gradients(model, layout):
     config = parse_config(MODELS[model] | layout)
     weights, shared = random_weights(config), lay_out(config, 4, batch=8)
     if config.stages > 1:
-        pipeline = (staged := Staged(config, shared)).pipeline
+        pipeline = (engine := PipelineEngine(config, shared)).pipeline
         loss, gradients = pipeline.value_and_grad(
-            pipeline.place(staged.by_part(weights)), TOKENS[:, :-1], TOKENS[:, 1:]
+            pipeline.place(engine.by_part(weights)), TOKENS[:, :-1], TOKENS[:, 1:]
         )
-        gradients = staged.by_name(gradients)
+        gradients = engine.by_name(gradients)
     else:
-        whole = Whole(config, shared)
-        placed = {name: jax.device_put(weights[name], like.sharding) for name, like in whole.wanted.items()}
-        loss, gradients = jax.jit(whole.gradients)(placed, {}, whole.place(TOKENS))
+        engine = SpmdEngine(config, shared)
+        placed = {name: jax.device_put(weights[name], like.sharding) for name, like in engine.structs.items()}
+        loss, gradients = jax.jit(engine.gradients)(placed, {}, engine.place(TOKENS))
     assert float(loss) == pytest.approx(float(reference(model)[0]), rel=1e-5)
     for name, expected in reference(model)[1].items():
         np.testing.assert_allclose(gradients[name], expected, atol=2e-5, rtol=1e-3, err_msg=name)
@@ -79,7 +79,8 @@ def test_every_layout_gives_one_devices_loss_and_gradients(model, layout):
 
 def test_experts_match_computing_all_of_them_even_when_one_gets_every_token():
     config = parse_config(MODELS["mixtral"])
-    layer, x = layer_of(random_weights(config), 0), np.random.default_rng(2).normal(1, 1, (2, 32, 32)).astype("float32")
+    layer = layer_weights(random_weights(config), 0)
+    x = np.random.default_rng(2).normal(1, 1, (2, 32, 32)).astype("float32")
     layer["mlp_norm"][:], layer["router"][:, 0] = 1, 0.1
 
     def ours(layer, x):
@@ -124,9 +125,9 @@ def test_a_loss_in_pieces_is_the_same(monkeypatch):
 def test_memory_is_linear_in_the_length_and_near_its_estimate():
     def compiled_and_estimated(length):
         config = parse_config({"seq_len": length, "batch": 4, "dtype": "float32", "remat": "full", "scan": True})
-        whole = Whole(config, layout := lay_out(config, 4, batch=4))
-        tokens = whole.place(np.zeros((4, length + 1), "int32"))
-        used = jax.jit(whole.gradients).lower(whole.wanted, {}, tokens).compile().memory_analysis()
+        engine = SpmdEngine(config, layout := lay_out(config, 4, batch=4))
+        tokens = engine.place(np.zeros((4, length + 1), "int32"))
+        used = jax.jit(engine.gradients).lower(engine.structs, {}, tokens).compile().memory_analysis()
         guess = estimate(config, layout).memory
         return used.temp_size_in_bytes + used.argument_size_in_bytes + used.output_size_in_bytes, sum(
             guess.values()
@@ -140,7 +141,7 @@ def test_memory_is_linear_in_the_length_and_near_its_estimate():
 def test_initial_weights_are_independent_noise_and_the_same_on_every_mesh():
     def first(**options):
         config = parse_config(MODELS["llama"] | {"layers": 1} | options)
-        weights = starting_point(config, Whole(config, lay_out(config, 4, batch=8)).wanted).weights
+        weights = initial_snapshot(config, SpmdEngine(config, lay_out(config, 4, batch=8)).structs).weights
         return np.ravel(weights["embed"]), np.ravel(weights["unembed"])
 
     draws = [*first(), first(seed=1)[0], np.roll(first()[0], 1)]

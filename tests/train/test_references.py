@@ -10,9 +10,9 @@ import pytest
 from support import ROOT, maxtext_python, outputs_of, paceline_json, start_ranks
 
 from paceline.train.config import parse_config
-from paceline.train.engines.spmd import Whole
+from paceline.train.engines.spmd import SpmdEngine
 from paceline.train.layout import lay_out
-from paceline.train.loop import starting_point
+from paceline.train.loop import initial_snapshot
 from paceline.train.weights.huggingface import export_weights
 
 pytestmark = pytest.mark.full
@@ -41,8 +41,8 @@ def their_logits(source):
 
 def our_logits(source, *, change=lambda weights: weights, **options):
     config = parse_config({"model": str(source), "dtype": "float32", "fsdp": 4, "scan": True, "lora_rank": 2} | options)
-    whole = Whole(config, lay_out(config, 4, batch=4))
-    weights, decoder = change(starting_point(config, whole.wanted).weights), whole.decoder
+    engine = SpmdEngine(config, lay_out(config, 4, batch=4))
+    weights, decoder = change(initial_snapshot(config, engine.structs).weights), engine.decoder
     if config.export:
         export_weights(config, weights)
     return jax.jit(lambda weights: decoder.logits(weights, decoder.body(weights, TOKENS).x_btd))(weights)

@@ -15,7 +15,7 @@ from uv import find_uv_bin
 from paceline.frameworks.builtin import FRAMEWORK
 from paceline.stacks.interpreters import installed_pythons
 from paceline.store.folder import RunFolder
-from paceline.train.collectives import Case
+from paceline.train.collectives import CollectiveBenchmark
 from paceline.train.data import reference_text
 from paceline.train.sweep import OPERATIONS, parse_sweep
 
@@ -128,7 +128,7 @@ def test_two_schedules_take_turns_on_two_agents_and_the_report_shows_their_timel
 
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_each_collective_gives_the_values_that_it_should(op):
-    assert (case := Case(op, 4096)).measure(1)[1] == 0 and case.bytes == 4096
+    assert (case := CollectiveBenchmark(op, 4096)).measure(1)[1] == 0 and case.bytes == 4096
     assert parse_sweep({"op": op}).bus_factor(4) == {"all-reduce": 1.5, "permute": 1}.get(op, 0.75)
 
 

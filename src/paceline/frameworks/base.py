@@ -15,10 +15,12 @@ TIMELINE_FILE = "timeline.json"
 
 @dataclass(frozen=True)
 class LogFormat:
-    """`pattern` finds the lines that `parse` needs, anywhere in a line, and travels to the agents as data.
+    """How to read steps from a framework's log.
 
-    Its group `step`, where it has one and it took part in the match, is the step's number. `parse` gets
-    one process's matching lines in order, without colour codes but with any prefix. It may yield several
+    `pattern` finds the lines that `parse` needs, anywhere in a line, and travels to the agents as data. Its group
+    `step`, where it has one and it took part in the match, is the step's number.
+
+    `parse` gets one process's matching lines in order, without colour codes but with any prefix. It may yield several
     parts of one step: later values fill in what earlier ones left as None.
     """
 
@@ -33,7 +35,7 @@ class Placement:
 
     python: str
     cluster: ClusterSpec
-    # Of this node.
+    # This node's GPUs.
     gpus: tuple[Gpu, ...]
     rank: int
     coordinator_host: str
@@ -46,7 +48,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Invocation:
-    """`env` adds to the usual rank variables, and loses to the stack's settings."""
+    """One process's command line. `env` adds to the usual rank variables, and loses to the stack's settings."""
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -61,10 +63,10 @@ class OptionError(ValueError):
 
 
 def _accept(workload: Workload, cluster: ClusterSpec) -> None:
-    """For frameworks that check their own options when they start."""
+    """Accept any workload, for frameworks that check their own options when they start."""
 
 
-def _as_it_is(workload: Workload, folder: Path) -> Workload:
+def _unchanged(workload: Workload, folder: Path) -> Workload:
     return workload
 
 
@@ -74,6 +76,8 @@ def _unknown(workload: Workload) -> None:
 
 @dataclass(frozen=True)
 class Framework:
+    """How to check, launch and read one kind of training program. Only `name` and `formats` are required."""
+
     name: str
     # Empty means that any known format is accepted.
     formats: tuple[LogFormat, ...]
@@ -82,7 +86,7 @@ class Framework:
     # Raises OptionError.
     check: Callable[[Workload, ClusterSpec], None] = _accept
     # Makes the paths among its options absolute, for the functions here that read them.
-    anchor: Callable[[Workload, Path], Workload] = _as_it_is
+    anchor: Callable[[Workload, Path], Workload] = _unchanged
     # Whether it runs the code that Paceline carries to the nodes.
     carried: bool = False
     # Whether it is written in JAX and every process logs every step, so that it can take turns.

@@ -1,11 +1,11 @@
-"""Big Vision."""
+"""Big Vision's command line and log lines."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.fields import NUMBER
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
@@ -15,7 +15,7 @@ _MEASUREMENT = re.compile(rf"{_PATTERN}(?P<value>{NUMBER})")
 
 
 def _parse(lines: Iterable[str]) -> Iterator[Step]:
-    """It prints no step time, only running totals at every logged step."""
+    """Derive steps from the running totals at every logged step. It prints no step time."""
     totals: dict[str, tuple[int, float]] = {}
     for found in filter(None, map(_MEASUREMENT.search, lines)):
         step, name, value = int(found["step"]), found["name"], float(found["value"])
@@ -34,13 +34,13 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     flags = {"config": options.pop("config", None), "workdir": str(placement.output)}
     # Its flags parse Python literals.
     changes = {key: None if value is None else str(value) for key, value in options.items()}
-    command = program(workload, placement, "python", "-m", "big_vision.train")
+    command = base_command(workload, placement, "python", "-m", "big_vision.train")
     argv = (*command, *assignments(flags), *assignments(changes, prefix="--config."))
-    return jax_process(argv, placement, NO_CLOUD_PROBE)
+    return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
 def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require(workload, "config", "big_vision/configs/vit_s16_i1k.py")
+    require_option(workload, "config", "big_vision/configs/vit_s16_i1k.py")
 
 
 FORMAT = LogFormat("big-vision", _PATTERN, _parse)

@@ -19,8 +19,9 @@ from paceline.train.hub import HUB_NAME
 from paceline.train.layout import batch_size, fewest_devices, lay_out
 from paceline.train.shape import PRESETS
 from paceline.train.sweep import parse_sweep
-from paceline.train.weights.outputs import check_outputs, check_same_run, identity
+from paceline.train.weights.outputs import check_outputs, check_same_run, run_identity
 
+# The path options that may hold a name instead.
 _NAMED = ("model", "tokenizer")
 
 
@@ -30,7 +31,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
 
 
 def _share_text(folder: Path) -> Path:
-    """Arms may run different Pythons, whose own texts differ, so both are given the controller's."""
+    """Write the controller's default text for both arms, whose Pythons' own texts may differ, and return its path."""
     path = folder / "text.txt"
     # A dry run has no folder, and must not make one.
     if folder.is_dir() and not path.exists():
@@ -41,6 +42,7 @@ def _share_text(folder: Path) -> Path:
 
 
 def _anchor(workload: Workload, folder: Path) -> Workload:
+    """Resolve the options that are paths against `folder`. Presets' and hub names stay as they are."""
     options = dict(workload.options)
     for name in PATH_OPTIONS:
         if isinstance(text := options.get(name), str) and text and "\0" not in text:
@@ -65,14 +67,15 @@ def _check(workload: Workload, cluster: ClusterSpec) -> None:
         _check_layout(config, cluster)
         check_outputs(config)
         if config.checkpoint:
-            check_same_run(Path(config.checkpoint), identity(config, config.batch))
+            check_same_run(Path(config.checkpoint), run_identity(config, config.batch))
         for option, path in (("data", config.data), ("eval_data", config.eval_data)):
-            for _ in read_documents(Path(path), config.text_field, option=option) if path else ():
-                pass
+            if path:
+                for _ in read_documents(Path(path), config.text_field, option=option):
+                    pass  # Reading the file checks it.
 
 
 def _check_layout(config: Config, cluster: ClusterSpec) -> None:
-    """Unless the spec counts the GPUs only the trainer can, so this refuses what no count would allow."""
+    """Refuse a bad layout. Unless the spec counts the GPUs only the trainer can, so refuse what no count allows."""
     if cluster.gpus:
         lay_out(config, devices := cluster.gpus * cluster.nodes, batch=batch_size(config, devices))
         return

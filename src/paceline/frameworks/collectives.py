@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
-from paceline.frameworks.launching import assignments, count_option, program
+from paceline.frameworks.launching import assignments, base_command, count_option
 from paceline.records.steps import Size
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
@@ -49,7 +49,7 @@ def _check(workload: Workload, cluster: ClusterSpec) -> None:
 
 def _invoke(workload: Workload, placement: Placement) -> Invocation:
     options = _DEFAULTS | {"ngpus": len(placement.gpus) or 1} | workload.options
-    return Invocation((*program(workload, placement, "all_reduce_perf"), *assignments(options)))
+    return Invocation((*base_command(workload, placement, "all_reduce_perf"), *assignments(options)))
 
 
 FORMAT = LogFormat("nccl-tests", rf"{_TYPE}{_OPERATION}(?: {{1,20}}-?\d[\d.e+-]{{0,12}}){{3}} ", _parse)

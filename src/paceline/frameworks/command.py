@@ -1,7 +1,7 @@
 """Any program that prints its steps in a known format."""
 
 from paceline.frameworks.base import Framework, Invocation, OptionError, Placement
-from paceline.frameworks.launching import assignments, program
+from paceline.frameworks.launching import assignments, base_command
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 
@@ -12,7 +12,7 @@ def _check(workload: Workload, cluster: ClusterSpec) -> None:
 
 
 def _invoke(workload: Workload, placement: Placement) -> Invocation:
-    return Invocation((*program(workload, placement), *assignments(workload.options)))
+    return Invocation((*base_command(workload, placement), *assignments(workload.options)))
 
 
 FRAMEWORK = Framework("command", formats=(), invoke=_invoke, check=_check)

@@ -36,6 +36,6 @@ def flops_from_options(*descriptions: Mapping[str, object]) -> float | None:
 
 
 @cache
-def figures(table: str) -> dict[str, Any]:
+def figure_table(table: str) -> dict[str, Any]:
     """One table of figures.yaml."""
     return dict(yaml.safe_load(files(__package__).joinpath("figures.yaml").read_bytes())[table])

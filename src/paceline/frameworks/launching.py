@@ -13,25 +13,26 @@ from paceline.spec.workload import Workload
 NO_CLOUD_PROBE = {"NO_GCE_CHECK": "true"}
 
 
-def program(workload: Workload, placement: Placement, *usual: str) -> tuple[str, ...]:
+def base_command(workload: Workload, placement: Placement, *usual: str) -> tuple[str, ...]:
     """The workload's own command, or else the usual one. A leading `python` is the arm's interpreter."""
     first, *rest = workload.command or usual
     return (placement.python if first in ("python", "python3") else first, *rest)
 
 
-def script(name: str) -> tuple[str, str]:
+def script_args(name: str) -> tuple[str, str]:
     """The arguments that make Python run one of scripts/."""
     return "-c", files(__package__).joinpath("scripts", f"{name}.py").read_text(encoding="utf-8")
 
 
-def jax_process(argv: Sequence[str], placement: Placement, env: Mapping[str, str]) -> Invocation:
-    """One of a launch's JAX processes. Several are joined before the trainer starts."""
-    joined = placement.cluster.ranks > 1 and argv[0] == placement.python
-    return Invocation((argv[0], *(script("distributed") if joined else ()), *argv[1:]), env)
+def jax_invocation(argv: Sequence[str], placement: Placement, env: Mapping[str, str]) -> Invocation:
+    """The invocation of one JAX process. If the launch has several, they are joined before the trainer starts."""
+    if placement.cluster.ranks > 1 and argv[0] == placement.python:
+        return Invocation((argv[0], *script_args("distributed"), *argv[1:]), env)
+    return Invocation(tuple(argv), env)
 
 
 def option_text(value: JsonValue) -> str:
-    """Text as it is, and anything else as JSON, which YAML parsers read too."""
+    """Write an option's value for a command line: text as it is, and anything else as JSON, which YAML reads too."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -41,12 +42,14 @@ def assignments(options: Mapping[str, JsonValue], *, prefix: str = "--") -> list
 
 
 def count_option(options: Mapping[str, JsonValue], key: str) -> int | None:
+    """An option's value, which must be a whole number above 0, or None if it is not set."""
     value = options.get(key)
     if value is None or (type(value) is int and value > 0):
         return value
     raise OptionError(f"this needs a whole number above 0, not {value!r}.", option=key)
 
 
-def require(workload: Workload, key: str, example: str) -> None:
+def require_option(workload: Workload, key: str, example: str) -> None:
+    """Refuse a workload that has neither this option nor a command of its own."""
     if not workload.command and not workload.options.get(key):
         raise OptionError(f"{workload.framework} needs the option '{key}', such as '{key}: {example}'.")

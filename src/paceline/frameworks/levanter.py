@@ -1,18 +1,18 @@
-"""Levanter."""
+"""Levanter's command line and log lines."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
-from paceline.frameworks.fields import labelled, number
+from paceline.frameworks.fields import labelled_number, read_number
 from paceline.frameworks.flops import flops_from_options
 from paceline.frameworks.launching import (
     NO_CLOUD_PROBE,
     assignments,
+    base_command,
     count_option,
-    jax_process,
-    program,
-    script,
+    jax_invocation,
+    script_args,
 )
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
@@ -22,9 +22,9 @@ _EVENT = re.compile(
     r'"event": "(?:summary", "metrics": \{"hardware_topology"'
     r'|log", "step": (?P<step>\d{1,18}), "metrics": \{"t(?:rain/loss|hroughput/total))'
 )
-_LOSS = labelled('"train/loss":')
+_LOSS = labelled_number('"train/loss":')
 _SECONDS, _TOKENS, _GFLOPS = (
-    labelled(f'"throughput/{key}":') for key in ("duration", "tokens_per_second", "gflops_per_second")
+    labelled_number(f'"throughput/{key}":') for key in ("duration", "tokens_per_second", "gflops_per_second")
 )
 _DEFAULTS: Options = {
     "trainer.num_train_steps": 30,
@@ -46,7 +46,7 @@ _SHAPE_KEYS = {
 
 
 def _parse(lines: Iterable[str]) -> Iterator[Step]:
-    """Its rates are for all devices, which it lists once."""
+    """Read steps from its JSON log. Its rates are for all devices, which it lists once."""
     devices = None
     for line in lines:
         if not (found := _EVENT.search(line)):
@@ -55,13 +55,13 @@ def _parse(lines: Iterable[str]) -> Iterator[Step]:
             listed, complete, _ = line.partition('"local_devices"')
             devices = listed.count('"id":') if complete else None
             continue
-        seconds, tokens = number(_SECONDS, line), number(_TOKENS, line)
+        seconds, tokens = read_number(_SECONDS, line), read_number(_TOKENS, line)
         yield Step(
             step=int(found["step"]),
             seconds=seconds,
-            tokens_per_s_per_device=number(_TOKENS, line, per=devices) if devices else None,
-            tflops_per_device=number(_GFLOPS, line, per=1000 * devices) if devices else None,
-            loss=number(_LOSS, line),
+            tokens_per_s_per_device=read_number(_TOKENS, line, per=devices) if devices else None,
+            tflops_per_device=read_number(_GFLOPS, line, per=1000 * devices) if devices else None,
+            loss=read_number(_LOSS, line),
             batch=round(seconds * tokens, 0) if seconds and tokens else None,
         )
 
@@ -81,12 +81,12 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     config = options.pop("config_path", None)
     data = "own" if _has_own_data(workload) else "random"
     argv = (
-        *program(workload, placement, "python", *script("levanter"), data),
+        *base_command(workload, placement, "python", *script_args("levanter"), data),
         *(("--config_path", str(config)) if config else ()),
         *assignments(options),
     )
     # Without a prefix it asks Google Cloud which bucket is nearest.
-    return jax_process(argv, placement, {"MARIN_PREFIX": str(placement.output), **NO_CLOUD_PROBE})
+    return jax_invocation(argv, placement, {"MARIN_PREFIX": str(placement.output), **NO_CLOUD_PROBE})
 
 
 def _expected_steps(workload: Workload) -> int | None:

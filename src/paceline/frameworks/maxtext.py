@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 
 from paceline.frameworks import primus
 from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
-from paceline.frameworks.fields import labelled, number
-from paceline.frameworks.flops import figures, flops_from_options
+from paceline.frameworks.fields import labelled_number, read_number
+from paceline.frameworks.flops import figure_table, flops_from_options
 from paceline.frameworks.launching import (
     NO_CLOUD_PROBE,
     assignments,
     count_option,
-    jax_process,
+    jax_invocation,
     option_text,
-    script,
+    script_args,
 )
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
@@ -23,7 +23,7 @@ from paceline.spec.workload import Options, Workload
 _STEP = re.compile(r"completed (?:profiler activation/deactivation )?step: *(?P<step>\d{1,18})")
 # Many other keys end in _loss or _seconds.
 _SECONDS, _TOKENS, _TFLOPS, _LOSS, _WEIGHTS, _EVAL = (
-    labelled(rf"[,\s]{key}:")
+    labelled_number(rf"[,\s]{key}:")
     for key in ("seconds", "Tokens/s/device", "TFLOP/s/device", "loss", "total_weights", "eval_loss")
 )
 
@@ -76,12 +76,12 @@ def _parse(lines: Iterable[str]) -> Iterator[Step]:
             fields = line[found.end() :]
             yield Step(
                 step=int(found["step"]),
-                seconds=number(_SECONDS, fields),
-                tokens_per_s_per_device=number(_TOKENS, fields),
-                tflops_per_device=number(_TFLOPS, fields),
-                loss=number(_LOSS, fields),
-                batch=number(_WEIGHTS, fields),
-                eval_loss=number(_EVAL, fields),
+                seconds=read_number(_SECONDS, fields),
+                tokens_per_s_per_device=read_number(_TOKENS, fields),
+                tflops_per_device=read_number(_TFLOPS, fields),
+                loss=read_number(_LOSS, fields),
+                batch=read_number(_WEIGHTS, fields),
+                eval_loss=read_number(_EVAL, fields),
             )
 
 
@@ -96,14 +96,14 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     if options.get(primus.CONFIG):
         # With no look at this version's keys, only those that every version has.
         common = {key: defaults[key] for key in ("steps", "base_output_directory", *_CLOUD[:2])}
-        return primus.through_primus(workload, placement, common | options, env)
+        return primus.primus_invocation(workload, placement, common | options, env)
     defaults |= {"hardware": "gpu" if placement.gpus else "cpu", "skip_jax_distributed_system": True}
     if options.get("attention") == "cudnn_flash_te":
         defaults["max_segments_per_seq"] = 32  # It refuses packed sequences without a bound.
     unset = {key: option_text(value) for key, value in defaults.items() if key not in options}
     config = str(options.pop("base_config", None) or "base.yml")
-    argv = (*script("maxtext"), json.dumps(unset), config, *assignments(options, prefix=""))
-    return jax_process((placement.python, *argv), placement, env)
+    argv = (*script_args("maxtext"), json.dumps(unset), config, *assignments(options, prefix=""))
+    return jax_invocation((placement.python, *argv), placement, env)
 
 
 def _expected_steps(workload: Workload) -> int | None:
@@ -123,12 +123,8 @@ def _check(workload: Workload, cluster: ClusterSpec) -> None:
 def _flops_per_token(workload: Workload) -> float | None:
     options = workload.options
     through_primus = primus.CONFIG in options
-    model = figures("models").get(str(options.get("model_name", None if through_primus else "default")))
-    plain = "model_name" in options or options.get("decoder_block", "llama2") in (
-        "llama2",
-        "mistral",
-        "mixtral",
-    )
+    model = figure_table("models").get(str(options.get("model_name", None if through_primus else "default")))
+    plain = "model_name" in options or options.get("decoder_block", "llama2") in ("llama2", "mistral", "mixtral")
     if not model or not plain or any(key in options for key in _RESHAPING):
         return None
     given = {name: options.get(key) for name, key in _SHAPE_KEYS.items()}

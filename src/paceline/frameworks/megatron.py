@@ -8,19 +8,19 @@ from pydantic import JsonValue
 
 from paceline.frameworks import primus
 from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
-from paceline.frameworks.fields import labelled, number
+from paceline.frameworks.fields import labelled_number, read_number
 from paceline.frameworks.flops import flops_from_options
-from paceline.frameworks.launching import count_option, option_text, program
+from paceline.frameworks.launching import base_command, count_option, option_text
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _STEP = re.compile(r"iteration {1,20}(?P<step>\d{1,18})/ {0,20}\d{1,18} \|")
-_MILLISECONDS = labelled(r"elapsed time per iteration \(ms\):")
-_TFLOPS = labelled(r"per GPU \(TFLOP/s/GPU\):|TFLOPs:")
+_MILLISECONDS = labelled_number(r"elapsed time per iteration \(ms\):")
+_TFLOPS = labelled_number(r"per GPU \(TFLOP/s/GPU\):|TFLOPs:")
 # Primus prints "this step/running mean".
-_TOKENS = labelled(r"\(tokens/s/GPU\):|tokens/s/GPU inst/harmonic mean:|per gpu per second \(tgs\):")
-_LOSS, _BATCH, _NANS = map(labelled, ("lm loss:", "global batch size:", "number of nan iterations:"))
+_TOKENS = labelled_number(r"\(tokens/s/GPU\):|tokens/s/GPU inst/harmonic mean:|per gpu per second \(tgs\):")
+_LOSS, _BATCH, _NANS = map(labelled_number, ("lm loss:", "global batch size:", "number of nan iterations:"))
 _DEFAULTS: Options = {"train_iters": 30, "log_interval": 1, "log_throughput": True, "eval_iters": 0}
 _SHAPE_KEYS = {
     "width": "hidden_size",
@@ -40,27 +40,30 @@ def _parse(lines: Iterable[str]) -> Iterator[Step]:
         if found := _STEP.search(line):
             yield Step(
                 step=int(found["step"]),
-                seconds=number(_MILLISECONDS, line, per=1000),
-                tokens_per_s_per_device=number(_TOKENS, line),
-                tflops_per_device=number(_TFLOPS, line),
+                seconds=read_number(_MILLISECONDS, line, per=1000),
+                tokens_per_s_per_device=read_number(_TOKENS, line),
+                tflops_per_device=read_number(_TFLOPS, line),
                 # A NaN loss is counted and not printed.
-                loss=math.nan if number(_NANS, line) else number(_LOSS, line),
-                batch=number(_BATCH, line),
+                loss=math.nan if read_number(_NANS, line) else read_number(_LOSS, line),
+                batch=read_number(_BATCH, line),
             )
 
 
 def _flag(key: str, value: JsonValue) -> list[str]:
+    """One option as Megatron's arguments. True gives the bare flag, and false or null leaves it out."""
     if value is None or value is False:
         return []
-    values = [] if value is True else value if isinstance(value, list) else [value]
-    return [f"--{key.replace('_', '-')}", *map(option_text, values)]
+    flag = f"--{key.replace('_', '-')}"
+    if value is True:
+        return [flag]
+    return [flag, *map(option_text, value if isinstance(value, list) else [value])]
 
 
 def _invoke(workload: Workload, placement: Placement) -> Invocation:
     options = _DEFAULTS | workload.options
     if options.get(primus.CONFIG):
-        return primus.through_primus(workload, placement, options, {})
-    first, *rest = program(workload, placement, "python", "pretrain_gpt.py")
+        return primus.primus_invocation(workload, placement, options, {})
+    first, *rest = base_command(workload, placement, "python", "pretrain_gpt.py")
     cluster = placement.cluster
     if first == placement.python and cluster.processes == 1 and len(placement.gpus) > 1:
         torchrun = {
@@ -70,12 +73,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
             "master_addr": placement.coordinator_host,
             "master_port": placement.coordinator_port,
         }
-        rest = [
-            "-m",
-            "torch.distributed.run",
-            *(f"--{key}={value}" for key, value in torchrun.items()),
-            *rest,
-        ]
+        rest = ["-m", "torch.distributed.run", *(f"--{key}={value}" for key, value in torchrun.items()), *rest]
     return Invocation((first, *rest, *(word for key, value in options.items() for word in _flag(key, value))))
 
 

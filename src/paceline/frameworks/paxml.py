@@ -1,17 +1,17 @@
-"""Paxml."""
+"""Paxml's command line and log lines."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
-from paceline.frameworks.fields import labelled, number, period
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
+from paceline.frameworks.fields import labelled_number, period_of, read_number
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _LINE = re.compile(r"step(?:s/sec: \d|_i: (?P<step>\d{1,18}), training loss:)")
-_RATE, _LOSS = map(labelled, ("steps/sec:", "training loss:"))
+_RATE, _LOSS = map(labelled_number, ("steps/sec:", "training loss:"))
 _DEFAULTS: Options = {
     "enable_checkpoint_saving": False,
     "alsologtostderr": True,
@@ -21,14 +21,14 @@ _DEFAULTS: Options = {
 
 
 def _parse(lines: Iterable[str]) -> Iterator[Step]:
-    """The rate has a line of its own, just before the step that it belongs to."""
+    """Read steps, each with the rate on a line of its own just before it."""
     seconds = None
     for line in lines:
         if not (found := _LINE.search(line)):
             continue
         if found["step"]:
-            yield Step(int(found["step"]), seconds=seconds, loss=number(_LOSS, line))
-        seconds = period(number(_RATE, line))
+            yield Step(int(found["step"]), seconds=seconds, loss=read_number(_LOSS, line))
+        seconds = period_of(read_number(_RATE, line))
 
 
 def _invoke(workload: Workload, placement: Placement) -> Invocation:
@@ -36,13 +36,13 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     # Capitals are an experiment's own settings, as in its class. Fiddle reads Python literals.
     settings = {key: repr(value) for key, value in options.items() if key.isupper() and value is not None}
     flags = {key: value for key, value in options.items() if not key.isupper()}
-    command = program(workload, placement, "python", "-m", "paxml.main")
+    command = base_command(workload, placement, "python", "-m", "paxml.main")
     argv = (*command, *assignments(flags), *assignments(settings, prefix="--fdl."))
-    return jax_process(argv, placement, NO_CLOUD_PROBE)
+    return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
 def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require(workload, "fdl_config", "paxml.contrib.gpu.scripts_gpu.configs.Synthetic126M")
+    require_option(workload, "fdl_config", "paxml.contrib.gpu.scripts_gpu.configs.Synthetic126M")
 
 
 FORMAT = LogFormat("paxml", _LINE.pattern, _parse)

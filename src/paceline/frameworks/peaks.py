@@ -1,13 +1,13 @@
-"""What a GPU could do at best, to turn throughput into MFU."""
+"""GPUs' peak FLOP/s, which turn throughput into MFU, and their memory."""
 
 import re
 
-from paceline.frameworks.flops import figures
+from paceline.frameworks.flops import figure_table
 from paceline.spec.workload import Workload
 
 
 def precision(workload: Workload) -> str:
-    """That of the matrix products: bf16 unless a framework's usual option says otherwise."""
+    """The precision of a workload's matrix products: bf16 unless a framework's usual option says otherwise."""
     options = workload.options
     quantization = str(options.get("quantization") or "")
     named = f"{quantization} {options.get('primus_config')}".lower()
@@ -23,15 +23,17 @@ def peak_flops(workload: Workload, device_name: str) -> float | None:
     # Hopper's plug-in cards are slower than the modules in the table.
     if words & {"H100", "H200"} and words & {"PCIE", "NVL"}:
         return None
-    for name, teraflops in figures("peaks").items():
+    for name, teraflops in figure_table("peaks").items():
         if name in words and precision(workload) in teraflops:
             return float(teraflops[precision(workload)]) * 1e12
     return None
 
 
 def memory_table() -> dict[str, int]:
-    return {name: gigabytes << 30 for name, gigabytes in figures("memory").items()}
+    """The bytes of memory of each known GPU, by a word of its name."""
+    return {name: gigabytes << 30 for name, gigabytes in figure_table("memory").items()}
 
 
 def memory_bytes(device_name: str) -> int | None:
+    """The memory of the GPU with this name, or None if it is not in the table."""
     return next(filter(None, map(memory_table().get, re.findall(r"[A-Z0-9]+", device_name.upper()))), None)

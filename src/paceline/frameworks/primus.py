@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from paceline.frameworks.base import Invocation, OptionError, Placement
-from paceline.frameworks.launching import option_text, program
+from paceline.frameworks.launching import base_command, option_text
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
@@ -19,16 +19,17 @@ def check_primus(workload: Workload, cluster: ClusterSpec) -> None:
         )
 
 
-def through_primus(workload: Workload, placement: Placement, options: Options, env: Mapping[str, str]) -> Invocation:
+def primus_invocation(workload: Workload, placement: Placement, options: Options, env: Mapping[str, str]) -> Invocation:
+    """The invocation that has Primus start the framework, with `options` over its experiment file."""
     overrides = {key: value for key, value in options.items() if key != CONFIG and value is not None}
     argv = (
-        *program(workload, placement, "primus-cli"),
+        *base_command(workload, placement, "primus-cli"),
         *("direct", "--log_file", str(placement.output / f"primus-{placement.rank}.log")),
         *("--", "train", "pretrain", "--config", str(options[CONFIG])),
         *(word for key, value in overrides.items() for word in (f"--{key}", option_text(value))),
     )
-    own = {"GPUS_PER_NODE": str(len(placement.gpus) or 1), "PRIMUS_WORKSPACE": str(placement.output)}
+    primus_env = {"GPUS_PER_NODE": str(len(placement.gpus) or 1), "PRIMUS_WORKSPACE": str(placement.output)}
     # Primus overwrites this flag in XLA_FLAGS, and reads a variable instead.
     if level := workload.xla_flags.get("xla_gpu_autotune_level"):
-        own["XLA_GPU_AUTOTUNE_LEVEL"] = level
-    return Invocation(argv, {**env, **own})
+        primus_env["XLA_GPU_AUTOTUNE_LEVEL"] = level
+    return Invocation(argv, {**env, **primus_env})

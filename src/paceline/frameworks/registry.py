@@ -33,6 +33,7 @@ def _plugins() -> dict[str, EntryPoint]:
 
 
 def framework(name: str) -> Framework:
+    """Find a framework by its name. Raises OptionError if there is none, or its plugin is broken."""
     if name in _OWN:
         return _OWN[name]
     if name not in _plugins():

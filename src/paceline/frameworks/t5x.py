@@ -1,11 +1,11 @@
-"""T5X."""
+"""T5X's command line and log lines."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
-from paceline.frameworks.fields import labelled, number, period
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_process, program, require
+from paceline.frameworks.fields import labelled_number, period_of, read_number
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
@@ -13,7 +13,7 @@ from paceline.spec.workload import Options, Workload
 # Its other lines in this form, some before it compiles, are no sign of a step.
 _STEP = re.compile(r"\[(?P<step>\d{1,18})\] collection=train (?!Got |timing/)")
 _RATE, _SEQUENCES, _TOKENS, _TOKEN_LOSS, _LOSS = (
-    labelled(f" {key}=")
+    labelled_number(f" {key}=")
     for key in (
         "timing/steps_per_second",
         "timing/seqs_per_second",
@@ -29,20 +29,20 @@ _DEFAULTS: Options = {"TRAIN_STEPS": 150, "train.stats_period": 5}
 
 def _parse(lines: Iterable[str]) -> Iterator[Step]:
     for line in lines:
-        if (found := _STEP.search(line)) and (seconds := period(number(_RATE, line))):
-            sequences, loss = number(_SEQUENCES, line), number(_TOKEN_LOSS, line)
+        if (found := _STEP.search(line)) and (seconds := period_of(read_number(_RATE, line))):
+            sequences, loss = read_number(_SEQUENCES, line), read_number(_TOKEN_LOSS, line)
             yield Step(
                 step=int(found["step"]),
                 seconds=seconds,
-                tokens_per_s_per_device=number(_TOKENS, line),
+                tokens_per_s_per_device=read_number(_TOKENS, line),
                 # The plain loss is a sum over the batch's tokens.
-                loss=number(_LOSS, line) if loss is None else loss,
-                batch=sequences and round(sequences * seconds, 0),
+                loss=read_number(_LOSS, line) if loss is None else loss,
+                batch=round(sequences * seconds, 0) if sequences else sequences,
             )
 
 
 def _binding(value: object) -> str:
-    """Gin reads Python literals, references and macros. Null leaves an option out, so None is spelled out."""
+    """Write a value as Gin's literal, reference or macro. Null leaves an option out, so None is spelled out."""
     return value if isinstance(value, str) and re.match(r"[@%]|None$", value) else repr(value)
 
 
@@ -51,17 +51,17 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     gin_files = options.pop("gin_file", None) or []
     flags = assignments({key: options.pop(key, None) for key in _FLAGS})
     argv = (
-        *program(workload, placement, "python", "-m", "t5x.train"),
+        *base_command(workload, placement, "python", "-m", "t5x.train"),
         "--alsologtostderr",
         *(f"--gin_file={file}" for file in (gin_files if isinstance(gin_files, list) else [gin_files])),
         *flags,
         *(f"--gin.{key}={_binding(value)}" for key, value in options.items() if value is not None),
     )
-    return jax_process(argv, placement, NO_CLOUD_PROBE)
+    return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
 def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require(workload, "gin_file", "t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin")
+    require_option(workload, "gin_file", "t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin")
 
 
 FORMAT = LogFormat("t5x", _STEP.pattern, _parse)

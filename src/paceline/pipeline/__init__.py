@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from paceline.pipeline.simulator import Timeline as Timeline
     from paceline.pipeline.simulator import simulate as simulate
 
-_HOMES = {
+_MODULE_OF = {
     "Pipeline": "model",
     "initialize": "processes",
     **dict.fromkeys(("Op", "PipelineError", "Schedule", "make_schedule"), "schedules"),
     **dict.fromkeys(("Cost", "Timeline", "simulate"), "simulator"),
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -12,13 +12,13 @@ Tree = Any
 AnyMesh = Mesh | AbstractMesh
 
 
-def auto(names: Sequence[str]) -> tuple[AxisType, ...]:
-    """Axes on which the compiler decides what we leave open. JAX's default varies with the release."""
+def auto_axis_types(names: Sequence[str]) -> tuple[AxisType, ...]:
+    """Axis types on which the compiler decides what we leave open. JAX's default varies with the release."""
     return (AxisType.Auto,) * len(names)
 
 
 def mesh_of(devices: Any, names: Sequence[str]) -> Mesh:
-    return Mesh(devices, tuple(names), axis_types=auto(names))
+    return Mesh(devices, tuple(names), axis_types=auto_axis_types(names))
 
 
 def sharding(mesh: AnyMesh, *axes: Any) -> NamedSharding:
@@ -33,26 +33,27 @@ def struct(shape: Sequence[int], dtype: Any, where: NamedSharding | None = None)
     return ShapeDtypeStruct(shape, dtype, sharding=where)  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def is_here(array: Any) -> bool:
-    """A process holds no part of another process's stage."""
+def is_addressable(array: Any) -> bool:
+    """Whether this process holds a shard of the array. It holds none of another process's stage."""
     return bool(array.sharding.addressable_devices)
 
 
-def elsewhere(like: Any) -> Array:
-    """Stands for an array of which this process holds nothing."""
+def placeholder(like: Any) -> Array:
+    """An array without local shards, which stands for one that other processes hold."""
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, [], dtype=like.dtype)
 
 
 def from_host(values: Any, like: ShapeDtypeStruct) -> Array:
-    """Each process takes only its own shards of `values`, as copies that may be donated."""
+    """Place a host array like `like`. Each process takes only its own shards, as copies that may be donated."""
     parts = like.sharding.addressable_devices_indices_map(like.shape).items()
     shards = [jax.device_put(np.array(values[part], like.dtype), device) for device, part in parts]
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards, dtype=like.dtype)
 
 
 def put(value: Any, like: ShapeDtypeStruct) -> Array:
-    if not is_here(like):
-        return elsewhere(like)
+    """Place a host or device array like `like`, without a copy if it is there already."""
+    if not is_addressable(like):
+        return placeholder(like)
     if isinstance(value, Array) and value.sharding == like.sharding:
         return value
     if isinstance(value, Array) and like.sharding.is_fully_addressable:
@@ -60,16 +61,16 @@ def put(value: Any, like: ShapeDtypeStruct) -> Array:
     return from_host(np.asarray(value), like)
 
 
-def move(arrays: Sequence[Array] | None, sources: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
-    """Returns at once. Only the sender has `arrays`.
+def transfer(arrays: Sequence[Array] | None, sources: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
+    """Start sending arrays from the shardings of `sources` to those of `targets`. Only the sender has `arrays`.
 
     Every process calls it, in the same order, even one at neither end: JAX pairs the ends by counting transfers.
     """
-    sent = list(arrays or map(elsewhere, sources))
+    sent = list(arrays or map(placeholder, sources))
     return list(jax.device_put(sent, [target.sharding for target in targets]))
 
 
-class Total:
+class CrossMeshSum:
     """Adds up one small vector from each mesh, and gives every mesh the sum, without waiting for it."""
 
     def __init__(self, meshes: Sequence[Mesh]) -> None:
@@ -81,7 +82,7 @@ class Total:
         )
 
     def __call__(self, vectors: dict[int, Array]) -> dict[int, Array]:
-        """By the number of each mesh that this process has a part of."""
+        """Sum the vectors. Both they and the results are keyed by the number of each mesh that is partly local."""
         shards = [shard.data for vector in vectors.values() for shard in vector.addressable_shards]
         size = len(shards[0])
         joined = jax.make_array_from_single_device_arrays((size * self._all.size,), sharding(self._all, "all"), shards)
@@ -94,7 +95,7 @@ class Total:
         }
 
     def of_host(self, vectors: dict[int, Any]) -> Any:
-        """The same for NumPy's arrays."""
+        """Sum NumPy arrays in the same way, and wait for the result."""
         placed = {
             rank: from_host(vector.ravel(), struct((vector.size,), np.float32, sharding(self._meshes[rank])))
             for rank, vector in vectors.items()

@@ -20,11 +20,16 @@ def shapes(tree: Tree) -> Tree:
 
 
 def describe(tree: Tree) -> str:
+    """A tree's first dtypes and shapes, for an error message."""
     leaves = [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree)]
-    return ", ".join(leaves[:6] + ["..."] * (len(leaves) > 6)) or "nothing"
+    if len(leaves) > 6:
+        leaves[6:] = ["..."]
+    return ", ".join(leaves) or "nothing"
 
 
 class Parts:
+    """The functions that the user calls stages, with the shapes of a microbatch between them."""
+
     def __init__(
         self,
         functions: Sequence[Part],
@@ -56,8 +61,8 @@ class Parts:
         # What each part takes, and at the end what the loss does.
         self._x = [inputs]
         for number, function in enumerate(functions):
-            self._x.append(self._trace(f"Stage {number}", function, self.params[number], self._x[-1]))
-        self._y = self._trace("The loss", loss, self._x[-1], self._targets)
+            self._x.append(self._output_shapes(f"Stage {number}", function, self.params[number], self._x[-1]))
+        self._y = self._output_shapes("The loss", loss, self._x[-1], self._targets)
         if getattr(self._y, "shape", None) != () or not has_gradient(self._y):
             raise PipelineError(f"The loss gives {describe(self._y)}. Return one real number, the microbatch's mean.")
 
@@ -65,6 +70,7 @@ class Parts:
         return len(self._functions)
 
     def stage(self, numbers: range, mesh: Mesh, *, split: bool) -> Stage:
+        """Join consecutive parts into a stage on `mesh`. The last stage takes in the loss."""
         last = numbers.stop == len(self)
 
         def function(params: Sequence[Tree], x: Tree, targets: Tree) -> Tree:
@@ -76,15 +82,15 @@ class Parts:
             function,
             mesh,
             params=[self._placed_params(number, mesh) for number in numbers],
-            x=self._by_batch(self._x[numbers.start], mesh),
-            targets=self._by_batch(self._targets, mesh) if last else (),
-            y=self._by_batch(self._y if last else self._x[numbers.stop], mesh),
+            x=self._shard_by_batch(self._x[numbers.start], mesh),
+            targets=self._shard_by_batch(self._targets, mesh) if last else (),
+            y=self._shard_by_batch(self._y if last else self._x[numbers.stop], mesh),
             first=numbers.start == 0,
             last=last,
             split=split,
         )
 
-    def _trace(self, name: str, function: Callable[[Tree, Tree], Tree], *arguments: Tree) -> Tree:
+    def _output_shapes(self, name: str, function: Callable[[Tree, Tree], Tree], *arguments: Tree) -> Tree:
         try:
             return jax.eval_shape(function, *arguments)
         except (TypeError, ValueError, IndexError, AssertionError) as error:
@@ -93,7 +99,7 @@ class Parts:
                 f"{name} cannot take {describe(self._x[-1])}, which {source} gives it: {error} Make their shapes meet."
             ) from error
 
-    def _by_batch(self, tree: Tree, mesh: Mesh) -> Tree:
+    def _shard_by_batch(self, tree: Tree, mesh: Mesh) -> Tree:
         axes = tuple(axis for axis in self._batch_axes if axis in mesh.axis_names)
 
         def place(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which devices, which schedule, and which parts in each stage."""
+"""Choosing a pipeline's meshes, its schedule, and the parts in each stage."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from paceline.pipeline.arrays import Total, mesh_of
+from paceline.pipeline.arrays import CrossMeshSum, mesh_of
 from paceline.pipeline.parts import Parts
 from paceline.pipeline.schedules import PipelineError, Schedule, make_schedule, stages_per_rank
 from paceline.pipeline.simulator import Cost, balance, choose
@@ -17,7 +17,7 @@ _OVERHEAD_SECONDS = 2e-4
 
 
 def find_meshes(given: Sequence[Mesh] | int | None, schedule: Schedule | str, parts: int) -> Sequence[Mesh]:
-    """By default as many ranks as there are stages for, each with an equal share of the devices."""
+    """One mesh for each rank: by default as many as there are stages for, with equal shares of the devices."""
     devices = np.array(jax.devices())
     if given is None and isinstance(schedule, Schedule):
         given = len(schedule.orders)
@@ -25,8 +25,9 @@ def find_meshes(given: Sequence[Mesh] | int | None, schedule: Schedule | str, pa
         given = min(parts, len(devices)) if schedule == "auto" else max(1, parts // stages_per_rank(str(schedule)))
     if isinstance(given, int):
         if given < 1 or len(devices) % given:
+            noun = "devices" if len(devices) > 1 else "device"
             raise PipelineError(
-                f"{given} ranks cannot share {len(devices)} device{'s' * (len(devices) > 1)} evenly. Give meshes "
+                f"{given} ranks cannot share {len(devices)} {noun} evenly. Give meshes "
                 f"another number, or try it on the CPU with JAX_NUM_CPU_DEVICES={max(1, given)}."
             )
         return [mesh_of(share, ("data",)) for share in np.split(devices, given)]
@@ -46,11 +47,13 @@ def plan(
     split: Sequence[int] | None,
     max_activations: float | None,
 ) -> tuple[Schedule, tuple[int, ...]]:
+    """The checked schedule, and how many parts each stage has. For `auto`, the parts are timed to choose both."""
     if schedule == "auto" and split is None and len(meshes) <= len(parts):
         own = [rank for rank, mesh in enumerate(meshes) if mesh.local_devices]
         timed = np.array(time_parts(parts, meshes[own[0]]))
         # All processes must come to the same choice, so all take the same mean.
-        costs = [Cost(*row) for row in Total(meshes).of_host(dict.fromkeys(own, timed / len(meshes))).tolist()]
+        means = CrossMeshSum(meshes).of_host(dict.fromkeys(own, timed / len(meshes)))
+        costs = [Cost(*row) for row in means.tolist()]
         return choose(costs, len(meshes), microbatches, overhead=_OVERHEAD_SECONDS, max_activations=max_activations)
     if schedule == "auto":
         raise PipelineError(f"'auto' picks the split, and needs {len(meshes)} stages or more. Give no split.")

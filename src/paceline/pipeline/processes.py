@@ -15,18 +15,18 @@ OLDEST_JAX = (0, 8)
 _HEARTBEAT_SECONDS = 20
 
 
-def check_jax() -> None:
+def check_jax_version() -> None:
     if tuple(map(int, jax.__version__.split(".")[:2])) < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         raise PipelineError(f"Pipelines need JAX {oldest} or newer, and this is {jax.__version__}. Upgrade it.")
 
 
 def initialize(coordinator: str | None = None, processes: int | None = None, process: int | None = None) -> None:
-    """Call this in place of `jax.distributed.initialize`, before JAX is used.
+    """Join the pipeline's other processes. Call it in place of `jax.distributed.initialize`, before JAX is used.
 
     The defaults are JAX_COORDINATOR_ADDRESS, WORLD_SIZE and RANK, which `paceline run` sets. Alone, it does nothing.
     """
-    check_jax()
+    check_jax_version()
     processes = processes or int(os.environ.get("WORLD_SIZE", 1))
     if processes == 1:
         return
@@ -47,22 +47,23 @@ def initialize(coordinator: str | None = None, processes: int | None = None, pro
         coordinator_bind_address=coordinator,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
-    report = sys.excepthook
+    previous_hook = sys.excepthook
 
-    def end_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        """At a normal exit JAX waits for the others, who would be waiting for this stage."""
-        report(kind, error, traceback)
+    def exit_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        """Report the error and exit. At a normal exit JAX waits for the others, who wait for this stage."""
+        previous_hook(kind, error, traceback)
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
 
-    sys.excepthook = end_at_once
+    sys.excepthook = exit_at_once
 
 
 def _keep_a_thread_for_sends() -> None:
-    """XLA's CPU client has a thread for each core or device, and each device blocks one while in a collective.
+    """Give XLA's CPU client more threads than devices.
 
-    With none to spare, a send that the collective's other end is waiting for would never start.
+    It has one for each core or device, and each device blocks one while in a collective. With none to spare, a send
+    that the collective's other end is waiting for would never start.
     """
     forced = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     devices = max(1, jax.config.values["jax_num_cpu_devices"], *map(int, forced))

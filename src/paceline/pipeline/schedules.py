@@ -14,11 +14,14 @@ MAX_OPS = 1_000_000
 
 
 class PipelineError(ValueError):
-    """What was asked for cannot run. The message gives the cause and the remedy."""
+    """A pipeline or schedule that cannot run. The message gives the cause and the remedy."""
 
 
 class Op(NamedTuple):
-    """`backward` gives all gradients, unless a `weights` op follows: then it gives only the input's."""
+    """One stage's pass over one microbatch.
+
+    `backward` gives all gradients, unless a `weights` op follows: then it gives only the input's.
+    """
 
     kind: str
     stage: int
@@ -30,7 +33,7 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Making one checks it."""
+    """Each rank's ops, in order. Making one checks that it is complete and cannot deadlock."""
 
     orders: Sequence[Sequence[Op]]
     name: str = "custom"
@@ -38,24 +41,25 @@ class Schedule:
     def __post_init__(self) -> None:
         object.__setattr__(self, "orders", tuple(tuple(Op(*op) for op in order) for order in self.orders))
         self._check_complete()
-        _ = self.sequence
+        _ = self.sequence  # Raises on a deadlock.
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         """The rank of each stage."""
-        homes = {op.stage: rank for rank, order in enumerate(self.orders) for op in order}
-        return tuple(homes[stage] for stage in sorted(homes))
+        rank_of = {op.stage: rank for rank, order in enumerate(self.orders) for op in order}
+        return tuple(rank_of[stage] for stage in sorted(rank_of))
 
     @cached_property
     def microbatches(self) -> int:
         return 1 + max(op.microbatch for order in self.orders for op in order)
 
     @cached_property
-    def _all(self) -> Counter[Op]:
+    def _op_counts(self) -> Counter[Op]:
         return Counter(op for order in self.orders for op in order)
 
     def is_split(self, op: Op) -> bool:
-        return Op(WEIGHTS, op.stage, op.microbatch) in self._all
+        """Whether this op's stage and microbatch have a `weights` op of their own."""
+        return Op(WEIGHTS, op.stage, op.microbatch) in self._op_counts
 
     def needs(self, op: Op) -> Op | None:
         """The op whose result this one takes. All else that it needs comes before that."""
@@ -87,21 +91,23 @@ class Schedule:
     def _check_complete(self) -> None:
         if not self.orders or not all(self.orders):
             raise PipelineError("A schedule needs at least one rank, and ops for each. Give a list of lists of Op.")
-        for op, count in self._all.items():
+        for op, count in self._op_counts.items():
             if op.kind not in KINDS or not all(type(number) is int and number >= 0 for number in op[1:]):
                 raise PipelineError(f"{op!r} is not an op. Give one of {', '.join(KINDS)}, and two numbers from 0.")
             if count > 1:
                 raise PipelineError(f"The schedule has the {op} {count} times. Keep one.")
         for stage in range(len(self.ranks)):
             for op in (Op(kind, stage, each) for each in range(self.microbatches) for kind in (FORWARD, BACKWARD)):
-                if op not in self._all:
+                if op not in self._op_counts:
                     raise PipelineError(f"The schedule lacks the {op}. Add it.")
         for rank, order in enumerate(self.orders):
-            for op in (op for op in order if self.ranks[op.stage] != rank):
-                raise PipelineError(f"Stage {op.stage} is on ranks {rank} and {self.ranks[op.stage]}. Choose one.")
+            for op in order:
+                if self.ranks[op.stage] != rank:
+                    raise PipelineError(f"Stage {op.stage} is on ranks {rank} and {self.ranks[op.stage]}. Choose one.")
 
 
 def _alternate(forwards: Sequence[Op], backwards: Sequence[Op], lead: int) -> Iterator[Op]:
+    """Yield `lead` forward ops, then forward and backward ops in turn, then the remaining backward ones."""
     lead = min(lead, len(forwards))
     for tick in range(len(forwards) + lead):
         if tick < len(forwards):
@@ -135,26 +141,27 @@ def _zero_bubble(rank: int, ranks: int, microbatches: int) -> Iterator[Op]:
 
 
 def _dual_pipe_v(rank: int, ranks: int, microbatches: int) -> Iterator[Op]:
-    """The stages go down the ranks and back up. In the plan, capitals are the upward stage."""
+    """DualPipeV: the stages go down the ranks and back up. In the plan, capitals are the upward stage."""
     if microbatches < 2 * ranks:
         raise PipelineError(f"dualpipev needs at least {2 * ranks} microbatches, not {microbatches}.")
     below, above = ranks - rank - 1, rank + 1
     # f forward, b whole backward, i backward to the input only, w the oldest weight gradient that was put off.
-    cooling = "Bb" * above
+    cooldown = "Bb" * above
     plan = "f" * 2 * below + "fF" * above + "IwF" * below + "fBFb" * (microbatches - 2 * ranks + above)
-    plan += "BFb" * below + cooling[:above] + cooling[above:].replace("B", "I").replace("b", "i") + "wi" * below
+    plan += "BFb" * below + cooldown[:above] + cooldown[above:].replace("B", "I").replace("b", "i") + "wi" * below
     done: Counter[tuple[str, int]] = Counter()
-    put_off: deque[Op] = deque()
+    deferred: deque[Op] = deque()
     for letter in plan:
         if letter == "w":
-            yield put_off.popleft()
+            yield deferred.popleft()
             continue
-        kind, stage = FORWARD if letter in "fF" else BACKWARD, 2 * ranks - 1 - rank if letter.isupper() else rank
+        kind = FORWARD if letter in "fF" else BACKWARD
+        stage = 2 * ranks - 1 - rank if letter.isupper() else rank
         yield (op := Op(kind, stage, done[kind, stage]))
         done[kind, stage] += 1
         if letter in "iI":
-            put_off.append(op._replace(kind=WEIGHTS))
-    yield from put_off
+            deferred.append(op._replace(kind=WEIGHTS))
+    yield from deferred
 
 
 SCHEDULES: dict[str, Callable[[int, int, int], Iterator[Op]]] = {
@@ -173,6 +180,7 @@ def stages_per_rank(name: str) -> int:
 
 
 def make_schedule(name: str, ranks: int, microbatches: int) -> Schedule:
+    """Build the schedule of this name, one of SCHEDULES."""
     if name not in SCHEDULES:
         raise PipelineError(f"No schedule is named '{name}'. Choose from: {', '.join(SCHEDULES)}.")
     if ranks < 1 or microbatches < 1 or 3 * stages_per_rank(name) * ranks * microbatches > MAX_OPS:

@@ -1,4 +1,4 @@
-"""What a schedule would take, given what its stages take. Imports no JAX."""
+"""Predicting a schedule's time and memory from its stages' costs, and choosing the best. Imports no JAX."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +11,7 @@ from paceline.pipeline.schedules import BACKWARD, FORWARD, SCHEDULES, Op, Pipeli
 
 
 class Cost(NamedTuple):
-    """Of one microbatch in one stage. A whole backward pass takes `backward` plus `weights`."""
+    """The time and memory of one microbatch in one stage. A whole backward pass takes `backward` plus `weights`."""
 
     forward: float = 1.0
     backward: float = 1.0
@@ -25,6 +25,8 @@ class Cost(NamedTuple):
 
 
 class Span(NamedTuple):
+    """When one op ran, and on which rank."""
+
     rank: int
     op: Op
     start: float
@@ -33,6 +35,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
+    """One step's spans, and the most activations that each rank held."""
+
     # In the order in which they start.
     spans: tuple[Span, ...]
     # Of each rank, in the unit of the costs.
@@ -54,7 +58,7 @@ class Timeline:
 
 
 def simulate(schedule: Schedule, costs: Sequence[Cost] | None = None, *, transfer: float = 0) -> Timeline:
-    """`costs` has one entry for each stage. A transfer between ranks delays its receiver, and busies nobody."""
+    """Predict a step from each stage's cost. A transfer between ranks delays its receiver, and keeps no rank busy."""
     costs = costs or [Cost()] * len(schedule.ranks)
     if len(costs) != len(schedule.ranks):
         raise PipelineError(f"{schedule.name} has {len(schedule.ranks)} stages, not {len(costs)}. Give each a cost.")
@@ -64,17 +68,23 @@ def simulate(schedule: Schedule, costs: Sequence[Cost] | None = None, *, transfe
         rank, cost = schedule.ranks[op.stage], costs[op.stage]
         start = free[rank]
         if needed := schedule.needs(op):
-            start = max(start, spans[needed].end + transfer * (spans[needed].rank != rank))
-        whole = op.kind == BACKWARD and not schedule.is_split(op)
-        free[rank] = start + getattr(cost, op.kind) + whole * cost.weights
+            delay = transfer if spans[needed].rank != rank else 0
+            start = max(start, spans[needed].end + delay)
+        free[rank] = start + getattr(cost, op.kind)
+        with_weights = op.kind == BACKWARD and not schedule.is_split(op)
+        if with_weights:
+            free[rank] += cost.weights
         spans[op] = Span(rank, op, start, free[rank])
-        held[rank] += cost.activations * (1 if op.kind == FORWARD else -1 if whole or op.kind != BACKWARD else 0)
+        if op.kind == FORWARD:
+            held[rank] += cost.activations
+        elif with_weights or op.kind != BACKWARD:
+            held[rank] -= cost.activations
         peaks[rank] = max(peaks[rank], held[rank])
     return Timeline(tuple(sorted(spans.values(), key=lambda span: span.start)), tuple(peaks))
 
 
 def merge_costs(parts: Sequence[Cost], split: Iterable[int]) -> list[Cost]:
-    """`split` is how many consecutive parts each stage has."""
+    """Add the parts' costs up into stages' costs. `split` is how many consecutive parts each stage has."""
     return [Cost(*map(sum, zip(*parts[start:end], strict=True))) for start, end in pairwise([0, *accumulate(split)])]
 
 

@@ -22,10 +22,13 @@ def has_gradient(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
-class Outcome(NamedTuple):
+class StageOutput(NamedTuple):
+    """What one call of a stage's program gives."""
+
     # For the next stage or the one before. The last stage's forward pass gives its share of the loss.
     forward: list[Array]
     backward: list[Array]
+    # The weights' gradients, summed over the microbatches so far.
     totals: list[Array]
     # Ready when the program has ended, and never donated.
     token: Array
@@ -33,7 +36,10 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage:
-    """`function(params, x, targets)` gives `y`. Each of the others is a tree of shapes with their shardings."""
+    """Consecutive parts of the model on one mesh, with a program for each run of phases that is asked for.
+
+    `function(params, x, targets)` gives `y`. Each of those is a tree of shapes with their shardings.
+    """
 
     function: Callable[[Tree, Tree, Tree], Tree]
     mesh: Mesh
@@ -48,10 +54,12 @@ class Stage:
 
     @cached_property
     def sent_back(self) -> Structs:
+        """The shapes of the gradients that go to the stage before."""
         return [] if self.first else list(filter(has_gradient, jax.tree.leaves(self.x)))
 
     @cached_property
     def received_back(self) -> Structs:
+        """The shapes of the gradients that come from the next stage."""
         return [] if self.last else list(filter(has_gradient, jax.tree.leaves(self.y)))
 
     @cached_property
@@ -59,40 +67,42 @@ class Stage:
         trace = jax.make_jaxpr(self._both_passes)(self.params, self.x, self.targets, self.received_back)
         weights = len(jax.tree.leaves(self.params))
         results = [FORWARD] * len(jax.tree.leaves(self.y)) + [BACKWARD] * len(self.sent_back) + [WEIGHTS] * weights
-        return Graph(trace, weights=weights, results=results, open_remat=self.split)
+        return Graph(trace, weights=weights, results=results, inline_remat=self.split)
 
     @property
     def activation_bytes(self) -> int:
-        """Of one microbatch, over all the stage's devices."""
+        """The bytes that one microbatch keeps for its backward pass, over all the stage's devices."""
         graph = self.graph
         arriving = graph.inputs[len(graph.inputs) - len(self.received_back) :]
-        made_later = graph.piece(BACKWARD, BACKWARD).kept
-        return sum(graph.bytes[each] for each in graph.read_after(FORWARD) - graph.fixed - {*arriving, *made_later})
+        made_later = graph.subgraph(BACKWARD, BACKWARD).kept
+        kept = graph.read_after(FORWARD) - graph.step_invariant - {*arriving, *made_later}
+        return sum(graph.bytes[each] for each in kept)
 
     def prepare(self, params: Tree) -> tuple[Values, list[Array]]:
-        """What all microbatches of a step share, and zeros to add their gradients to."""
+        """Compute what all microbatches of a step share, and zeros to add their gradients to."""
         shared = dict(zip(self.graph.inputs, jax.tree.leaves(params), strict=False))
         return shared, self.run(PREPARE, PREPARE, shared, shared, []).totals
 
     def receive_forward(self, x: Sequence[Array]) -> Values:
+        """Key the stage's inputs by their numbers in the graph."""
         return dict(zip(self.graph.inputs[len(self._weights) :], x, strict=False))
 
     def receive_backward(self, dy: Sequence[Array]) -> Values:
-        """The last stage receives the targets in place of a gradient."""
+        """Key the output's gradients by their numbers in the graph. The last stage receives the targets instead."""
         return dict(zip(self.graph.inputs[::-1], dy[::-1], strict=False))
 
-    def run(self, first: int, last: int, shared: Values, own: Values, totals: list[Array]) -> Outcome:
+    def run(self, first: int, last: int, shared: Values, own: Values, totals: list[Array]) -> StageOutput:
         """Run these phases of a microbatch. `own` is left with just what the later ones read."""
         if (first, last) not in self._programs:
             self._programs[first, last] = self._compile(first, last)
         program, inputs, kept, needed = self._programs[first, last]
         given = [own[value] if value in own else shared[value] for value in inputs]
-        outcome, results = program(given, totals if last == WEIGHTS else [])
+        output, results = program(given, totals if last == WEIGHTS else [])
         if own is not shared:
             for value in own.keys() - needed:
                 del own[value]
         own.update(zip(kept, results, strict=True))
-        return outcome if last in (PREPARE, WEIGHTS) else outcome._replace(totals=totals)  # type: ignore[no-any-return]
+        return output if last in (PREPARE, WEIGHTS) else output._replace(totals=totals)  # type: ignore[no-any-return]
 
     @cached_property
     def _weights(self) -> Structs:
@@ -103,40 +113,41 @@ class Stage:
         return {}
 
     def _compile(self, first: int, last: int) -> tuple[Any, Sequence[int], Sequence[int], set[int]]:
-        piece, y = self.graph.piece(first, last), jax.tree.leaves(self.y)
+        """The program of these phases, and the values that it reads, that it stores and that later phases read."""
+        subgraph, y = self.graph.subgraph(first, last), jax.tree.leaves(self.y)
         outputs = iter(self.graph.outputs)
         forward, backward, gradients = ([next(outputs) for _ in each] for each in (y, self.sent_back, self._weights))
         due = range(first, last + 1)
 
-        def program(given: list[Array], totals: list[Array]) -> tuple[Outcome, list[Array]]:
-            values = piece.run(given)
+        def program(given: list[Array], totals: list[Array]) -> tuple[StageOutput, list[Array]]:
+            values = subgraph.run(given)
             if PREPARE in due:
                 totals = [
                     jnp.zeros(weight.shape, jnp.promote_types(weight.dtype, "float32")) for weight in self._weights
                 ]
             if WEIGHTS in due:
                 totals = [total + values[each] for total, each in zip(totals, gradients, strict=True)]
-            sent = (
-                [values[each] for each in part if phase in due] for phase, part in enumerate((forward, backward), 1)
-            )
-            return Outcome(next(sent), next(sent), totals, jnp.zeros(())), [values[each] for each in piece.kept]
+            sent_on = [values[each] for each in forward] if FORWARD in due else []
+            sent_back = [values[each] for each in backward] if BACKWARD in due else []
+            return StageOutput(sent_on, sent_back, totals, jnp.zeros(())), [values[each] for each in subgraph.kept]
 
         def layout(structs: Structs, *phases: int) -> list[Any]:
             return [each.sharding for each in structs if set(phases) & set(due)]
 
         places = layout(y, FORWARD), layout(self.sent_back, BACKWARD), layout(self._weights, PREPARE, WEIGHTS)
-        compiled = jax.jit(program, donate_argnums=1, out_shardings=(Outcome(*places, sharding(self.mesh)), None))  # type: ignore[arg-type]
-        return compiled, piece.inputs, piece.kept, self.graph.read_after(last)
+        compiled = jax.jit(program, donate_argnums=1, out_shardings=(StageOutput(*places, sharding(self.mesh)), None))  # type: ignore[arg-type]
+        return compiled, subgraph.inputs, subgraph.kept, self.graph.read_after(last)
 
     def _both_passes(self, params: Tree, x: Tree, targets: Tree, dy: list[Array]) -> tuple[Any, ...]:
+        """The function that is traced: the stage's output, its input's gradient and its weights' gradients."""
         leaves, structure = jax.tree.flatten(x)
         varying = [at for at, leaf in enumerate(leaves) if has_gradient(leaf) and not self.first]
 
-        def forward(params: Tree, moving: list[Array]) -> tuple[list[Array], list[Array]]:
-            given = dict(enumerate(leaves)) | dict(zip(varying, moving, strict=True))
+        def forward(params: Tree, varied: list[Array]) -> tuple[list[Array], list[Array]]:
+            given = dict(enumerate(leaves)) | dict(zip(varying, varied, strict=True))
             y = jax.tree.leaves(self.function(params, jax.tree.unflatten(structure, list(given.values())), targets))
             return list(filter(has_gradient, y)), y
 
-        _, pull, y = jax.vjp(forward, params, [leaves[at] for at in varying], has_aux=True)
-        dparams, dx = pull([jnp.ones_like(y[0])] if self.last else list(dy))
+        _, pullback, y = jax.vjp(forward, params, [leaves[at] for at in varying], has_aux=True)
+        dparams, dx = pullback([jnp.ones_like(y[0])] if self.last else list(dy))
         return y, dx, dparams

@@ -6,42 +6,45 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from paceline.pipeline.arrays import Tree, is_here, move, struct
+from paceline.pipeline.arrays import Tree, is_addressable, struct, transfer
 from paceline.pipeline.parts import describe
 from paceline.pipeline.schedules import PipelineError
 
 
 class Ties(NamedTuple):
-    """Leaves are known by their place among all the model's."""
+    """The groups of tied leaves. A leaf is known by its index among all the model's."""
 
     groups: Sequence[Sequence[int]]
     structs: Sequence[Any]
 
     @property
     def copies(self) -> set[int]:
+        """The tied leaves that are not the first of their group."""
         return {place for group in self.groups for place in group[1:]}
 
-    def spread(self, leaves: list[Array]) -> None:
+    def broadcast(self, leaves: list[Array]) -> None:
         """Give every copy the first one's value."""
         for first, *others in self.groups:
             for place in others:
-                moved = self._moved(leaves, first, place)
-                leaves[place] = moved.copy() if is_here(moved) else moved
+                moved = self._transfer(leaves, first, place)
+                leaves[place] = moved.copy() if is_addressable(moved) else moved
 
-    def add_up(self, leaves: list[Array]) -> None:
+    def sum_gradients(self, leaves: list[Array]) -> None:
+        """Give every leaf of a group the sum of all of them."""
         for first, *others in self.groups:
             for place in others:
-                moved = self._moved(leaves, place, first)
-                leaves[first] = leaves[first] + moved if is_here(moved) else moved
-        self.spread(leaves)
+                moved = self._transfer(leaves, place, first)
+                leaves[first] = leaves[first] + moved if is_addressable(moved) else moved
+        self.broadcast(leaves)
 
-    def _moved(self, leaves: list[Array], source: int, target: int) -> Array:
+    def _transfer(self, leaves: list[Array], source: int, target: int) -> Array:
         dtype = leaves[source].dtype
         ends = ([struct(like.shape, dtype, like.sharding)] for like in (self.structs[source], self.structs[target]))
-        return move([leaves[source]], *ends)[0]
+        return transfer([leaves[source]], *ends)[0]
 
 
 def find_ties(tied: Sequence[Sequence[str]], params: Tree) -> Ties:
+    """Resolve groups of paths, such as `0/embed`, and check that each group's leaves are alike."""
     paths = jax.tree.leaves_with_path(params)
     places = {jax.tree_util.keystr(path, simple=True, separator="/"): at for at, (path, _) in enumerate(paths)}
     structs = [leaf for _, leaf in paths]

@@ -14,18 +14,18 @@ from jax.sharding import Mesh
 
 from paceline.pipeline import graph
 from paceline.pipeline.arrays import Tree
-from paceline.pipeline.executor import Task
+from paceline.pipeline.executor import Dispatch
 from paceline.pipeline.parts import Parts
 from paceline.pipeline.schedules import Op, Schedule
 from paceline.pipeline.simulator import Cost, Span
-from paceline.pipeline.stage import Outcome, Stage, Values
+from paceline.pipeline.stage import Stage, StageOutput, Values
 
 _REPEATS = 5
 _PHASES = (graph.FORWARD, graph.BACKWARD, graph.WEIGHTS)
 
 
 def time_parts(parts: Parts, mesh: Mesh) -> list[Cost]:
-    """Each alone, on zeros. Parts that trace alike, as a model's layers do, are timed once."""
+    """Time each part alone, on zeros. Parts that trace alike, as a model's layers do, are timed once."""
     stages = [parts.stage(range(number, number + 1), mesh, split=True) for number in range(len(parts))]
     keys = [(s.first, str(jax.make_jaxpr(s.function)(s.params, s.x, s.targets))) for s in stages]
     costs = {key: _time_stage(stage) for key, stage in dict(zip(keys, stages, strict=True)).items()}
@@ -51,18 +51,18 @@ def _ready(tree: Tree) -> Any:
     return jax.block_until_ready(tree)  # type: ignore[no-untyped-call, unused-ignore]
 
 
-class OneByOne:
-    """Times each task from when its inputs are there, with nothing else running in this process."""
+class SerialTimer:
+    """An Observer that times each dispatch from when its inputs are there, with nothing else running here."""
 
     def __init__(self) -> None:
         self._seconds: defaultdict[tuple[int, int, int], list[float]] = defaultdict(list)
 
-    def __call__(self, task: Task, reads: Values, start: Callable[[], Outcome]) -> Outcome:
+    def __call__(self, dispatch: Dispatch, reads: Values, start: Callable[[], StageOutput]) -> StageOutput:
         _ready(reads)
         began = time.perf_counter()
-        outcome: Outcome = _ready(start())
-        self._seconds[task.ops[0].stage, task.first, task.last].append(time.perf_counter() - began)
-        return outcome
+        output: StageOutput = _ready(start())
+        self._seconds[dispatch.ops[0].stage, dispatch.first, dispatch.last].append(time.perf_counter() - began)
+        return output
 
     def costs(self, stages: int) -> Any:
         """Seconds by stage and phase. A program of several phases is shared evenly among those not seen alone."""
@@ -74,40 +74,44 @@ class OneByOne:
         return seconds
 
 
-class Stopwatch:
-    """Notes when each task ends, from a thread for each rank, and so holds nothing up."""
+class AsyncTimer:
+    """An Observer that notes when each dispatch ends, from a thread for each rank, and so holds nothing up."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._ranks, self._zero = schedule.ranks, time.perf_counter()
         self._threads: defaultdict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
-        self._times: dict[Task, tuple[float, Future[float]]] = {}
+        self._times: dict[Dispatch, tuple[float, Future[float]]] = {}
 
-    def __call__(self, task: Task, reads: Values, start: Callable[[], Outcome]) -> Outcome:
-        queued, outcome = self._now(), start()
-        self._times[task] = queued, self._threads[self._ranks[task.ops[0].stage]].submit(self._now, outcome.token)
-        return outcome
+    def __call__(self, dispatch: Dispatch, reads: Values, start: Callable[[], StageOutput]) -> StageOutput:
+        queued, output = self._now(), start()
+        thread = self._threads[self._ranks[dispatch.ops[0].stage]]
+        self._times[dispatch] = queued, thread.submit(self._now, output.token)
+        return output
 
-    def times(self, tasks: Sequence[Task]) -> Any:
-        """When each task was queued and when it ended, or zeros for another process's."""
+    def times(self, dispatches: Sequence[Dispatch]) -> Any:
+        """When each dispatch was queued and when it ended, or zeros for another process's."""
         for thread in self._threads.values():
             thread.shutdown()
-        known = {task: (queued, ended.result()) for task, (queued, ended) in self._times.items()}
-        return np.array([known.get(task, (0, 0)) for task in tasks], float)
+        known = {dispatch: (queued, ended.result()) for dispatch, (queued, ended) in self._times.items()}
+        return np.array([known.get(dispatch, (0, 0)) for dispatch in dispatches], float)
 
     def _now(self, after: Tree = None) -> float:
         _ready(after)
         return time.perf_counter() - self._zero
 
 
-def measured_spans(schedule: Schedule, tasks: Sequence[Task], times: Any) -> Iterator[Span]:
-    """Only ends can be seen: a task starts once it is queued, its rank is free and its input has been made."""
+def measured_spans(schedule: Schedule, dispatches: Sequence[Dispatch], times: Any) -> Iterator[Span]:
+    """Turn an AsyncTimer's times into spans.
+
+    Only ends can be seen: a dispatch starts once it is queued, its rank is free and its input has been made.
+    """
     free = [0.0] * len(schedule.orders)
     ends: dict[Op | None, float] = {None: 0.0}
-    for task, (queued, ended) in zip(tasks, (times - times[0, 0]).tolist(), strict=True):
-        rank = schedule.ranks[task.ops[0].stage]
-        start = max(free[rank], min(ended, max(queued, ends[schedule.needs(task.ops[0])])))
+    for dispatch, (queued, ended) in zip(dispatches, (times - times[0, 0]).tolist(), strict=True):
+        rank = schedule.ranks[dispatch.ops[0].stage]
+        start = max(free[rank], min(ended, max(queued, ends[schedule.needs(dispatch.ops[0])])))
         free[rank] = ended = max(start, ended)
-        for op in task.ops:
-            end = ended if op == task.ops[-1] else start + (ended - start) / (task.last - task.first + 1)
+        for op in dispatch.ops:
+            end = ended if op == dispatch.ops[-1] else start + (ended - start) / (dispatch.last - dispatch.first + 1)
             yield Span(rank, op, start, end)
             start = ends[op] = end

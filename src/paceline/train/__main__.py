@@ -10,46 +10,50 @@ import jax
 from paceline.pipeline.schedules import PipelineError
 from paceline.train.config import parse_config
 from paceline.train.data import Corpus, reference_text
-from paceline.train.engines.spmd import Whole
+from paceline.train.engines.spmd import SpmdEngine
 from paceline.train.errors import ConfigError
 from paceline.train.flops import flops_per_token
 from paceline.train.layout import batch_size, fewest_devices, lay_out
-from paceline.train.loop import Completed, Engine, train
-from paceline.train.ranks import join
+from paceline.train.loop import CompletedStep, Engine, train
+from paceline.train.ranks import join_ranks
 
 
 def main(options: str = "{}", text_file: str | None = None, timeline_file: str | None = None) -> None:
+    """Train as one process of a launch, and print a line for each step."""
     config = parse_config(json.loads(options))
     corpus = Corpus(config, (Path(text_file).read_bytes() if text_file else reference_text()).decode())
-    batch = batch_size(config, join(pipelined=config.stages > 1, devices=fewest_devices(config)))
+    batch = batch_size(config, join_ranks(pipelined=config.stages > 1, devices=fewest_devices(config)))
     layout = lay_out(config, jax.device_count(), batch=batch)
-    staged = None
+    pipelined = None
     if config.stages > 1:
-        from paceline.train.engines.pipelined import Staged
+        from paceline.train.engines.pipelined import PipelineEngine
 
-        staged = Staged(config, layout)
-        _say(f"pipeline: {staged.pipeline.schedule.name}, parts in each stage: {list(staged.pipeline.split)}")
-    engine: Engine = staged or Whole(config, layout)
+        pipelined = PipelineEngine(config, layout)
+        schedule, split = pipelined.pipeline.schedule, pipelined.pipeline.split
+        _print_line(f"pipeline: {schedule.name}, parts in each stage: {list(split)}")
+    engine: Engine = pipelined or SpmdEngine(config, layout)
     for completed in train(config, engine, corpus, batch):
-        _say(_step_line(completed, batch * config.seq_len, flops_per_token(config.shape, config.seq_len)))
-    if staged and timeline_file:
-        timelines = staged.timelines(corpus.batch(0, batch))
+        _print_line(_step_line(completed, batch * config.seq_len, flops_per_token(config.shape, config.seq_len)))
+    if pipelined and timeline_file:
+        timelines = pipelined.timelines(corpus.batch(0, batch))
         if jax.process_index() == 0:
             Path(timeline_file).write_text(json.dumps(timelines))
 
 
-def _say(line: str) -> None:
+def _print_line(line: str) -> None:
     sys.stdout.write(f"{line}\n")
     sys.stdout.flush()
 
 
-def _step_line(completed: Completed, tokens: int, token_flops: float) -> str:
+def _step_line(completed: CompletedStep, tokens: int, token_flops: float) -> str:
+    """A step's log line, in MaxText's format."""
     rate = tokens / completed.seconds / jax.device_count()
-    return (
+    line = (
         f"completed step: {completed.step}, seconds: {completed.seconds:.6f}, "
         f"TFLOP/s/device: {rate * token_flops / 1e12:.3f}, Tokens/s/device: {rate:.3f}, "
         f"total_weights: {tokens}, loss: {completed.loss:.4f}"
-    ) + ("" if completed.eval_loss is None else f", eval_loss: {completed.eval_loss:.4f}")
+    )
+    return line if completed.eval_loss is None else f"{line}, eval_loss: {completed.eval_loss:.4f}"
 
 
 if __name__ == "__main__":

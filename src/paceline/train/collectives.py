@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from paceline.pipeline.arrays import mesh_of, spec
-from paceline.train.ranks import join
+from paceline.train.ranks import join_ranks
 from paceline.train.sweep import Sweep, parse_sweep
 
 _AXIS = "all"
@@ -27,7 +27,7 @@ _OPERATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Case:
+class CollectiveBenchmark:
     """One operation at one size. As in nccl-tests, the size is that of a device's larger buffer."""
 
     def __init__(self, name: str, size: int) -> None:
@@ -43,7 +43,7 @@ class Case:
         self._run, self._count = on_each(_OPERATIONS[name], spec(_AXIS)), on_each(self._wrong, spec())
 
     def measure(self, iterations: int) -> tuple[float, int]:
-        """Seconds for one, and wrong values. Checking them first also brings the ranks together."""
+        """Return one call's seconds, and the wrong values. Counting those first also brings the ranks together."""
         wrong, began = int(self._count(self._run(self._x))), time.perf_counter()
         for _ in range(iterations):
             y = self._run(self._x)
@@ -51,7 +51,7 @@ class Case:
         return (time.perf_counter() - began) / iterations, wrong
 
     def _value(self, device: Any, row: Any) -> Any:
-        """Small whole numbers, whose sums are exact."""
+        """The values in one row of a device's input: small whole numbers, whose sums are exact."""
         return (3 * device + row) % 61 + jnp.arange(self._columns) % 7
 
     def _fill(self) -> Array:
@@ -59,35 +59,39 @@ class Case:
         return jnp.float32(self._value(_lax.axis_index(_AXIS), rows))  # type: ignore[no-any-return]
 
     def _wrong(self, y: Array) -> Array:
-        me, everyone = _lax.axis_index(_AXIS), jnp.arange(self._devices)[:, None]
+        """Count the values, on all devices, that differ from what the operation should give."""
+        device, all_devices = _lax.axis_index(_AXIS), jnp.arange(self._devices)[:, None]
         expected = {
-            "all-reduce": lambda: self._value(everyone[:, None], everyone).sum(axis=0),
-            "all-gather": lambda: self._value(everyone, 0),
-            "reduce-scatter": lambda: self._value(everyone, me).sum(axis=0),
-            "all-to-all": lambda: self._value(everyone, me),
-            "permute": lambda: self._value((me - 1) % self._devices, everyone),
+            "all-reduce": lambda: self._value(all_devices[:, None], all_devices).sum(axis=0),
+            "all-gather": lambda: self._value(all_devices, 0),
+            "reduce-scatter": lambda: self._value(all_devices, device).sum(axis=0),
+            "all-to-all": lambda: self._value(all_devices, device),
+            "permute": lambda: self._value((device - 1) % self._devices, all_devices),
         }[self._name]()
         return _lax.psum(jnp.sum(y != expected), _AXIS)  # type: ignore[no-any-return]
 
 
 def main(sweep: Sweep) -> None:
-    join(devices=2)
+    """Print one row for each size in each cycle, after an unprinted cycle that warms up."""
+    join_ranks(devices=2)
     if (devices := jax.device_count()) < 2:
         sys.exit("error: a collective needs at least 2 devices, and there is 1. Use more GPUs or nodes.")
-    cases = list({(case := Case(sweep.op, size)).bytes: case for size in sweep.sizes}.values())
-    _say(
+    # Small sizes may round to the same number of bytes.
+    cases = list({(case := CollectiveBenchmark(sweep.op, size)).bytes: case for size in sweep.sizes}.values())
+    _print_line(
         f"# {sweep.op} on {devices} devices: bytes, count, type, op, root, us, algorithm and bus GB/s, wrong, in place"
     )
-    for cycle in range(-1, sweep.cycles):
+    for case in cases:
+        case.measure(2)
+    for _ in range(sweep.cycles):
         for case in cases:
-            seconds, wrong = case.measure(sweep.iterations if cycle >= 0 else 2)
+            seconds, wrong = case.measure(sweep.iterations)
             rate = case.bytes / seconds / 1e9
-            if cycle >= 0:
-                figures = f"{seconds * 1e6:12.2f} {rate:9.4f} {rate * sweep.bus_factor(devices):9.4f} {wrong:6}"
-                _say(f"{case.bytes:12} {case.bytes // 4:12} float none -1 {figures} N/A N/A N/A N/A")
+            figures = f"{seconds * 1e6:12.2f} {rate:9.4f} {rate * sweep.bus_factor(devices):9.4f} {wrong:6}"
+            _print_line(f"{case.bytes:12} {case.bytes // 4:12} float none -1 {figures} N/A N/A N/A N/A")
 
 
-def _say(line: str) -> None:
+def _print_line(line: str) -> None:
     if jax.process_index() == 0:
         sys.stdout.write(f"{line}\n")
         sys.stdout.flush()

@@ -16,6 +16,8 @@ BYTE_VALUES = 256
 
 @dataclass(frozen=True)
 class Config:
+    """A run's options, checked and with their defaults. docs/trainer.md explains each."""
+
     shape: Shape
     seq_len: int
     learning_rate: float
@@ -72,15 +74,15 @@ _CHOICES = {
 _REALS = ("learning_rate", "weight_decay", "lora_alpha")
 _MINIMUM = {"seed": 0, "vocab_size": BYTE_VALUES}
 _MAXIMUM = {"layers": 1024, "stages": 1024, "microbatches": 4096}
-_LONGEST_DEFAULT = 8192
+_MAX_DEFAULT_SEQ_LEN = 8192
 
 
 def parse_config(options: Mapping[str, object]) -> Config:
-    """The model that `model` names, with the other options on top. A null keeps the default."""
+    """Build the config of the model that `model` names, with the other options on top. A null keeps the default."""
     for name in options:
         if name not in OPTIONS:
             raise ConfigError(f"the built-in trainer has no option '{name}'. {suggest(name, OPTIONS)}", option=name)
-    given = {name: _parse(name, value) for name, value in options.items() if value is not None}
+    given = {name: _parse_option(name, value) for name, value in options.items() if value is not None}
     shape, pretrained = _find_model(given.pop("model", "llama-tiny"))
     changes = {name: given.pop(name) for name in _SHAPE_OPTIONS if name in given}
     if pretrained and changes:
@@ -89,22 +91,28 @@ def parse_config(options: Mapping[str, object]) -> Config:
             option=min(changes),
         )
     shape = replace(shape, **changes)
-    # Wide models need small steps, and weights that have been trained need smaller ones.
-    rate = 1e-3 if given.get("lora_rank") else 2e-5 if pretrained else min(3e-3, 0.256 / shape.width)
     defaults: dict[str, Any] = {
-        "seq_len": min(shape.context, 1024 if pretrained else _LONGEST_DEFAULT),
-        "learning_rate": rate,
+        "seq_len": min(shape.context, 1024 if pretrained else _MAX_DEFAULT_SEQ_LEN),
+        "learning_rate": _default_rate(shape, lora="lora_rank" in given, pretrained=bool(pretrained)),
         "tokenizer": pretrained,
         "eval_every": given.get("steps", Config.steps) if "eval_data" in given else None,
     }
     config = Config(shape, pretrained=pretrained, **defaults | given)
     if not pretrained and config.seq_len > shape.context:
         config = replace(config, shape=replace(shape, context=config.seq_len))
-    _check(config, options)
+    _check_combinations(config, options)
     return config
 
 
+def _default_rate(shape: Shape, *, lora: bool, pretrained: bool) -> float:
+    if lora:
+        return 1e-3
+    # Wide models need small steps, and weights that have been trained need smaller ones.
+    return 2e-5 if pretrained else min(3e-3, 0.256 / shape.width)
+
+
 def _find_model(model: str) -> tuple[Shape, str | None]:
+    """The model's shape, and the folder or hub name of its weights if it has any."""
     if model.lower() in PRESETS:
         return PRESETS[model.lower()], None
     if Path(model).is_file() or model.lower().endswith(".json"):
@@ -115,7 +123,7 @@ def _find_model(model: str) -> tuple[Shape, str | None]:
     raise ConfigError(f"'{model}' is not a known model. {suggest(model, PRESETS)} {others}", option="model")
 
 
-def _check(config: Config, options: Mapping[str, object]) -> None:
+def _check_combinations(config: Config, options: Mapping[str, object]) -> None:
     shape = config.shape
     rules = [
         (
@@ -124,12 +132,12 @@ def _check(config: Config, options: Mapping[str, object]) -> None:
             f"{shape.heads} heads cannot share {shape.kv_heads} kv_heads evenly. Make heads a multiple of kv_heads.",
         ),
         (
-            shape.head_dim % 2 and not shape.parts.classic,
+            shape.head_dim % 2 and not shape.traits.gpt_style,
             "head_dim",
             f"head_dim is {shape.head_dim}, but rotary embeddings turn pairs. Make it even.",
         ),
         (
-            shape.parts.classic and (shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.width),
+            shape.traits.gpt_style and (shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.width),
             "heads",
             f"a GPT has as many kv_heads ({shape.kv_heads}) as heads ({shape.heads}), and heads times head_dim "
             f"({shape.head_dim}) is its width ({shape.width}). Set them together.",
@@ -150,7 +158,7 @@ def _check(config: Config, options: Mapping[str, object]) -> None:
             f"a {shape.family} has no sliding window. Choose a Mistral or a Mixtral.",
         ),
         (
-            shape.parts.classic and config.seq_len > shape.context,
+            shape.traits.gpt_style and config.seq_len > shape.context,
             "seq_len",
             f"seq_len is {config.seq_len}, and the model has learned {shape.context} positions. Lower it.",
         ),
@@ -175,7 +183,7 @@ def _check(config: Config, options: Mapping[str, object]) -> None:
             raise ConfigError(message, option=option)
 
 
-def _parse(name: str, value: object) -> Any:
+def _parse_option(name: str, value: object) -> Any:
     if name == "remat" and isinstance(value, bool):
         return "full" if value else "none"
     if choices := _CHOICES.get(name):
@@ -192,10 +200,10 @@ def _parse(name: str, value: object) -> Any:
         raise ConfigError(f"scan needs true or false, not {value!r}.", option=name)
     if name == "fsdp" and isinstance(value, bool):
         return None if value else 1
-    return _number(name, value)
+    return _parse_number(name, value)
 
 
-def _number(name: str, value: object) -> float:
+def _parse_number(name: str, value: object) -> float:
     try:
         # YAML leaves 1e-3 as text.
         number = float(str(value))

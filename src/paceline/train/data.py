@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.train.config import BYTE_VALUES, Config
-from paceline.train.errors import ConfigError, library
+from paceline.train.errors import ConfigError, import_optional
 from paceline.train.hub import fetch
 
 Tokens = NDArray[np.int32]
 
 # Every process holds all the tokens.
 MAX_BYTES = 1 << 30
-_HELD_OUT = 0.05
+_HELD_OUT_SHARE = 0.05
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>")
 # A tokenizer needs a hundred times a text's size, so long ones are cut before a space.
@@ -35,7 +35,7 @@ def reference_text() -> bytes:
 
 
 def read_documents(path: Path, field: str, *, option: str) -> Iterator[str]:
-    """A text file is one document, and JSON Lines has one a line."""
+    """Yield a file's documents: a text file is one, and JSON Lines has one a line, under `field`."""
     found = False
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -43,7 +43,7 @@ def read_documents(path: Path, field: str, *, option: str) -> Iterator[str]:
         with path.open(encoding="utf-8-sig") as file:
             if path.suffix.lower() in _JSON_SUFFIXES:
                 lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-                texts: Iterable[str] = (_text(line, field, f"line {n} of {path}", option) for n, line in lines)
+                texts: Iterable[str] = (_json_text(line, field, f"line {n} of {path}", option) for n, line in lines)
             else:
                 texts = [file.read()]
             for text in filter(str.strip, texts):
@@ -57,7 +57,7 @@ def read_documents(path: Path, field: str, *, option: str) -> Iterator[str]:
         raise ConfigError(f"{path} holds no text. Give a file with some.", option=option)
 
 
-def _text(line: str, field: str, place: str, option: str) -> str:
+def _json_text(line: str, field: str, place: str, option: str) -> str:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -72,10 +72,11 @@ def _text(line: str, field: str, place: str, option: str) -> str:
 
 
 def load_tokenizer(config: Config) -> Any:
+    """Load the config's tokenizer, and check that the model's vocabulary holds it."""
     source = str(config.tokenizer)
     path = Path(source) if Path(source).is_file() else fetch(source, "tokenizer*.json", option="tokenizer")
     path = path / "tokenizer.json" if path.is_dir() else path
-    tokenizers = library("tokenizers", option="tokenizer")
+    tokenizers = import_optional("tokenizers", option="tokenizer")
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # noqa: BLE001 - it raises no narrower kind.
@@ -92,6 +93,7 @@ def load_tokenizer(config: Config) -> Any:
 
 
 def _encoder(config: Config) -> Callable[[str], Tokens]:
+    """A function from one document to its tokens, with those that mark its start and end."""
     if config.tokenizer in (None, "bytes"):
         if config.shape.vocab_size < BYTE_VALUES:
             raise ConfigError(f"bytes need a vocabulary of {BYTE_VALUES}. Give a tokenizer.", option="tokenizer")
@@ -129,16 +131,16 @@ class Corpus:
         if config.eval_data:
             self.held_out = windows(config.eval_data, "eval_data")
         elif config.eval_every:
-            self.training, self.held_out = np.split(self.training, [int(len(self.training) * (1 - _HELD_OUT))])
+            self.training, self.held_out = np.split(self.training, [int(len(self.training) * (1 - _HELD_OUT_SHARE))])
 
     def batch(self, step: int, size: int) -> Tokens:
-        """Each pass over the text has an order of its own. The step alone decides, so a run resumes exactly."""
+        """A step's windows. Each pass has an order of its own. The step alone decides, so a run resumes exactly."""
         count = len(self.training)
         places = (divmod(index, count) for index in range(step * size, (step + 1) * size))
-        return self.training[[_order(self._config.seed, epoch, count)[place] for epoch, place in places]]
+        return self.training[[_epoch_order(self._config.seed, epoch, count)[place] for epoch, place in places]]
 
     def fingerprint(self) -> str:
-        """Of the windows that are trained on."""
+        """A count and checksum of the training windows, by which a checkpoint recognises its text."""
         sample = self.training[:: 1 + len(self.training) // 1000]
         return f"{len(self.training)} windows, {zlib.crc32(sample.tobytes()):08x}"
 
@@ -148,6 +150,6 @@ class Corpus:
 
 
 @lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+def _epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     # Unlike Generator, RandomState promises the same stream in every version of NumPy.
     return np.random.RandomState([seed, epoch]).permutation(count)

@@ -1,4 +1,4 @@
-"""What the trainer refuses, in words for its user."""
+"""The trainer's error for bad options, and helpers that word it."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,6 +7,8 @@ from typing import Any
 
 
 class ConfigError(ValueError):
+    """An option that the trainer refuses. `option` names it."""
+
     def __init__(self, message: str, *, option: str) -> None:
         super().__init__(message)
         self.option = option
@@ -19,8 +21,8 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def library(module: str, *, option: str) -> Any:
-    """One that only some options need."""
+def import_optional(module: str, *, option: str) -> Any:
+    """Import a module that only `option` needs, or say how to install it."""
     try:
         return import_module(module)
     except ImportError:

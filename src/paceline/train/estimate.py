@@ -1,4 +1,4 @@
-"""What a configuration needs, by arithmetic alone. Imports no JAX."""
+"""The parameters, FLOPs and memory that a config needs, by arithmetic alone. Imports no JAX."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from paceline.pipeline.schedules import make_schedule
 from paceline.pipeline.simulator import Cost, simulate
 from paceline.train.config import Config
 from paceline.train.flops import flops_per_token
-from paceline.train.layout import BLOCK, KEPT_LENGTH, Layout, loss_chunks, split_parts, tile_rows
-from paceline.train.weights.inventory import Weight, describe, describe_layer, describe_parts, dtype_of, is_trained
+from paceline.train.layout import MAX_STORED_LENGTH, QUERY_BLOCK, Layout, loss_chunks, split_parts, tile_rows
+from paceline.train.weights.inventory import WeightSpec, dtype_of, is_trained, layer_specs, part_names, weight_specs
 
 _BYTES = {"bfloat16": 2, "float32": 4}
 
@@ -25,9 +25,9 @@ class Estimate:
 
 
 def estimate(config: Config, layout: Layout) -> Estimate:
-    described = describe(config)
-    sizes = {name: math.prod(weight.size) for name, weight in described.items()}
-    memory = max(_ranks(config, layout), key=lambda each: sum(each.values()))
+    specs = weight_specs(config)
+    sizes = {name: math.prod(weight.size) for name, weight in specs.items()}
+    memory = max(_memory_by_rank(config, layout), key=lambda each: sum(each.values()))
     return Estimate(
         parameters=sum(sizes.values()),
         trained_parameters=sum(size for name, size in sizes.items() if is_trained(name, config)),
@@ -36,11 +36,11 @@ def estimate(config: Config, layout: Layout) -> Estimate:
     )
 
 
-def _ranks(config: Config, layout: Layout) -> Iterable[dict[str, float]]:
-    described, parts = describe(config), describe_parts(config)
-    kept, working = _activations(config, layout)
+def _memory_by_rank(config: Config, layout: Layout) -> Iterable[dict[str, float]]:
+    specs, parts = weight_specs(config), part_names(config)
+    kept, working = _activation_bytes(config, layout)
     if layout.stages == 1:
-        yield _weights(config, layout, described) | {"activations": sum(kept) + working}
+        yield _weight_bytes(config, layout, specs) | {"activations": sum(kept) + working}
         return
     name = "1f1b" if config.schedule == "auto" else config.schedule
     schedule = make_schedule(name, layout.stages, layout.microbatches)
@@ -48,50 +48,62 @@ def _ranks(config: Config, layout: Layout) -> Iterable[dict[str, float]]:
     peaks = simulate(schedule, [Cost(activations=sum(kept[cut])) for cut in cuts]).peak_activations
     for rank, peak in enumerate(peaks):
         own = [part for cut, home in zip(cuts, schedule.ranks, strict=True) if home == rank for part in parts[cut]]
-        weights = {name: described[name] for part in own for name in part.values()}
-        yield _weights(config, layout, weights) | {"activations": peak + working}
+        weights = {name: specs[name] for part in own for name in part.values()}
+        yield _weight_bytes(config, layout, weights) | {"activations": peak + working}
 
 
-def _weights(config: Config, layout: Layout, weights: dict[str, Weight]) -> dict[str, float]:
-    def shard(weight: Weight, *over: str) -> float:
+def _weight_bytes(config: Config, layout: Layout, weights: dict[str, WeightSpec]) -> dict[str, float]:
+    """One device's bytes for these weights and all that has their size, by use."""
+
+    def shard(weight: WeightSpec, *over: str) -> float:
+        """The elements on one device, when split over these mesh axes, or by default over all of its own."""
         axes = [axis for each in weight.axes if each for axis in ([each] if isinstance(each, str) else each)]
         return math.prod(weight.size) / math.prod(layout.mesh[axis] for axis in axes if not over or axis in over)
 
-    narrow = _BYTES[config.dtype]
+    itemsize = _BYTES[config.dtype]
     trained = sum(shard(weight) for name, weight in weights.items() if is_trained(name, config))
     # A step casts the weights to the products' precision, and gets their gradients in it.
-    copied = sum(map(shard, weights.values())) if config.scan else trained * (narrow < 4)
-    # The layer in use, the next one and a gradient are whole.
-    whole = sum(shard(weight, "tensor", "expert") for weight in describe_layer(config).values())
+    copied: float = 0
+    if config.scan:
+        copied = sum(map(shard, weights.values()))
+    elif config.dtype != "float32":
+        copied = trained
+    if layout.fsdp > 1:
+        # The layer in use, the next one and a gradient are gathered whole.
+        copied += 3 * sum(shard(weight, "tensor", "expert") for weight in layer_specs(config).values())
+    accumulator = 4 if layout.microbatches > 1 or layout.stages > 1 else 0
     return {
         "weights": sum(shard(weight) * _BYTES[dtype_of(name, weight, config)] for name, weight in weights.items()),
         "optimizer": 8 * trained,
-        "gradients": (narrow + 4 * (layout.microbatches > 1 or layout.stages > 1)) * trained,
-        "copies": narrow * (copied + 3 * whole * (layout.fsdp > 1)),
+        "gradients": (itemsize + accumulator) * trained,
+        "copies": itemsize * copied,
     }
 
 
-def _activations(config: Config, layout: Layout) -> tuple[list[float], float]:
-    """What each part keeps for its backward pass, and what the part that is running needs besides."""
+def _activation_bytes(config: Config, layout: Layout) -> tuple[list[float], float]:
+    """The bytes that each part keeps for its backward pass, and those that the running part needs besides."""
     shape, length, tokens = config.shape, config.seq_len, layout.sequences * config.seq_len
-    narrow, width = _BYTES[config.dtype] * tokens, shape.width
+    feature_bytes, width = _BYTES[config.dtype] * tokens, shape.width
     heads = (shape.heads + shape.kv_heads) * shape.head_dim * 2 / layout.tensor
-    scores = 4 * layout.sequences * shape.heads / layout.tensor * length * (length if length <= KEPT_LENGTH else BLOCK)
+    stores_scores = length <= MAX_STORED_LENGTH
+    scores = 4 * layout.sequences * shape.heads / layout.tensor * length * (length if stores_scores else QUERY_BLOCK)
     rows = 1.0
     if shape.experts > 1:
         choices = tokens * layout.expert * shape.routed_experts
         rows = (choices + tile_rows(choices, shape.experts) * shape.experts / layout.expert) / tokens
     hidden = rows * shape.mlp_dim / layout.tensor
+    projections = 2 if shape.traits.gated else 1
+    # Each has a layer's attention, then its MLP.
     everything: list[float] = [
-        narrow * (3 * width + heads) + scores * (length <= KEPT_LENGTH),
-        narrow * ((2 + rows) * width + (3 + shape.parts.gated) * hidden),
+        feature_bytes * (3 * width + heads) + (scores if stores_scores else 0),
+        feature_bytes * ((2 + rows) * width + (2 + projections) * hidden),
     ]
     dots: list[float] = [
-        narrow * (width + heads),
-        narrow * (width + (1 + shape.parts.gated) * hidden * (shape.experts == 1)),
+        feature_bytes * (width + heads),
+        feature_bytes * (width + (projections * hidden if shape.experts == 1 else 0)),
     ]
-    inputs: list[float] = [narrow * width, narrow * width * (layout.stages > 1)]
+    inputs: list[float] = [feature_bytes * width, feature_bytes * width if layout.stages > 1 else 0]
     kept = {"none": everything, "dots": dots, "full": inputs}[config.remat]
     logits = 4 * tokens * shape.vocab_size / layout.tensor / loss_chunks(config, layout.sequences)
     running = sum(everything) * (1 if config.remat == "none" else 2) + 2 * scores
-    return [0, *kept * shape.layers, narrow * width], max(2 * logits, running)
+    return [0, *kept * shape.layers, feature_bytes * width], max(2 * logits, running)

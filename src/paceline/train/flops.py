@@ -57,5 +57,5 @@ def head_flops(shape: Shape) -> float:
 
 
 def _dense_mlp_flops(shape: Shape, hidden: int) -> float:
-    matrices = 3 if shape.parts.gated else 2
+    matrices = 3 if shape.traits.gated else 2
     return 6.0 * matrices * shape.width * hidden

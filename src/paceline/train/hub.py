@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from paceline.train.errors import ConfigError, library
+from paceline.train.errors import ConfigError, import_optional
 from paceline.train.shape import FAMILIES, RopeScaling, Shape
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
@@ -43,13 +43,13 @@ _MUST_BE_OFF = ("attention_bias", "mlp_bias", "quantization_config", "scale_attn
 
 
 def fetch(source: str, *patterns: str, option: str) -> Path:
-    """A local folder as it is, or a hub repository's files that match, from the cache where it has them."""
+    """Return a local folder as it is, or the cache's folder with a hub repository's files that match."""
     if Path(source).is_dir():
         return Path(source)
     if not HUB_NAME.fullmatch(source):
         raise ConfigError(f"{source} does not exist. Give a path, or a hub name such as OWNER/MODEL.", option=option)
-    hub = library("huggingface_hub", option=option)
-    library("huggingface_hub.utils", option=option).disable_progress_bars()
+    hub = import_optional("huggingface_hub", option=option)
+    import_optional("huggingface_hub.utils", option=option).disable_progress_bars()
     try:
         return Path(hub.snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
@@ -61,6 +61,7 @@ def fetch(source: str, *patterns: str, option: str) -> Path:
 
 
 def read_json(path: Path, *, option: str) -> dict[str, Any]:
+    """Read a file that holds one JSON object. Its faults are ConfigErrors of `option`."""
     try:
         with path.open("rb") as file:
             data = json.loads(file.read(_MAX_JSON_BYTES))
@@ -74,6 +75,7 @@ def read_json(path: Path, *, option: str) -> dict[str, Any]:
 
 
 def read_shape(path: Path) -> Shape:
+    """Read a model's shape from its config.json, and refuse what the trainer cannot build."""
     config = read_json(path, option="model")
     family = str(config.get("model_type"))
     if family not in FAMILIES:
@@ -82,8 +84,9 @@ def read_shape(path: Path) -> Shape:
     activation = config.get("hidden_act") or config.get("activation_function")
     if activation not in (None, *_ACTIVATIONS.get(family, ("silu",))):
         raise _unsupported(path, f"the activation '{activation}' in a {family}")
-    for key in filter(config.get, _MUST_BE_OFF):
-        raise _unsupported(path, key)
+    for key in _MUST_BE_OFF:
+        if config.get(key):
+            raise _unsupported(path, key)
     if config.get("scale_attn_weights") is False:
         raise _unsupported(path, "unscaled attention")
     if (scaling := rope.get("rope_type") or rope.get("type") or "default") not in ("default", "llama3"):
@@ -92,9 +95,11 @@ def read_shape(path: Path) -> Shape:
     keys = _FAMILY_KEYS[family]
     given = _DEFAULTS[family] | {name: config[key] for name, key in keys.items() if key in config}
     given = {name: value for name, value in given.items() if value is not None}
-    for name in (*given, "layers", "width", "heads", "vocab_size", *["mlp_dim"] * (family != "gpt2")):
-        kinds = (bool,) if name == "tied" else (int, float) if name in ("norm_epsilon", "rope_base") else (int,)
-        if type(value := given.get(name)) not in kinds or not (name == "tied" or given[name] > 0):
+    required = ["layers", "width", "heads", "vocab_size"]
+    if family != "gpt2":
+        required.append("mlp_dim")
+    for name in (*given, *required):
+        if not _is_valid(name, value := given.get(name)):
             raise ConfigError(f"{keys[name]} is {value!r} in {path}. Give it a valid value.", option="model")
     derived = {"kv_heads": given["heads"], "head_dim": given["width"] // given["heads"], "mlp_dim": 4 * given["width"]}
     if scaling == "llama3":
@@ -103,12 +108,19 @@ def read_shape(path: Path) -> Shape:
 
 
 def shape_config(shape: Shape) -> dict[str, Any]:
-    """What `read_shape` and transformers turn into this shape."""
+    """The config.json that `read_shape` and transformers turn into this shape."""
     config = {key: getattr(shape, name) for name, key in _FAMILY_KEYS[shape.family].items()}
     if shape.rope_scaling:
         config["rope_scaling"] = {"rope_type": "llama3", **shape.rope_scaling._asdict()}
     name = "GPT2LMHeadModel" if shape.family == "gpt2" else f"{shape.family.capitalize()}ForCausalLM"
     return {"model_type": shape.family, "architectures": [name], **config}
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if name == "tied":
+        return type(value) is bool
+    kinds = (int, float) if name in ("norm_epsilon", "rope_base") else (int,)
+    return type(value) in kinds and value > 0
 
 
 def _unsupported(path: Path, what: str, remedy: str = "Choose a model without it.") -> ConfigError:

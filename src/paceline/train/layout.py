@@ -11,15 +11,17 @@ from paceline.train.flops import attention_flops, head_flops, mlp_flops
 
 AXES = ("data", "fsdp", "expert", "tensor")
 BATCH_AXES = AXES[:3]
-# Blockwise attention keeps its scores for sequences up to this length, and beyond it takes this many queries at a time.
-KEPT_LENGTH, BLOCK = 512, 256
+# Blockwise attention stores its scores for sequences up to this length.
+MAX_STORED_LENGTH = 512
+# Beyond that, it takes this many queries at a time.
+QUERY_BLOCK = 256
 DEFAULT_BATCH = 4
 _MAX_LOGITS = 1 << 28
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each of the pipeline's `stages` has a mesh of data x fsdp x expert x tensor devices."""
+    """The batch and the devices' arrangement. Each of `stages` has a mesh of data x fsdp x expert x tensor."""
 
     batch: int
     data: int
@@ -35,7 +37,7 @@ class Layout:
 
     @property
     def sequences(self) -> int:
-        """What one device works on at a time."""
+        """How many sequences one device works on at a time."""
         return self.batch // (self.microbatches * self.data * self.fsdp * self.expert)
 
 
@@ -44,11 +46,12 @@ def fewest_devices(config: Config) -> int:
 
 
 def batch_size(config: Config, devices: int) -> int:
-    """The default grows with the machine, and never with the layout."""
+    """The sequences in a step. The default grows with the machine, and never with the layout."""
     return config.batch or math.ceil(DEFAULT_BATCH / devices) * devices
 
 
 def lay_out(config: Config, devices: int, *, batch: int) -> Layout:
+    """Spread the model and the batch over the devices. Raises ConfigError if they do not divide evenly."""
     stages, expert, tensor = config.stages, config.expert, config.tensor
     if devices % (least := fewest_devices(config)):
         ways = {"stages": stages, "fsdp": config.fsdp or 1, "expert": expert, "tensor": tensor}
@@ -60,16 +63,17 @@ def lay_out(config: Config, devices: int, *, batch: int) -> Layout:
     fsdp = config.fsdp or devices // least
     _check_model(config, fsdp)
     data = devices // (stages * fsdp * expert * tensor)
-    sharers = data * fsdp * expert
-    share = max(1, batch // sharers)
+    batch_shards = data * fsdp * expert
+    share = max(1, batch // batch_shards)
     # The most that the batch allows, up to four a stage, and if possible as many for each stage.
     counts = [count for count in range(1, 4 * stages + 1) if share % count == 0]
-    usual = max(counts, key=lambda count: (count % stages == 0, count)) if stages > 1 else 1
-    microbatches = config.microbatches or usual
-    if batch % (least := sharers * microbatches):
-        into = f"into {microbatches} microbatches " * (microbatches > 1)
+    default = max(counts, key=lambda count: (count % stages == 0, count)) if stages > 1 else 1
+    microbatches = config.microbatches or default
+    if batch % (least := batch_shards * microbatches):
+        into = f"into {microbatches} microbatches " if microbatches > 1 else ""
+        noun = "devices" if batch_shards > 1 else "device"
         raise ConfigError(
-            f"a batch of {batch} sequences cannot be split evenly {into}over {sharers} device{'s' * (sharers > 1)}. "
+            f"a batch of {batch} sequences cannot be split evenly {into}over {batch_shards} {noun}. "
             f"Set batch to a multiple of {least}.",
             option="batch",
         )
@@ -109,9 +113,10 @@ def _check_schedule(config: Config, microbatches: int) -> None:
 
 
 def tile_rows(choices: int, experts: int) -> int:
-    """A quarter of an expert's fair share, so that padding its last tile adds an eighth on average.
+    """The rows of a tile of experts' inputs: a quarter of an expert's fair share of the choices.
 
-    Each tile reads all of its expert's weights, which under 128 rows costs more than padding does: those get half.
+    Padding an expert's last tile then adds an eighth on average. Each tile reads all of its expert's weights, which
+    under 128 rows costs more than padding does: those get half.
     """
     quarter = 8 * math.ceil(choices / (32 * experts))
     return max(quarter, min(2 * quarter, 128))
@@ -124,7 +129,7 @@ def loss_chunks(config: Config, sequences: int) -> int:
 
 
 def split_parts(config: Config) -> tuple[int, ...]:
-    """How many parts each stage has, by their arithmetic."""
+    """How many parts each stage has, balanced by their FLOPs."""
     shape = config.shape
     halves = [attention_flops(shape, config.seq_len), mlp_flops(shape)] * shape.layers
     return balance([0, *halves, head_flops(shape)], config.stages * stages_per_rank(config.schedule))

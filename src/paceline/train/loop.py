@@ -10,18 +10,19 @@ from jax import Array, ShapeDtypeStruct
 
 from paceline.train.config import Config
 from paceline.train.data import Corpus, Tokens
-from paceline.train.errors import library
+from paceline.train.errors import import_optional
 from paceline.train.weights.arrays import Snapshot, filled, initialize
 from paceline.train.weights.checkpoints import Checkpoints
 from paceline.train.weights.huggingface import export_weights, load_weights
-from paceline.train.weights.inventory import describe, is_trained
+from paceline.train.weights.inventory import is_trained, weight_specs
 from paceline.train.weights.outputs import check_outputs
 
 
 class Engine(Protocol):
     """Holds the weights and the optimizer's state on some layout."""
 
-    wanted: dict[str, ShapeDtypeStruct]
+    # Each weight's shape, dtype and sharding on this layout.
+    structs: dict[str, ShapeDtypeStruct]
 
     def load(self, snapshot: Snapshot, step: int) -> None: ...
     def snapshot(self) -> Snapshot: ...
@@ -29,7 +30,7 @@ class Engine(Protocol):
     def loss(self, tokens: Tokens) -> float: ...
 
 
-class Completed(NamedTuple):
+class CompletedStep(NamedTuple):
     step: int
     seconds: float
     loss: float
@@ -37,19 +38,21 @@ class Completed(NamedTuple):
     eval_loss: float | None
 
 
-def train(config: Config, engine: Engine, corpus: Corpus, batch: int) -> Iterator[Completed]:
-    """Each step is yielded while the next one runs, so the devices never wait for the host."""
+def train(config: Config, engine: Engine, corpus: Corpus, batch: int) -> Iterator[CompletedStep]:
+    """Run the remaining steps. Each is yielded while the next one runs, so the devices never wait for the host."""
     check_outputs(config)
     if config.export:
-        library("safetensors", option="export")
+        import_optional("safetensors", option="export")
     checkpoints = Checkpoints(config, batch, corpus.fingerprint()) if config.checkpoint else None
     first = checkpoints.latest if checkpoints else 0
-    engine.load(starting_point(config, engine.wanted, checkpoints), first)
+    engine.load(initial_snapshot(config, engine.structs, checkpoints), first)
 
     def evaluate() -> float:
         return fmean(map(engine.loss, corpus.held_out_batches(batch)))
 
-    eval_loss, running = evaluate() if config.eval_every else None, None
+    eval_loss = evaluate() if config.eval_every else None
+    # The loss of a step that has been started ahead.
+    running = None
     began = time.perf_counter()
     for step in range(first, config.steps):
         last = step + 1 == config.steps
@@ -58,15 +61,16 @@ def train(config: Config, engine: Engine, corpus: Corpus, batch: int) -> Iterato
         loss = engine.step(corpus.batch(step, batch)) if running is None else running
         running = None if last or evaluating or saving else engine.step(corpus.batch(step + 1, batch))
         value, ended = float(loss), time.perf_counter()
-        yield Completed(step, ended - began, value, evaluate() if evaluating else eval_loss)
+        yield CompletedStep(step, ended - began, value, evaluate() if evaluating else eval_loss)
         # Diverged weights must not push the good checkpoints out. The step's own loss is from before its update.
         if (saving or (last and config.export)) and math.isfinite(engine.loss(corpus.batch(step, batch))):
-            _store(config, engine.snapshot(), checkpoints, step + 1)
-        eval_loss, began = None, time.perf_counter() if running is None else ended
+            _save_outputs(config, engine.snapshot(), checkpoints, step + 1)
+        eval_loss = None
+        began = time.perf_counter() if running is None else ended
 
 
-def _store(config: Config, snapshot: Snapshot, checkpoints: Checkpoints | None, steps: int) -> None:
-    """A run with its last checkpoint counts as finished, so the export comes first. Its failure loses nothing."""
+def _save_outputs(config: Config, snapshot: Snapshot, checkpoints: Checkpoints | None, steps: int) -> None:
+    """Export first, as a run with its last checkpoint counts as finished. A failed export still saves that one."""
     try:
         if config.export and steps == config.steps:
             export_weights(config, snapshot.weights)
@@ -75,15 +79,18 @@ def _store(config: Config, snapshot: Snapshot, checkpoints: Checkpoints | None, 
             checkpoints.save(steps, snapshot)
 
 
-def starting_point(
-    config: Config, wanted: Mapping[str, ShapeDtypeStruct], checkpoints: Checkpoints | None = None
+def initial_snapshot(
+    config: Config, structs: Mapping[str, ShapeDtypeStruct], checkpoints: Checkpoints | None = None
 ) -> Snapshot:
+    """What training starts from. A weight comes from the checkpoint, else the pretrained model, else the seed."""
     if checkpoints and checkpoints.latest:
-        weights, mu, nu = checkpoints.restore(wanted)
+        weights, mu, nu = checkpoints.restore(structs)
     else:
-        mu, nu = ({name: filled(like, 0) for name, like in wanted.items() if is_trained(name, config)} for _ in "mn")
+        trained = {name: like for name, like in structs.items() if is_trained(name, config)}
+        mu = {name: filled(like, 0) for name, like in trained.items()}
+        nu = {name: filled(like, 0) for name, like in trained.items()}
         weights = {}
-    if config.pretrained and (stored := [name for name in wanted if name not in weights and ".lora_" not in name]):
-        weights |= load_weights(config, {name: wanted[name] for name in stored})
-    fresh = {name: like for name, like in wanted.items() if name not in weights}
-    return Snapshot(weights | initialize(fresh, describe(config), config.seed), mu, nu)
+    if config.pretrained and (stored := [name for name in structs if name not in weights and ".lora_" not in name]):
+        weights |= load_weights(config, {name: structs[name] for name in stored})
+    fresh = {name: like for name, like in structs.items() if name not in weights}
+    return Snapshot(weights | initialize(fresh, weight_specs(config), config.seed), mu, nu)

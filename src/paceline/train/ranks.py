@@ -7,13 +7,17 @@ import jax
 from paceline.pipeline.processes import initialize
 
 
-def join(*, pipelined: bool = False, devices: int = 1) -> int:
-    """Returns how many devices there are, not counting those that a CPU was split into to have `devices`."""
+def join_ranks(*, pipelined: bool = False, devices: int = 1) -> int:
+    """Connect to the launch's other processes, and return how many devices there are in all.
+
+    A CPU is split into virtual devices so that there are `devices`. Those do not count.
+    """
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    given = "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    each = devices // ranks if not given and devices % ranks == 0 else 1
-    if each > 1:
-        jax.config.update("jax_num_cpu_devices", each)  # type: ignore[no-untyped-call, unused-ignore]
+    flags = os.environ.get("XLA_FLAGS", "")
+    count_is_set = "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in flags
+    per_rank = devices // ranks if not count_is_set and devices % ranks == 0 else 1
+    if per_rank > 1:
+        jax.config.update("jax_num_cpu_devices", per_rank)  # type: ignore[no-untyped-call, unused-ignore]
     if ranks > 1 and pipelined:
         initialize()
     elif ranks > 1:
@@ -26,4 +30,4 @@ def join(*, pipelined: bool = False, devices: int = 1) -> int:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-    return jax.device_count() // (each if jax.default_backend() == "cpu" else 1)
+    return jax.device_count() // (per_rank if jax.default_backend() == "cpu" else 1)

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
+    """The traits that set a family of models apart from Llama."""
+
     activation: str = "silu"
     gated: bool = True
     # GPT's way: LayerNorm, biases and learned positions, in place of RMSNorm and rotary embeddings.
-    classic: bool = False
+    gpt_style: bool = False
     scaled_embedding: bool = False
 
 
 # By Hugging Face's model_type. Mistral's window and Mixtral's experts are numbers in a Shape.
 FAMILIES = {
-    "gpt2": Family("gelu", gated=False, classic=True),
+    "gpt2": Family("gelu", gated=False, gpt_style=True),
     "llama": Family(),
     "mistral": Family(),
     "mixtral": Family(),
@@ -23,7 +25,7 @@ FAMILIES = {
 
 
 class RopeScaling(NamedTuple):
-    """Llama 3.1 slows the long wavelengths down. The names are Hugging Face's."""
+    """Llama 3.1's slowing of the long rotary wavelengths. The names are Hugging Face's."""
 
     factor: float = 8.0
     low_freq_factor: float = 1.0
@@ -33,6 +35,8 @@ class RopeScaling(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """A decoder's architecture. Checkpoints store these fields by name."""
+
     layers: int
     width: int
     heads: int
@@ -53,7 +57,7 @@ class Shape:
     rope_scaling: RopeScaling | None = None
 
     @property
-    def parts(self) -> Family:
+    def traits(self) -> Family:
         return FAMILIES[self.family]
 
 

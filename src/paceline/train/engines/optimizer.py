@@ -1,4 +1,4 @@
-"""AdamW, and its state in the one form that checkpoints have on every layout."""
+"""AdamW, and its state to and from the moments that checkpoints hold on every layout."""
 
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ MAX_NORM = 1.0
 
 
 def adamw(config: Config) -> Any:
+    """AdamW with linear warm-up, cosine decay if asked for, and weight decay on matrices alone."""
     # The rate does not depend on the number of steps, so a short run is the start of a long one.
     peak, warmup = config.learning_rate, config.warmup_steps
     schedule = optax.linear_schedule(peak / warmup, peak, warmup - 1) if warmup > 1 else lambda _: peak
@@ -30,8 +31,8 @@ def moments_of(state: Any) -> tuple[Weights, Weights]:
     return state[0].mu, state[0].nu
 
 
-def state_from(optimizer: Any, mu: Weights, nu: Weights, *, step: int, mesh: Mesh) -> Any:
-    """Its only other leaves count the steps."""
+def state_from_moments(optimizer: Any, mu: Weights, nu: Weights, *, step: int, mesh: Mesh) -> Any:
+    """Rebuild the optimizer's state after `step` steps. Its only other leaves count the steps."""
     like = struct((), np.int32, sharding(mesh))
     unplaced = {name: struct(moment.shape, moment.dtype) for name, moment in mu.items()}
     adam, *rest = jax.tree.map(

@@ -9,45 +9,47 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from paceline.pipeline.arrays import auto, mesh_of, spec, struct
+from paceline.pipeline.arrays import auto_axis_types, mesh_of, spec, struct
 from paceline.pipeline.model import Pipeline
 from paceline.train.config import Config
 from paceline.train.data import Tokens
-from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from
+from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from_moments
 from paceline.train.layout import AXES, BATCH_AXES, Layout, split_parts
 from paceline.train.model.decoder import Decoder, Stream
 from paceline.train.weights.arrays import Snapshot, Weights
-from paceline.train.weights.inventory import describe, describe_parts
+from paceline.train.weights.inventory import part_names, weight_specs
 
 
-class Staged:
+class PipelineEngine:
+    """An Engine that runs the decoder's parts in a Pipeline."""
+
     def __init__(self, config: Config, layout: Layout) -> None:
         devices = np.array(jax.devices()).reshape(layout.stages, *layout.mesh.values())
         # The same code runs on every stage's mesh, so it names the axes alone.
-        decoder = Decoder(config, AbstractMesh(devices.shape[1:], AXES, axis_types=auto(AXES)))
-        described, self._names, self._optimizer = describe(config), describe_parts(config), adamw(config)
+        decoder = Decoder(config, AbstractMesh(devices.shape[1:], AXES, axis_types=auto_axis_types(AXES)))
+        specs, self._names, self._optimizer = weight_specs(config), part_names(config), adamw(config)
         halves = [jax.jit(decoder.rematerialised(half)) for half in (decoder.attention, decoder.feed_forward)]
         parts: list[Callable[[Weights, Any], Any]] = [decoder.embed, *halves * config.shape.layers, _with_weights]
         tokens_bt = struct((layout.batch, config.seq_len), np.int32)
         self.pipeline = Pipeline(
             parts,
             partial(_loss, decoder),
-            self.by_part({name: struct(weight.size, np.float32) for name, weight in described.items()}),
+            self.by_part({name: struct(weight.size, np.float32) for name, weight in specs.items()}),
             (tokens_bt, tokens_bt),
             microbatches=layout.microbatches,
             schedule=config.schedule,
             meshes=[mesh_of(each, AXES) for each in devices],
-            specs=self.by_part({name: spec(*weight.axes) for name, weight in described.items()}),
+            specs=self.by_part({name: spec(*weight.axes) for name, weight in specs.items()}),
             batch_axes=BATCH_AXES,
             split=None if config.schedule == "auto" else split_parts(config),
             tied=[["0/embed", f"{len(parts) - 1}/embed"]] if config.shape.tied else [],
         )
-        self.wanted = self.by_name(self.pipeline.layout)
+        self.structs = self.by_name(self.pipeline.layout)
 
     def load(self, snapshot: Snapshot, step: int) -> None:
         self._params, mu, nu = (self.pipeline.place(self.by_part(each)) for each in snapshot)
         self._state = [
-            state_from(self._optimizer, *moments, step=step, mesh=mesh)
+            state_from_moments(self._optimizer, *moments, step=step, mesh=mesh)
             for mesh, *moments in zip(self.pipeline.meshes, mu, nu, strict=True)
         ]
 
@@ -65,21 +67,23 @@ class Staged:
         return float(self.pipeline.value_and_grad(self._params, tokens[:, :-1], tokens[:, 1:])[0])
 
     def timelines(self, tokens: Tokens) -> dict[str, Any]:
+        """One more step's measured and predicted timelines, as timeline.json holds them."""
         both = self.pipeline.timelines(self._params, tokens[:, :-1], tokens[:, 1:])._asdict()
         rows = {name: timeline.rows() for name, timeline in both.items()}
         return {"schedule": self.pipeline.schedule.name, "split": self.pipeline.split, **rows}
 
     def by_part(self, weights: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{own: weights[name] for own, name in names.items()} for names in self._names]
+        """Regroup the model's flat mapping into one mapping for each part."""
+        return [{local: weights[name] for local, name in names.items()} for names in self._names]
 
     def by_name(self, parts: Any) -> dict[str, Any]:
-        """Of tied weights, the first."""
+        """Flatten the parts' mappings into the model's. Of tied weights, it keeps the first."""
         pairs = zip(self._names[::-1], parts[::-1], strict=True)
-        return {name: part[own] for names, part in pairs for own, name in names.items()}
+        return {name: part[local] for names, part in pairs for local, name in names.items()}
 
 
 def _with_weights(weights: Weights, stream: Stream) -> tuple[Weights, Stream]:
-    """The loss is part of the last stage, and makes the logits itself, a piece at a time."""
+    """Pass the head's weights on to the loss, which is in the last stage and makes the logits a piece at a time."""
     return weights, stream
 
 

@@ -11,26 +11,29 @@ from jax import Array
 from paceline.pipeline.arrays import from_host, mesh_of, sharding, struct
 from paceline.train.config import Config
 from paceline.train.data import Tokens
-from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from
+from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from_moments
 from paceline.train.layout import AXES, BATCH_AXES, Layout
 from paceline.train.model.decoder import Decoder
-from paceline.train.weights.arrays import Snapshot, Weights, placed
-from paceline.train.weights.inventory import describe, is_trained
+from paceline.train.weights.arrays import Snapshot, Weights, struct_on_mesh
+from paceline.train.weights.inventory import is_trained, weight_specs
 
 
-class Whole:
+class SpmdEngine:
+    """An Engine whose step is one jitted program, with gradients accumulated over the microbatches."""
+
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
         self.mesh = mesh_of(np.array(jax.devices()).reshape(*layout.mesh.values()), AXES)
         self.decoder, self._optimizer = Decoder(config, self.mesh), adamw(config)
-        self.wanted = {name: placed(name, weight, config, self.mesh) for name, weight in describe(config).items()}
+        specs = weight_specs(config)
+        self.structs = {name: struct_on_mesh(name, weight, config, self.mesh) for name, weight in specs.items()}
         self._loss = jax.jit(lambda weights, tokens: jax.lax.map(lambda each: self.decoder.loss(weights, each), tokens))
 
     def load(self, snapshot: Snapshot, step: int) -> None:
-        self._trained, self._frozen = self._split(snapshot.weights)
-        self._state = state_from(self._optimizer, snapshot.mu, snapshot.nu, step=step, mesh=self.mesh)
-        same = jax.tree.map(lambda leaf: leaf.sharding, (self._trained, self._state))
-        self._step = jax.jit(self.update, donate_argnums=(0, 1), out_shardings=(*same, sharding(self.mesh)))
+        self._trained, self._frozen = self._split_trained(snapshot.weights)
+        self._state = state_from_moments(self._optimizer, snapshot.mu, snapshot.nu, step=step, mesh=self.mesh)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, (self._trained, self._state))
+        self._step = jax.jit(self.update, donate_argnums=(0, 1), out_shardings=(*shardings, sharding(self.mesh)))
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._trained | self._frozen, *moments_of(self._state))
@@ -43,11 +46,13 @@ class Whole:
         return float(np.mean(np.asarray(self._loss(self._trained | self._frozen, self.place(tokens)))))
 
     def place(self, tokens: Tokens) -> Array:
+        """Put a batch on the devices, with a leading axis of microbatches."""
         tokens_mbt = tokens.reshape(self.layout.microbatches, -1, tokens.shape[1])
         by_batch = sharding(self.mesh, None, BATCH_AXES)
         return from_host(tokens_mbt, struct(tokens_mbt.shape, tokens.dtype, by_batch))
 
     def update(self, trained: Weights, state: Any, frozen: Weights, tokens_mbt: Array) -> tuple[Weights, Any, Array]:
+        """One optimizer step, with the gradients clipped by their global norm."""
         loss, gradients = self.gradients(trained, frozen, tokens_mbt)
         with jax.named_scope("optimizer"):
             norm = jnp.sqrt(sum(jnp.sum(jnp.square(each)) for each in gradients.values()))
@@ -56,14 +61,17 @@ class Whole:
             return optax.apply_updates(trained, updates), state, loss
 
     def gradients(self, trained: Weights, frozen: Weights, tokens_mbt: Array) -> tuple[Array, Weights]:
-        def one(tokens_bt: Array) -> tuple[Array, Weights]:
+        """The mean loss over the microbatches, and its gradients."""
+
+        def of_one(tokens_bt: Array) -> tuple[Array, Weights]:
             return jax.value_and_grad(lambda own: self.decoder.loss(own | frozen, tokens_bt) / len(tokens_mbt))(trained)
 
         if len(tokens_mbt) == 1:
-            return one(tokens_mbt[0])
-        nothing = jax.tree.map(jnp.zeros_like, (jnp.float32(0), trained))
-        return jax.lax.scan(lambda total, each: (jax.tree.map(jnp.add, total, one(each)), None), nothing, tokens_mbt)[0]  # type: ignore[no-any-return]
+            return of_one(tokens_mbt[0])
+        zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), trained))
+        sums, _ = jax.lax.scan(lambda sums, each: (jax.tree.map(jnp.add, sums, of_one(each)), None), zeros, tokens_mbt)
+        return sums  # type: ignore[no-any-return]
 
-    def _split(self, weights: Weights) -> tuple[Weights, Weights]:
+    def _split_trained(self, weights: Weights) -> tuple[Weights, Weights]:
         trained = {name: weight for name, weight in weights.items() if is_trained(name, self.config)}
         return trained, {name: weight for name, weight in weights.items() if name not in trained}

@@ -14,8 +14,8 @@ from jax import Array
 
 from paceline.pipeline.arrays import AnyMesh, spec
 from paceline.train.config import Config
-from paceline.train.errors import library
-from paceline.train.layout import BATCH_AXES, BLOCK, KEPT_LENGTH
+from paceline.train.errors import import_optional
+from paceline.train.layout import BATCH_AXES, MAX_STORED_LENGTH, QUERY_BLOCK
 from paceline.train.model.kernels import weighted_values
 
 # Each band of queries is its own code, which skips the keys that it cannot see.
@@ -23,6 +23,7 @@ _BANDS = 4
 
 
 def choose_kernel(config: Config) -> str:
+    """The kernel that the config names, or for `auto` a fused one wherever the GPU and the shape allow it."""
     if config.attention != "auto":
         return config.attention
     device = jax.local_devices()[0]
@@ -36,6 +37,7 @@ def choose_kernel(config: Config) -> str:
 
 @jax.named_scope("attention_core")
 def attend(query_btnh: Array, key_bskh: Array, value_bskh: Array, *, config: Config, mesh: AnyMesh) -> Array:
+    """Causal attention of the queries over the keys and values, within the model's window."""
     kernel = {"blockwise": _blockwise, "cudnn": _cudnn, "transformer-engine": _transformer_engine}[
         choose_kernel(config)
     ]
@@ -48,14 +50,15 @@ def attend(query_btnh: Array, key_bskh: Array, value_bskh: Array, *, config: Con
 
 
 def _cudnn(query: Array, key: Array, value: Array, *, window: int | None) -> Array:
-    reach = (window - 1, 0) if window else None
+    window_size = (window - 1, 0) if window else None
     return jax.nn.dot_product_attention(
-        query, key, value, is_causal=True, local_window_size=reach, implementation="cudnn"
+        query, key, value, is_causal=True, local_window_size=window_size, implementation="cudnn"
     )
 
 
 def _transformer_engine(query: Array, key: Array, value: Array, *, window: int | None) -> Array:
-    layers, sharding = (library(f"transformer_engine.jax.{name}", option="attention") for name in ("flax", "sharding"))
+    layers = import_optional("transformer_engine.jax.flax", option="attention")
+    sharding = import_optional("transformer_engine.jax.sharding", option="attention")
     layer = layers.DotProductAttention(
         head_dim=query.shape[3],
         num_attention_heads=query.shape[2],
@@ -72,17 +75,17 @@ def _transformer_engine(query: Array, key: Array, value: Array, *, window: int |
 
 
 def _blockwise(query_btnh: Array, key_bskh: Array, value_bskh: Array, *, window: int | None) -> Array:
-    """Past KEPT_LENGTH, scores are computed again in the backward pass, so memory is linear in the length."""
+    """Attention in plain JAX. Past MAX_STORED_LENGTH it recomputes scores, so memory is linear in the length."""
     batch, length, heads, features = query_btnh.shape
     query_bktgh = query_btnh.reshape(batch, length, key_bskh.shape[2], -1, features).swapaxes(1, 2) * features**-0.5
     key_bksh, value_bksh = key_bskh.swapaxes(1, 2), value_bskh.swapaxes(1, 2)
     # Kept scores need no whole blocks, so even one block's worth is cut in two.
-    band = min(BLOCK * math.ceil(length / (_BANDS * BLOCK)), math.ceil(max(length, BLOCK) / 2))
+    band = min(QUERY_BLOCK * math.ceil(length / (_BANDS * QUERY_BLOCK)), math.ceil(max(length, QUERY_BLOCK) / 2))
     bands = []
     for start in range(0, length, band):
         seen = slice(max(0, start - window + 1) if window else 0, start + band)
         block = partial(_block, key_bksh[:, :, seen], value_bksh[:, :, seen], window)
-        run = _in_blocks if length > KEPT_LENGTH else _at_once
+        run = _in_blocks if length > MAX_STORED_LENGTH else _at_once
         bands.append(run(block, query_bktgh[:, :, start : start + band], start - seen.start))
     return jnp.concatenate(bands, axis=2).swapaxes(1, 2).reshape(batch, length, heads, features)
 
@@ -92,16 +95,18 @@ def _at_once(block: "partial[Array]", query_bktgh: Array, first: int) -> Array:
 
 
 def _in_blocks(block: "partial[Array]", query_bktgh: Array, first: int) -> Array:
+    """Run `block` on QUERY_BLOCK queries at a time, and keep no scores. `first` is the first query's position."""
     batch, kv_heads, length, *rest = query_bktgh.shape
-    padded = jnp.pad(query_bktgh, [(0, 0), (0, 0), (0, -length % BLOCK), (0, 0), (0, 0)])
-    blocks = jnp.moveaxis(padded.reshape(batch, kv_heads, -1, BLOCK, *rest), 2, 0)
-    positions = first + jnp.minimum(jnp.arange(padded.shape[2]), length - 1).reshape(-1, BLOCK)
+    padded = jnp.pad(query_bktgh, [(0, 0), (0, 0), (0, -length % QUERY_BLOCK), (0, 0), (0, 0)])
+    blocks = jnp.moveaxis(padded.reshape(batch, kv_heads, -1, QUERY_BLOCK, *rest), 2, 0)
+    positions = first + jnp.minimum(jnp.arange(padded.shape[2]), length - 1).reshape(-1, QUERY_BLOCK)
     mixed = jax.lax.map(jax.checkpoint(lambda each: block(*each)), (blocks, positions))  # type: ignore[attr-defined, unused-ignore]
     return jnp.moveaxis(mixed, 0, 2).reshape(padded.shape)[:, :, :length]
 
 
 def _block(key_bksh: Array, value_bksh: Array, window: int | None, query_bktgh: Array, position_t: Array) -> Array:
+    """Attention for the queries at `position_t`, which counts from the first of these keys."""
     query_bkqh = query_bktgh.reshape(*key_bksh.shape[:2], -1, key_bksh.shape[-1])
-    back_qs = jnp.repeat(position_t, query_bktgh.shape[3])[:, None] - jnp.arange(key_bksh.shape[2])
-    visible_qs = (back_qs >= 0) & (back_qs < window) if window else back_qs >= 0
+    distance_qs = jnp.repeat(position_t, query_bktgh.shape[3])[:, None] - jnp.arange(key_bksh.shape[2])
+    visible_qs = (distance_qs >= 0) & (distance_qs < window) if window else distance_qs >= 0
     return weighted_values(query_bkqh, key_bksh, value_bksh, jnp.where(visible_qs, 0, -1e30)).reshape(query_bktgh.shape)

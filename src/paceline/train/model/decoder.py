@@ -28,20 +28,23 @@ _checkpoint: Any = jax.checkpoint  # type: ignore[attr-defined, unused-ignore]
 
 
 class Stream(NamedTuple):
-    """What flows from one part to the next."""
+    """The residual stream, which flows from one part to the next."""
 
     x_btd: Array
     # Summed over the layers of experts so far.
     imbalance_b: Array
 
 
-def layer_of(weights: Weights, index: int) -> Weights:
+def layer_weights(weights: Weights, index: int) -> Weights:
+    """One layer's weights, by their names without its number."""
     prefix = f"{index}."
     return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """The model's functions for one config and mesh. It holds no weights."""
+
     config: Config
     mesh: AnyMesh
 
@@ -50,15 +53,17 @@ class Decoder:
         return self.config.shape
 
     def loss(self, weights: Weights, tokens_bt: Array) -> Array:
+        """The next-token loss. Each row has one more token than `seq_len`, for its last target."""
         return self.head(weights, self.body(weights, tokens_bt[:, :-1]), tokens_bt[:, 1:])
 
     def body(self, weights: Weights, tokens_bt: Array) -> Stream:
+        """Run the embedding and all layers."""
         stream = self.embed(weights, tokens_bt)
-        layers = [layer_of(weights, index) for index in range(self.shape.layers)]
+        layers = [layer_weights(weights, index) for index in range(self.shape.layers)]
         block = self.rematerialised(lambda layer, stream: self.feed_forward(layer, self.attention(layer, stream)))
         if self.config.scan:
             # The stack is the copy in the products' precision, which a step makes anyway.
-            stacked = jax.tree.map(lambda *same: jnp.stack([self._narrow(each) for each in same]), *layers)
+            stacked = jax.tree.map(lambda *same: jnp.stack([self._cast_matrix(each) for each in same]), *layers)
             scanned: Stream = jax.lax.scan(lambda stream, layer: (block(layer, stream), None), stream, stacked)[0]
             return scanned
         # Under jit, the layers share one trace.
@@ -68,6 +73,7 @@ class Decoder:
         return stream
 
     def rematerialised(self, part: Callable[[Weights, Stream], Stream]) -> Callable[[Weights, Stream], Stream]:
+        """Wrap a part so that its backward pass recomputes what `remat` says."""
         if self.config.remat == "none":
             return part
         dots = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
@@ -77,33 +83,34 @@ class Decoder:
     @jax.named_scope("embed")
     def embed(self, weights: Weights, tokens_bt: Array) -> Stream:
         x_btd = weights["embed"][tokens_bt]
-        if self.shape.parts.classic:
+        if self.shape.traits.gpt_style:
             x_btd += weights["positions"][: tokens_bt.shape[1]]
-        if self.shape.parts.scaled_embedding:
+        if self.shape.traits.scaled_embedding:
             x_btd *= self.shape.width**0.5
-        return Stream(self._pin(x_btd.astype(self.config.dtype)), jnp.zeros(len(tokens_bt)))
+        return Stream(self._constrain(x_btd.astype(self.config.dtype)), jnp.zeros(len(tokens_bt)))
 
     @jax.named_scope("attention")
     def attention(self, layer: Weights, stream: Stream) -> Stream:
         x_btd = self._norm(stream.x_btd, layer, "attention_norm")
+        by_head = (*x_btd.shape[:2], -1, self.shape.head_dim)
         query, key, value = (
-            self._pin(self._linear(layer, x_btd, name), "tensor").reshape(*x_btd.shape[:2], -1, self.shape.head_dim)
+            self._constrain(self._linear(layer, x_btd, name), "tensor").reshape(by_head)
             for name in ("query", "key", "value")
         )
-        if not self.shape.parts.classic:
+        if not self.shape.traits.gpt_style:
             query, key = self._rotate(query), self._rotate(key)
         mixed_btf = attend(query, key, value, config=self.config, mesh=self.mesh).reshape(*x_btd.shape[:2], -1)
-        return stream._replace(x_btd=self._pin(stream.x_btd + self._linear(layer, mixed_btf, "out")))
+        return stream._replace(x_btd=self._constrain(stream.x_btd + self._linear(layer, mixed_btf, "out")))
 
     @jax.named_scope("mlp")
     def feed_forward(self, layer: Weights, stream: Stream) -> Stream:
         x_btd, imbalance_b = self._norm(stream.x_btd, layer, "mlp_norm"), stream.imbalance_b
         if self.shape.experts > 1:
-            y_btd, own_b = mix_experts(x_btd, layer, self._mlp, shape=self.shape, mesh=self.mesh)
-            imbalance_b += own_b
+            y_btd, layer_imbalance_b = mix_experts(x_btd, layer, self._mlp, shape=self.shape, mesh=self.mesh)
+            imbalance_b += layer_imbalance_b
         else:
             y_btd = self._mlp(x_btd, partial(self._linear, layer))
-        return Stream(self._pin(stream.x_btd + y_btd), imbalance_b)
+        return Stream(self._constrain(stream.x_btd + y_btd), imbalance_b)
 
     @jax.named_scope("head")
     def head(self, weights: Weights, stream: Stream, targets_bt: Array) -> Array:
@@ -125,24 +132,24 @@ class Decoder:
     def logits(self, weights: Weights, x_btd: Array) -> Array:
         unembed_dv = weights["embed"].T if self.shape.tied else weights["unembed"]
         logits_btv = product("btd,dv->btv", self._norm(x_btd, weights, "final_norm"), unembed_dv)
-        return self._pin(logits_btv, None if self.shape.vocab_size % self.config.tensor else "tensor")
+        return self._constrain(logits_btv, None if self.shape.vocab_size % self.config.tensor else "tensor")
 
     def _mlp(self, x_btd: Array, linear: Linear) -> Array:
-        if self.shape.parts.gated:
-            return linear(activate(self.shape.parts.activation, linear(x_btd, "gate"), linear(x_btd, "up")), "down")
-        return linear(activate(self.shape.parts.activation, linear(x_btd, "up"), None), "down")
+        if self.shape.traits.gated:
+            return linear(activate(self.shape.traits.activation, linear(x_btd, "gate"), linear(x_btd, "up")), "down")
+        return linear(activate(self.shape.traits.activation, linear(x_btd, "up"), None), "down")
 
     def _linear(self, layer: Weights, x_btd: Array, name: str) -> Array:
         y_btf = product("btd,df->btf", x_btd, layer[name])
         if rank := self.config.lora_rank:
-            narrow = product("btd,df->btf", x_btd, layer[f"{name}.lora_a"]) * (self.config.lora_alpha / rank)
-            y_btf += product("btd,df->btf", narrow, layer[f"{name}.lora_b"])
-        return y_btf + layer[f"{name}.bias"].astype(y_btf.dtype) if self.shape.parts.classic else y_btf
+            low_rank = product("btd,df->btf", x_btd, layer[f"{name}.lora_a"]) * (self.config.lora_alpha / rank)
+            y_btf += product("btd,df->btf", low_rank, layer[f"{name}.lora_b"])
+        return y_btf + layer[f"{name}.bias"].astype(y_btf.dtype) if self.shape.traits.gpt_style else y_btf
 
     @jax.named_scope("norm")
     def _norm(self, x_btd: Array, weights: Weights, name: str) -> Array:
         wide_btd, bias_d = x_btd.astype(jnp.float32), weights.get(f"{name}.bias", 0)
-        if self.shape.parts.classic:
+        if self.shape.traits.gpt_style:
             wide_btd -= wide_btd.mean(axis=-1, keepdims=True)
         scale_bt = jax.lax.rsqrt(jnp.mean(wide_btd**2, axis=-1, keepdims=True) + self.shape.norm_epsilon)
         return (wide_btd * scale_bt * weights[name] + bias_d).astype(x_btd.dtype)
@@ -152,21 +159,22 @@ class Decoder:
         angles_tnh = np.arange(x_btnh.shape[1])[:, None, None] * _frequencies(self.shape)
         cos, sin = np.float32(np.cos(angles_tnh)), np.float32(np.sin(angles_tnh))
         first, second = jnp.split(x_btnh, 2, axis=-1)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(turned, axis=-1).astype(x_btnh.dtype)
+        rotated = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate(rotated, axis=-1).astype(x_btnh.dtype)
 
-    def _narrow(self, weight: Array) -> Array:
+    def _cast_matrix(self, weight: Array) -> Array:
         return weight.astype(self.config.dtype) if weight.ndim > 1 else weight
 
-    def _pin(self, x_btf: Array, features: str | None = None) -> Array:
-        """Activations stay split by batch, so that it is the weights that travel."""
+    def _constrain(self, x_btf: Array, features: str | None = None) -> Array:
+        """Constrain activations to stay split by batch, so that it is the weights that travel."""
         if self.mesh.size == 1:
             return x_btf
-        pinned: Array = jax.lax.with_sharding_constraint(x_btf, sharding(self.mesh, BATCH_AXES, None, features))  # type: ignore[no-untyped-call, unused-ignore]
-        return pinned
+        constrained: Array = jax.lax.with_sharding_constraint(x_btf, sharding(self.mesh, BATCH_AXES, None, features))  # type: ignore[no-untyped-call, unused-ignore]
+        return constrained
 
 
 def _frequencies(shape: Shape) -> Any:
+    """The rotary embedding's radians per position, for each pair of features."""
     frequencies_h = shape.rope_base ** (-np.arange(0, shape.head_dim, 2) / shape.head_dim)
     if not shape.rope_scaling:
         return frequencies_h

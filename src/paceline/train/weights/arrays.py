@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.sharding import Mesh
 
-from paceline.pipeline.arrays import from_host, is_here, sharding, struct
+from paceline.pipeline.arrays import from_host, is_addressable, sharding, struct
 from paceline.train.config import Config
-from paceline.train.weights.inventory import Weight, dtype_of
+from paceline.train.weights.inventory import WeightSpec, dtype_of
 
 Weights = dict[str, Array]
 
@@ -22,24 +22,26 @@ _INITIAL_STD = 0.02
 
 
 class Snapshot(NamedTuple):
-    """Frozen weights have no moments."""
+    """The weights and Adam's two moments, in the same form on every layout. Frozen weights have no moments."""
 
     weights: Weights
     mu: Weights
     nu: Weights
 
 
-def placed(name: str, weight: Weight, config: Config, mesh: Mesh) -> ShapeDtypeStruct:
+def struct_on_mesh(name: str, weight: WeightSpec, config: Config, mesh: Mesh) -> ShapeDtypeStruct:
     return struct(weight.size, jnp.dtype(dtype_of(name, weight, config)), sharding(mesh, *weight.axes))
 
 
-def initialize(wanted: Mapping[str, ShapeDtypeStruct], described: Mapping[str, Weight], seed: int) -> Weights:
-    return {
-        name: _noise_maker(like)(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
-        if described[name].start == "noise" and is_here(like)
-        else filled(like, described[name].start == "ones")
-        for name, like in wanted.items()
-    }
+def initialize(structs: Mapping[str, ShapeDtypeStruct], specs: Mapping[str, WeightSpec], seed: int) -> Weights:
+    """Make the weights' first values, which follow from the seed and each one's name alone."""
+    weights = {}
+    for name, like in structs.items():
+        if specs[name].init == "noise" and is_addressable(like):
+            weights[name] = _noise_program(like)(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
+        else:
+            weights[name] = filled(like, 1 if specs[name].init == "ones" else 0)
+    return weights
 
 
 def filled(like: ShapeDtypeStruct, value: float) -> Array:
@@ -47,8 +49,8 @@ def filled(like: ShapeDtypeStruct, value: float) -> Array:
 
 
 @cache
-def _noise_maker(like: ShapeDtypeStruct) -> Any:
-    """One small program for each shape compiles much faster than one for the whole model."""
+def _noise_program(like: ShapeDtypeStruct) -> Any:
+    """The program that fills one shape with noise. Small ones compile much faster than one for the whole model."""
     return jax.jit(partial(_noise, like.shape, like.dtype), out_shardings=like.sharding)
 
 

@@ -12,38 +12,40 @@ from jax.sharding import NamedSharding
 
 from paceline.pipeline.arrays import mesh_of, sharding, spec
 from paceline.train.config import Config
-from paceline.train.errors import ConfigError, library
+from paceline.train.errors import ConfigError, import_optional
 from paceline.train.weights.arrays import Snapshot
 from paceline.train.weights.inventory import is_trained
-from paceline.train.weights.outputs import check_same_run, identity, saved_steps
+from paceline.train.weights.outputs import check_same_run, run_identity, saved_steps
 
-_KEPT = 3
+_MAX_TO_KEEP = 3
 
 
 class Checkpoints:
-    def __init__(self, config: Config, batch: int, text: str) -> None:
-        """`text` is the corpus's fingerprint."""
-        self._config, self._identity = config, identity(config, batch) | {"text": text}
+    """A run's checkpoint folder. `latest` is the steps that its newest checkpoint has done, or 0."""
+
+    def __init__(self, config: Config, batch: int, text_fingerprint: str) -> None:
+        self._config, self._identity = config, run_identity(config, batch) | {"text": text_fingerprint}
         self._folder = Path(str(config.checkpoint)).absolute()
-        self._orbax = orbax = library("orbax.checkpoint", option="checkpoint")
+        self._orbax = orbax = import_optional("orbax.checkpoint", option="checkpoint")
         self.latest = max(saved_steps(self._folder), default=0)
         check_same_run(self._folder, self._identity)
         # Writing in the background would slow the steps that are being timed.
         options = orbax.CheckpointManagerOptions(
-            max_to_keep=_KEPT, cleanup_tmp_directories=True, enable_async_checkpointing=False
+            max_to_keep=_MAX_TO_KEEP, cleanup_tmp_directories=True, enable_async_checkpointing=False
         )
         self._manager = orbax.CheckpointManager(self._folder, options=options)
 
     def save(self, steps: int, snapshot: Snapshot) -> None:
-        """Frozen weights are left out: they come from the model again."""
+        """Write the checkpoint after `steps` steps. Frozen weights are left out: they come from the model again."""
         trained = snapshot._replace(weights={name: snapshot.weights[name] for name in snapshot.mu})
-        trained = jax.tree.map(_shared_out, trained)
+        trained = jax.tree.map(_to_global, trained)
         args = self._orbax.args
         items = args.Composite(state=args.StandardSave(trained._asdict()), run=args.JsonSave(self._identity))
         self._manager.save(steps, args=items, force=True)
 
-    def restore(self, wanted: Mapping[str, ShapeDtypeStruct]) -> Snapshot:
-        trained = {name: like for name, like in wanted.items() if is_trained(name, self._config)}
+    def restore(self, structs: Mapping[str, ShapeDtypeStruct]) -> Snapshot:
+        """Read the latest checkpoint's trained weights and moments into these shardings."""
+        trained = {name: like for name, like in structs.items() if is_trained(name, self._config)}
         args = self._orbax.args
         request = args.Composite(state=args.StandardRestore(dict.fromkeys(Snapshot._fields, trained)))
         try:
@@ -57,21 +59,21 @@ class Checkpoints:
         return Snapshot(**state)
 
 
-def _shared_out(array: Any) -> Any:
-    """Orbax refuses an array that one of several processes holds alone, as a stage's are. It becomes everyone's."""
+def _to_global(array: Any) -> Any:
+    """Spread an array over all processes if one of several holds it alone, as a stage's are: Orbax refuses that."""
     own = array.sharding.mesh
     if jax.process_count() == 1 or len({device.process_index for device in own.devices.flat}) > 1:
         return array
     whole = mesh_of(np.array(jax.devices()).reshape(-1, *own.devices.shape), ("stage", *own.axis_names))
     held = {shard.device: shard.data[None] for shard in array.addressable_shards}
-    nothing = np.zeros((1, *array.sharding.shard_shape(array.shape)), array.dtype)
-    shards = [held[device] if device in held else jax.device_put(nothing, device) for device in whole.local_devices]
+    zeros = np.zeros((1, *array.sharding.shard_shape(array.shape)), array.dtype)
+    shards = [held[device] if device in held else jax.device_put(zeros, device) for device in whole.local_devices]
     stacked = sharding(whole, "stage", *array.sharding.spec)
     joined = jax.make_array_from_single_device_arrays((len(whole.devices), *array.shape), stacked, shards)
     even = array.shape[0] % whole.size == 0
-    return _summer(NamedSharding(whole, spec(whole.axis_names) if even else array.sharding.spec))(joined)
+    return _sum_program(NamedSharding(whole, spec(whole.axis_names) if even else array.sharding.spec))(joined)
 
 
 @cache
-def _summer(where: NamedSharding) -> Any:
+def _sum_program(where: NamedSharding) -> Any:
     return jax.jit(lambda joined: joined.sum(axis=0), out_shardings=where)

@@ -1,4 +1,4 @@
-"""Hugging Face's safetensors, in and out."""
+"""Import and export of weights as Hugging Face's safetensors."""
 
 import json
 import shutil
@@ -13,10 +13,10 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.experimental.multihost_utils import sync_global_devices
 
-from paceline.pipeline.arrays import from_host, is_here, sharding
+from paceline.pipeline.arrays import from_host, is_addressable, sharding
 from paceline.train.config import Config
 from paceline.train.data import load_tokenizer
-from paceline.train.errors import ConfigError, library
+from paceline.train.errors import ConfigError, import_optional
 from paceline.train.hub import fetch, read_json, shape_config
 from paceline.train.shape import Shape
 from paceline.train.weights.arrays import Weights, filled
@@ -47,7 +47,7 @@ _EXPERT = {"gate": "w1", "down": "w2", "up": "w3"}
 _COMPANIONS = ("tokenizer*", "special_tokens_map.json", "generation_config.json", "chat_template.*")
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """Where and how transformers keeps one of our weights."""
 
     # One for each expert.
@@ -59,33 +59,35 @@ class Stored(NamedTuple):
     offset: float
 
 
-def stored(name: str, shape: Shape) -> Stored:
+def stored_as(name: str, shape: Shape) -> StoredWeight:
+    """Map one of our weights' names to transformers' keys and conventions."""
     layer, _, rest = name.partition(".") if name[0].isdigit() else ("", "", name)
     base, _, suffix = rest.partition(".")
-    classic = shape.parts.classic
-    prefix = f"{'transformer.h' if classic else 'model.layers'}.{layer}." if layer else ""
-    modules = [(_GPT if classic else _LLAMA)[base]]
+    gpt_style = shape.traits.gpt_style
+    prefix = f"{'transformer.h' if gpt_style else 'model.layers'}.{layer}." if layer else ""
+    modules = [(_GPT if gpt_style else _LLAMA)[base]]
     if shape.experts > 1 and base in _EXPERT:
         modules = [f"block_sparse_moe.experts.{expert}.{_EXPERT[base]}" for expert in range(shape.experts)]
-    return Stored(
+    return StoredWeight(
         keys=tuple(f"{prefix}{module}.{suffix or 'weight'}" for module in modules),
-        transposed=base == "unembed" or bool(layer and not classic),
+        transposed=base == "unembed" or bool(layer and not gpt_style),
         third=("query", "key", "value").index(base) if modules == ["attn.c_attn"] else None,
-        offset=float(shape.family == "gemma" and base.endswith("norm")),
+        offset=1.0 if shape.family == "gemma" and base.endswith("norm") else 0.0,
     )
 
 
-def load_weights(config: Config, wanted: Mapping[str, ShapeDtypeStruct]) -> Weights:
+def load_weights(config: Config, structs: Mapping[str, ShapeDtypeStruct]) -> Weights:
+    """Read these weights from the pretrained model's files, each process its own."""
     folder = fetch(str(config.pretrained), "model*.safetensors", "*.json", option="model")
-    files = dict(_open(folder))
+    files = dict(_open_tensors(folder))
     weights = {}
-    for name, like in wanted.items():
-        keys, transposed, third, offset = stored(name, config.shape)
+    for name, like in structs.items():
+        keys, transposed, third, offset = stored_as(name, config.shape)
         # The first GPT-2 files lack the prefix.
         keys = tuple(key if key in files else key.removeprefix("transformer.") for key in keys)
-        for key in (key for key in keys if key not in files):
-            raise ConfigError(f"the weights in {folder} lack {key}. Download them again.", option="model")
-        if not is_here(like):
+        if missing := [key for key in keys if key not in files]:
+            raise ConfigError(f"the weights in {folder} lack {missing[0]}. Download them again.", option="model")
+        if not is_addressable(like):
             weights[name] = filled(like, 0)
             continue
         parts = [np.asarray(files[key].get_tensor(key), np.float32) + offset for key in keys]
@@ -101,8 +103,9 @@ def load_weights(config: Config, wanted: Mapping[str, ShapeDtypeStruct]) -> Weig
     return weights
 
 
-def _open(folder: Path) -> Iterator[tuple[str, Any]]:
-    safetensors = library("safetensors", option="model")
+def _open_tensors(folder: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor's key, with the open file that holds it."""
+    safetensors = import_optional("safetensors", option="model")
     index = folder / "model.safetensors.index.json"
     names = read_json(index, option="model").get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
     for path in sorted({folder / name for name in names}):
@@ -115,68 +118,70 @@ def _open(folder: Path) -> Iterator[tuple[str, Any]]:
 
 
 def export_weights(config: Config, weights: Weights) -> None:
-    """With LoRA merged in, in f32, a file a layer. The folder appears whole or not at all."""
+    """Write the model with LoRA merged in, in f32, a file a layer. The folder appears whole or not at all."""
     folder = Path(str(config.export)).resolve()
-    partial, save_file = (
-        folder.with_name(f".{folder.name}.partial"),
-        library("safetensors.numpy", option="export").save_file,
-    )
+    partial = folder.with_name(f".{folder.name}.partial")
+    save_file = import_optional("safetensors.numpy", option="export").save_file
     if jax.process_index() == 0:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     sync_global_devices("export: started")
     # In a pipeline, a layer's halves may be on different processes.
-    files = {name: (name.partition(".")[0], _writer(weights[name])) for name in weights if ".lora_" not in name}
+    files = {name: (name.partition(".")[0], _writer_rank(weights[name])) for name in weights if ".lora_" not in name}
     index: dict[str, str] = {}
     groups = groupby(sorted(files, key=files.__getitem__), files.__getitem__)
     for number, ((_, writer), group) in enumerate(groups):
         tensors: dict[str, Any] = {}
-        for name in sorted(group, key=lambda name: stored(name, config.shape).third or 0):
-            index |= dict.fromkeys(stored(name, config.shape).keys, f"model-{number:05}.safetensors")
-            if is_here(weights[name]):
-                _add(tensors, stored(name, config.shape), _merged(name, weights, config))
+        for name in sorted(group, key=lambda name: stored_as(name, config.shape).third or 0):
+            index |= dict.fromkeys(stored_as(name, config.shape).keys, f"model-{number:05}.safetensors")
+            if is_addressable(weights[name]):
+                _add_tensors(tensors, stored_as(name, config.shape), _merged(name, weights, config))
         if writer == jax.process_index():
             save_file(tensors, partial / f"model-{number:05}.safetensors", metadata={"format": "pt"})
     sync_global_devices("export: written")
     if jax.process_index() == 0:
         (partial / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
-        _describe(config, partial)
+        _write_metadata(config, partial)
         partial.replace(folder)
 
 
-def _writer(weight: Any) -> int:
+def _writer_rank(weight: Any) -> int:
     return int(min(device.process_index for device in weight.sharding.device_set))
 
 
 @cache
-def _gatherer(mesh: Any) -> Any:
+def _gather_program(mesh: Any) -> Any:
     return jax.jit(lambda weight: weight, out_shardings=sharding(mesh))
 
 
 def _merged(name: str, weights: Weights, config: Config) -> Any:
+    """One whole weight on the host, with its LoRA update added."""
+
     def whole(name: str) -> Any:
         weight: Any = weights[name]
-        return np.asarray(_gatherer(weight.sharding.mesh)(weight).addressable_data(0), np.float32)
+        return np.asarray(_gather_program(weight.sharding.mesh)(weight).addressable_data(0), np.float32)
 
     if config.lora_rank and f"{name}.lora_a" in weights:
         return whole(name) + whole(f"{name}.lora_a") @ whole(f"{name}.lora_b") * (config.lora_alpha / config.lora_rank)
     return whole(name)
 
 
-def _add(tensors: dict[str, Any], place: Stored, values: Any) -> None:
+def _add_tensors(tensors: dict[str, Any], place: StoredWeight, values: Any) -> None:
+    """Add a weight to `tensors` in the form that transformers keeps it in."""
     for key, part in zip(place.keys, values if len(place.keys) > 1 else [values], strict=True):
         part = (part.T if place.transposed else part) - np.float32(place.offset)
         tensors[key] = np.ascontiguousarray(np.concatenate([tensors[key], part], axis=-1) if place.third else part)
 
 
-def _describe(config: Config, folder: Path) -> None:
-    described = shape_config(config.shape)
+def _write_metadata(config: Config, folder: Path) -> None:
+    """Write config.json and the tokenizer's files beside the exported weights."""
+    model_config = shape_config(config.shape)
     if config.pretrained:
         source = fetch(config.pretrained, "config.json", *_COMPANIONS, option="model")
-        described = read_json(source / "config.json", option="model")
+        model_config = read_json(source / "config.json", option="model")
         for file in (file for pattern in _COMPANIONS for file in source.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
     if config.tokenizer not in (None, "bytes", config.pretrained):
         load_tokenizer(config).save(str(folder / "tokenizer.json"))
-    described |= dict.fromkeys(("dtype", "torch_dtype"), "float32")
-    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    model_config |= dict.fromkeys(("dtype", "torch_dtype"), "float32")
+    (folder / "config.json").write_text(json.dumps(model_config, indent=2))

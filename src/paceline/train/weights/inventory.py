@@ -18,70 +18,76 @@ _SHARDED = ("fsdp", "expert")
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSpec:
+    """One weight's size, sharding and initializer."""
+
     size: tuple[int, ...]
     # The mesh axes that each dimension is split over.
     axes: tuple[Axis, ...]
-    start: Literal["noise", "ones", "zeros"] = "noise"
+    init: Literal["noise", "ones", "zeros"] = "noise"
 
 
-def describe(config: Config) -> dict[str, Weight]:
+def weight_specs(config: Config) -> dict[str, WeightSpec]:
+    """All the model's weights, by name."""
     shape = config.shape
-    words = "tensor" if shape.vocab_size % config.tensor == 0 else None
-    weights = {"embed": Weight((shape.vocab_size, shape.width), (words, _SHARDED))}
-    if shape.parts.classic:
-        weights["positions"] = Weight((shape.context, shape.width), (None, _SHARDED))
-    layer = describe_layer(config)
+    vocab_axis = "tensor" if shape.vocab_size % config.tensor == 0 else None
+    weights = {"embed": WeightSpec((shape.vocab_size, shape.width), (vocab_axis, _SHARDED))}
+    if shape.traits.gpt_style:
+        weights["positions"] = WeightSpec((shape.context, shape.width), (None, _SHARDED))
+    layer = layer_specs(config)
     weights |= {f"{index}.{name}": weight for index in range(shape.layers) for name, weight in layer.items()}
-    weights |= _norm("final_norm", config)
+    weights |= _norm_specs("final_norm", config)
     if not shape.tied:
-        weights["unembed"] = Weight((shape.width, shape.vocab_size), (_SHARDED, words))
+        weights["unembed"] = WeightSpec((shape.width, shape.vocab_size), (_SHARDED, vocab_axis))
     return weights
 
 
-def describe_layer(config: Config) -> dict[str, Weight]:
+def layer_specs(config: Config) -> dict[str, WeightSpec]:
+    """One layer's weights, by their names without its number."""
     shape = config.shape
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    layer = _norm("attention_norm", config) | _norm("mlp_norm", config)
+    layer = _norm_specs("attention_norm", config) | _norm_specs("mlp_norm", config)
     features = {"query": queries, "key": keys, "value": keys, "out": queries}
     if shape.experts > 1:
-        inward = Weight((shape.experts, shape.width, shape.mlp_dim), ("expert", "fsdp", "tensor"))
-        outward = Weight((shape.experts, shape.mlp_dim, shape.width), ("expert", "tensor", "fsdp"))
-        layer |= {"router": Weight((shape.width, shape.experts), (None, None))}
+        inward = WeightSpec((shape.experts, shape.width, shape.mlp_dim), ("expert", "fsdp", "tensor"))
+        outward = WeightSpec((shape.experts, shape.mlp_dim, shape.width), ("expert", "tensor", "fsdp"))
+        layer |= {"router": WeightSpec((shape.width, shape.experts), (None, None))}
         layer |= {"gate": inward, "up": inward, "down": outward}
     else:
-        features |= dict.fromkeys(("gate", "up", "down")[not shape.parts.gated :], shape.mlp_dim)
+        features |= dict.fromkeys(("gate", "up", "down") if shape.traits.gated else ("up", "down"), shape.mlp_dim)
     for name, count in features.items():
-        order = -1 if name in ("out", "down") else 1
-        sizes: tuple[int, ...] = (shape.width, count)[::order]
-        axes: tuple[Axis, ...] = (_SHARDED, "tensor")[::order]
-        layer[name] = Weight(sizes, axes)
-        if shape.parts.classic:
-            layer[f"{name}.bias"] = Weight(sizes[1:], (None,), "zeros")
+        sizes = (shape.width, count)
+        axes: tuple[Axis, Axis] = (_SHARDED, "tensor")
+        if name in ("out", "down"):
+            sizes, axes = sizes[::-1], axes[::-1]
+        layer[name] = WeightSpec(sizes, axes)
+        if shape.traits.gpt_style:
+            layer[f"{name}.bias"] = WeightSpec(sizes[1:], (None,), "zeros")
         if config.lora_rank:
-            layer[f"{name}.lora_a"] = Weight((sizes[0], config.lora_rank), (axes[0], None))
-            layer[f"{name}.lora_b"] = Weight((config.lora_rank, sizes[1]), (None, axes[1]), "zeros")
+            layer[f"{name}.lora_a"] = WeightSpec((sizes[0], config.lora_rank), (axes[0], None))
+            layer[f"{name}.lora_b"] = WeightSpec((config.lora_rank, sizes[1]), (None, axes[1]), "zeros")
     return layer
 
 
 def is_trained(name: str, config: Config) -> bool:
+    """Whether the optimizer updates this weight. With LoRA, all but the adapters are frozen."""
     return not config.lora_rank or ".lora_" in name
 
 
-def dtype_of(name: str, weight: Weight, config: Config) -> str:
-    """A frozen matrix needs no more precision than its products have."""
+def dtype_of(name: str, weight: WeightSpec, config: Config) -> str:
+    """The dtype that a weight is kept in. A frozen matrix needs no more precision than its products have."""
     return "float32" if is_trained(name, config) or len(weight.size) == 1 else config.dtype
 
 
-def _norm(name: str, config: Config) -> dict[str, Weight]:
+def _norm_specs(name: str, config: Config) -> dict[str, WeightSpec]:
     size = (config.shape.width,)
-    bias = {f"{name}.bias": Weight(size, (None,), "zeros")} if config.shape.parts.classic else {}
-    return {name: Weight(size, (None,), "ones"), **bias}
+    bias = {f"{name}.bias": WeightSpec(size, (None,), "zeros")} if config.shape.traits.gpt_style else {}
+    return {name: WeightSpec(size, (None,), "ones"), **bias}
 
 
-def describe_parts(config: Config) -> list[dict[str, str]]:
+def part_names(config: Config) -> list[dict[str, str]]:
     """For each part of a pipeline, the whole model's name for each of its weights."""
-    names, layer = describe(config), describe_layer(config)
+    names, layer = weight_specs(config), layer_specs(config)
 
     def part(among: Iterable[str], bases: Sequence[str], prefix: str = "") -> dict[str, str]:
         return {name: prefix + name for name in among if name.partition(".")[0] in bases}

@@ -1,4 +1,4 @@
-"""What a checkpoint folder holds, found without Orbax or JAX."""
+"""Checks of the checkpoint and export folders, which need neither Orbax nor JAX."""
 
 import json
 import os
@@ -14,33 +14,37 @@ FORMAT = 1
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Orbax gives a checkpoint its number only once it is whole."""
+    """The numbers of a folder's checkpoints. Orbax gives a checkpoint its number only once it is whole."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is a file. Give a folder for the checkpoints.", option="checkpoint")
     return [int(path.name) for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
 
 
-def identity(config: Config, batch: int | None) -> dict[str, Any]:
-    """What must stay the same for a run to go on where it was."""
+def run_identity(config: Config, batch: int | None) -> dict[str, Any]:
+    """The settings that must stay the same for a run to resume, as a checkpoint stores them."""
     shape = {name: value for name, value in asdict(config.shape).items() if name != "context"}
     same = {name: getattr(config, name) for name in ("seq_len", "seed", "lora_rank", "lora_alpha")}
     # A LoRA checkpoint means nothing on another base. A folder may have moved.
     same["base"] = Path(config.pretrained).name if config.lora_rank and config.pretrained else None
-    return dict(json.loads(json.dumps({"format": FORMAT, **shape, **same, **({"batch": batch} if batch else {})})))
+    if batch:
+        same["batch"] = batch
+    return dict(json.loads(json.dumps({"format": FORMAT, **shape, **same})))
 
 
 def check_same_run(folder: Path, now: dict[str, Any]) -> None:
+    """Refuse a folder whose latest checkpoint was saved with another `run_identity` than `now`."""
     if not (steps := saved_steps(folder)):
         return
     latest = folder / str(max(steps))
     try:
-        then = read_json(latest / "run" / "metadata", option="checkpoint")
+        saved = read_json(latest / "run" / "metadata", option="checkpoint")
     except ConfigError:
         raise ConfigError(
             f"{latest} is damaged, or is not this trainer's checkpoint. Move it away, or give another folder.",
             option="checkpoint",
         ) from None
-    if changed := [f"{name} {then[name]} (now {now[name]})" for name in now if then.get(name, now[name]) != now[name]]:
+    changed = [f"{name} {saved[name]} (now {now[name]})" for name in now if saved.get(name, now[name]) != now[name]]
+    if changed:
         raise ConfigError(
             f"{latest} was saved with {', '.join(changed)}. Set that again, or give another folder. "
             "The text follows from data, tokenizer and eval_every.",

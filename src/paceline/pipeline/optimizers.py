@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from paceline.pipeline.arrays import Tree, elsewhere, sharding, struct
+from paceline.pipeline.arrays import Tree, placeholder, sharding, struct
 
-first = jax.jit(lambda vector: vector[0])
+first_element = jax.jit(lambda vector: vector[0])
 
 
 @cache
-def summer(mesh: Mesh) -> Any:
+def loss_and_norm_program(mesh: Mesh) -> Any:
+    """The program that gives one rank's sum of losses and its gradients' squared norm, as a vector of two."""
+
     def loss_and_squares(losses: list[Array], gradients: list[Array]) -> Array:
         squares = sum(jnp.sum(jnp.square(jnp.abs(each))) for each in gradients)
         return jnp.array([sum(each.astype(jnp.float32) for each in losses), squares], jnp.float32)
@@ -23,8 +25,8 @@ def summer(mesh: Mesh) -> Any:
     return jax.jit(loss_and_squares, out_shardings=sharding(mesh))
 
 
-def start(optimizer: Any, params: Tree, mesh: Mesh) -> Tree:
-    """Whatever in the state mirrors a parameter, by its path and shape, is sharded like it."""
+def init_state(optimizer: Any, params: Tree, mesh: Mesh) -> Tree:
+    """Make the optimizer's state. Whatever in it mirrors a parameter, by path and shape, is sharded like it."""
     mirrored = {(path, leaf.shape): leaf.sharding for path, leaf in jax.tree.leaves_with_path(params)}
 
     def place(path: tuple[Any, ...], leaf: Any) -> Any:
@@ -34,17 +36,19 @@ def start(optimizer: Any, params: Tree, mesh: Mesh) -> Tree:
     unplaced = jax.tree.map(lambda leaf: struct(leaf.shape, leaf.dtype), params)
     state = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, unplaced))
     if not mesh.local_devices:
-        return jax.tree.map(elsewhere, state)
+        return jax.tree.map(placeholder, state)
     return jax.jit(optimizer.init, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, state))(params)
 
 
-def updater(optimizer: Any, clip: float | None, params: Sequence[Tree], state: Sequence[Tree]) -> Any:
+def update_program(optimizer: Any, clip: float | None, params: Sequence[Tree], state: Sequence[Tree]) -> Any:
+    """The program that updates a stage's parts. Its `sums` are the loss and all gradients' squared norm."""
+
     def update(params: list[Tree], state: list[Tree], gradients: list[Tree], sums: Array) -> tuple[Tree, Tree]:
         scale = clip / jnp.maximum(jnp.sqrt(sums[1]), clip) if clip else 1
         gradients = jax.tree.map(lambda gradient, like: (gradient * scale).astype(like.dtype), gradients, params)
         steps = list(map(optimizer.update, gradients, state, params))
-        moved = jax.tree.map(lambda old, by: (old + by).astype(old.dtype), params, [by for by, _ in steps])
-        return moved, [after for _, after in steps]
+        updated = jax.tree.map(lambda old, delta: (old + delta).astype(old.dtype), params, [each for each, _ in steps])
+        return updated, [after for _, after in steps]
 
-    same = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
-    return jax.jit(update, donate_argnums=(0, 1), out_shardings=same)
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+    return jax.jit(update, donate_argnums=(0, 1), out_shardings=shardings)
