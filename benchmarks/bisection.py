@@ -14,7 +14,7 @@ from paceline.records.search import Answer
 from paceline.search.oracle import midway_tolerance
 from paceline.stats.decision import LOOKS, Rule, decide
 from paceline.stats.pair import estimate_pair
-from paceline.stats.search import first_bad, insist
+from paceline.stats.search import first_bad, retry_while_unsure
 
 POINTS, BUDGET = 64, 600
 ANSWERS = {"pass": Answer.GOOD, "regression": Answer.BAD, "inconclusive": Answer.UNSURE}
@@ -38,7 +38,7 @@ def search(noise, rng):
         ratios.append(found.ratio)
         return ANSWERS[found.verdict]
 
-    if insist(lambda: compare(0, POINTS - 1)) != Answer.BAD:
+    if retry_while_unsure(lambda: compare(0, POINTS - 1)) != Answer.BAD:
         return False, len(ratios)
     tolerance = midway_tolerance(ratios[-1])
     return first_bad(POINTS, compare)[:3] == (culprit - 1, culprit, True), len(ratios)

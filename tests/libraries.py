@@ -12,7 +12,7 @@ from support import paceline_json
 
 from paceline.spec.load import load_spec
 from paceline.stacks.prepare import prepare_stacks
-from paceline.stacks.settings import environment, settle
+from paceline.stacks.settings import environment, resolve_settings
 
 SITE = f"lib/python3.{sys.version_info.minor}/site-packages"
 RPATH = "$ORIGIN:$ORIGIN/../../_rocm_sdk_core/lib"
@@ -176,7 +176,7 @@ class Swapped:
 
     def run(self, arm, *command):
         spec = self.spec
-        stack = settle(spec.stack(arm), spec.workload, self.stacks[arm], (), folder=spec.folder)
+        stack = resolve_settings(spec.stack(arm), spec.workload, self.stacks[arm], (), folder=spec.folder)
         env = {name: value for name, value in (os.environ | environment(stack)).items() if value is not None}
         done = subprocess.run(command or spec.workload.command, env=env, cwd=spec.folder, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()

@@ -144,7 +144,7 @@ def test_teams(tell, tmp_path, monkeypatch):
 
 
 def test_servers_that_fail_or_never_finish_change_no_verdict_and_stop_no_other(tell, web, monkeypatch):
-    monkeypatch.setattr("paceline.reports.notify.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("paceline.reports.notify.TIMEOUT_SECONDS", 2)
     address, received = web
     urls = [f"{address}/slow", f"{address}/refuse", f"127.0.0.1:{free_port()}/gone", f"{address}/fine"]
     result = tell(*(f"json://user:hunter22@{url}" for url in urls))

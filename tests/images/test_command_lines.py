@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.containers import commands, contain, pick_runtime
+from paceline.containers import commands, container_command, pick_runtime
 from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
@@ -22,7 +22,7 @@ RUNTIMES = ["docker", "podman", "apptainer", "enroot"]
 
 def command(runtime, gpus=(), *, env=None, limits=None, argv=("train",), workdir="/job", **fields):
     image = Image(reference="r", runtime=runtime, id="sha256:ab", file="/images/r.file", **fields)
-    return contain(
+    return container_command(
         image,
         argv,
         env=env or {},

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from containers import derive, sh
 
-from paceline.containers import capture, contain
+from paceline.containers import capture, container_command
 from paceline.records.evidence import Gpu
 from paceline.stacks.images import add_layer, image_root
 
@@ -40,7 +40,7 @@ def image(request, prepare, archive):
 
 def start(image, argv, workdir, **given):
     keys = {"env": {}, "secrets": (), "mounts": [str(workdir)], "gpus": (), "limits": {}} | given
-    contained = contain(image, argv, workdir=workdir, name=f"paceline-test-{uuid.uuid4().hex}", **keys)
+    contained = container_command(image, argv, workdir=workdir, name=f"paceline-test-{uuid.uuid4().hex}", **keys)
     env = {name: value for name, value in (os.environ | contained.env).items() if value is not None}
     return subprocess.Popen(contained.argv, env=env, stdout=subprocess.PIPE, text=True), contained.cleanup
 

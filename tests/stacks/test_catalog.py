@@ -15,9 +15,9 @@ from paceline.records.base import ARMS
 from paceline.records.errors import InputError
 from paceline.spec.load import load_spec
 from paceline.stacks.catalog import catalog, find_release, pinned_reference
-from paceline.stacks.inspection import agrees, describe, differences
+from paceline.stacks.inspection import agrees, describe_stack, differences
 from paceline.stacks.prepare import prepare_stacks
-from paceline.stacks.settings import environment, settle
+from paceline.stacks.settings import environment, resolve_settings
 
 V26_2 = "rocm/jax-training:maxtext-v26.2@sha256:a89643388487b1e2fc6b6ef7bd3c44378c05d217309c977a1c18c72d05ebcaeb"
 MANIFEST = """\
@@ -37,7 +37,7 @@ def own_catalog(tmp_path, monkeypatch):
 
 
 def look(target, runtime="podman", pull=False):
-    return describe(str(target), runtime=runtime, pull=pull, say=print)
+    return describe_stack(str(target), runtime=runtime, pull=pull, say=print)
 
 
 def install(site, name, version, **origin):
@@ -235,7 +235,7 @@ def test_a_catalog_name_runs_its_digest_after_the_tag_moves(vendor_image, base_i
     spec = load_spec(given).spec
     stacks = prepare_stacks(spec, ARMS, requires=(), say=print)
     assert [stack.image.digest for stack in stacks.values()] == [digest, digest]
-    settled = settle(spec.baseline, spec.workload, stacks["baseline"], [], folder=Path())
+    settled = resolve_settings(spec.baseline, spec.workload, stacks["baseline"], [], folder=Path())
     assert environment(settled)["XLA_FLAGS"] == "--xla_gpu_autotune_level=0"
     assert look("prod", pull=True).disagreements == ()
     own_catalog.write_text(f"prod: {{image: {vendor_image}, digest: sha256:{'1' * 64}}}")

@@ -16,9 +16,9 @@ from paceline.records.errors import InputError
 from paceline.spec.load import load_spec
 from paceline.spec.xla_flags import read_flags, write_flags
 from paceline.stacks import flag_check
-from paceline.stacks.interpreters import on_this_machine
+from paceline.stacks.interpreters import host_stack
 from paceline.stacks.prepare import prepare_stacks
-from paceline.stacks.settings import environment, settle
+from paceline.stacks.settings import environment, resolve_settings
 from paceline.stacks.tuning import builtin_profiles
 
 
@@ -101,7 +101,7 @@ def test_a_profiles_dead_flag_is_dropped_with_a_note(tmp_path):
     profile = tmp_path / "old.yaml"
     profile.write_text("xla_flags: {xla_gpu_graph_level: 0, xla_gpu_autotune_level: 2}")
     spec, prepared = prepare({"tuning": str(profile)})
-    settled = settle(spec.candidate, spec.workload, prepared, [], folder=tmp_path)
+    settled = resolve_settings(spec.candidate, spec.workload, prepared, [], folder=tmp_path)
     assert environment(settled)["XLA_FLAGS"] == "--xla_gpu_autotune_level=2"
     [note] = settled.notes
     assert note.startswith(f"Dropped a flag of the profile {profile}") and "xla_gpu_graph_level" in note
@@ -132,7 +132,7 @@ def test_a_jaxlib_that_does_not_load_here_is_noted(tmp_path):
     (tmp_path / "jaxlib/__init__.py").write_text("raise ImportError('built for AVX-512')")
     (tmp_path / "jaxlib/version.py").write_text("__version__ = '9.9'")
     spec, prepared = prepare({"env": {"PYTHONPATH": "."}, "tuning": "rocm"})
-    [note] = settle(spec.candidate, spec.workload, prepared, [], folder=tmp_path).notes
+    [note] = resolve_settings(spec.candidate, spec.workload, prepared, [], folder=tmp_path).notes
     assert "not checked, as jaxlib 9.9" in note and "AVX-512" in note
 
 
@@ -140,13 +140,13 @@ def test_a_jaxlib_that_does_not_load_here_is_noted(tmp_path):
 @pytest.mark.parametrize("name", builtin_profiles())
 def test_built_in_profiles_have_no_dead_flags(name):
     flags = {flag: entry.value for flag, entry in builtin_profiles()[name].xla_flags.items()}
-    assert flag_check.find_jaxlib(on_this_machine(sys.executable)).refused(flags) == {}
+    assert flag_check.find_jaxlib(host_stack(sys.executable)).refused(flags) == {}
 
 
 @needs_shared
 def test_each_flag_that_is_known_to_abort_gets_advice():
     probe = json.loads((SHARED / "facts/flags.json").read_text())["probe"]
-    jaxlib = flag_check.find_jaxlib(on_this_machine(sys.executable))
+    jaxlib = flag_check.find_jaxlib(host_stack(sys.executable))
     if jaxlib.version not in probe["versions"]:
         probe["aborting"] = [flag for flag in probe["aborting"] if not flag["accepted_by"]]
     dead = {flag["name"] for flag in probe["aborting"] if jaxlib.version not in flag["accepted_by"]}

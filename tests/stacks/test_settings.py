@@ -13,7 +13,7 @@ from paceline.records.image import Image
 from paceline.records.stack import PreparedStack
 from paceline.spec.stack import Stack
 from paceline.spec.workload import Workload
-from paceline.stacks.settings import check_stack, environment, settle
+from paceline.stacks.settings import check_stack, environment, resolve_settings
 from paceline.stacks.tuning import builtin_profiles, load_profile, pick_profile
 
 IMAGE = Image(reference="base", runtime="podman", id="sha256:0", present=False)
@@ -25,7 +25,7 @@ def gpu(arch):
 
 def settled(*archs, inherited=None, image=None, workload=None, folder=Path(), python="/absent", **stack):
     prepared = PreparedStack(python=python, image=image, inherited=inherited or {})
-    return settle(Stack(**stack), Workload(**workload or {}), prepared, [*map(gpu, archs)], folder=folder)
+    return resolve_settings(Stack(**stack), Workload(**workload or {}), prepared, [*map(gpu, archs)], folder=folder)
 
 
 def sources(prepared):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from simulation import Recorded, Synthetic, rates
 from support import SHARED, needs_shared
 
-from paceline.stats.decision import Rule, decide, pairs_to_settle
+from paceline.stats.decision import Rule, decide, pairs_needed
 from paceline.stats.loss import compare_losses
 from paceline.stats.pair import PairEstimate, estimate_pair
 
@@ -60,7 +60,7 @@ def test_exactly_the_tolerance_does_not_pass():
 
 def test_the_forecast_is_enough_and_not_far_more():
     pairs = [PairEstimate(0.03, 0), PairEstimate(-0.03, 0)]
-    needed = pairs_to_settle(pairs * 3, Rule(0.02, room=6))
+    needed = pairs_needed(pairs * 3, Rule(0.02, room=6))
     assert decide(pairs * math.ceil(needed / 2), Rule(0.02, room=needed)).verdict == "pass"
     assert decide(pairs * (needed // 4), Rule(0.02, room=needed // 2)).verdict == "inconclusive"
 

@@ -149,11 +149,12 @@ def test_storage_behind_a_redirect_gets_no_login(serve, tmp_path):
     assert [request.headers["Authorization"] for request in (*storage.asked, *tokens.asked)] == [None] * 3
 
 
-def test_a_netrc_that_others_can_read_is_refused(serve, tmp_path):
-    (tmp_path / ".netrc").write_text(f"machine 127.0.0.1 login ci password {TOKEN}")
-    (tmp_path / ".netrc").chmod(0o644)
-    with pytest.raises(InputError, match="others can read it"):
-        fetched(f"{serve(answer()).url}/a")
+@pytest.mark.parametrize(("typed", "sent"), [("ci:${CI_TOKEN}", f"ci:{TOKEN}"), ("${CI_TOKEN}", f"{TOKEN}:")])
+def test_a_login_in_the_url_wins_over_netrc(serve, tmp_path, typed, sent):
+    (tmp_path / ".netrc").write_text("machine 127.0.0.1 login other password wrong")
+    server = serve(answer())
+    assert fetched(f"http://{typed}@{server.address}/a") == BODY
+    assert server.asked[0].headers["Authorization"] == f"Basic {b64encode(sent.encode()).decode()}"
 
 
 def test_the_proxy_variables_are_applied_to_each_address(serve, monkeypatch):

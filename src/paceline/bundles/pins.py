@@ -16,11 +16,12 @@ from paceline.records.image import Image
 from paceline.records.stack import PreparedStack
 from paceline.spec.stack import Artifact, Stack
 from paceline.spec.values import package_name
+from paceline.stacks.cache import content_id
 from paceline.stacks.images.files import image_path
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import resolve_image
-from paceline.stacks.images.tools import content_id, inspect, short
-from paceline.stacks.interpreters import on_this_machine, run_python
+from paceline.stacks.images.tools import inspect, short_id
+from paceline.stacks.interpreters import host_stack, run_python
 from paceline.stacks.packages import copy_project, read_packages
 
 # What a shell may have exported that changes speed or results, and that no launch sets for itself.
@@ -47,7 +48,7 @@ class InstalledPackages(NamedTuple):
 def installed_packages(stack: PreparedStack) -> InstalledPackages | None:
     """List the packages that a stack has now, or return None if its Python does not run."""
     try:
-        done = run_python(stack if stack.image else on_this_machine(stack.python), _LIST_PACKAGES, env=_NO_PYTHONPATH)
+        done = run_python(stack if stack.image else host_stack(stack.python), _LIST_PACKAGES, env=_NO_PYTHONPATH)
     except OSError:
         return None
     if done.returncode:
@@ -124,8 +125,9 @@ class Pins:
             or base["RootFS"]["Layers"] != used["RootFS"]["Layers"][: len(base["RootFS"]["Layers"])]
         ):
             raise InputError(
-                f"{image.runtime} no longer has {image.reference} as it ran ({short(image.id)}), and it has no digest. "
-                "Bundle the run on the machine that prepared it, before the image is removed or its name is reused."
+                f"{image.runtime} no longer has {image.reference} as it ran ({short_id(image.id)}), and it has no "
+                "digest. Bundle the run on the machine that prepared it, before the image is removed or its name is "
+                "reused."
             )
         self.images.setdefault(image.runtime, set()).add(base["Id"])
         return str(base["Id"])
@@ -193,7 +195,7 @@ class Pins:
 
 def _key(source: object) -> str:
     """A short folder name that keeps apart files of the same name from different sources."""
-    return short(content_id(str(source)))[:8]
+    return short_id(content_id(str(source)))[:8]
 
 
 def _verified_packages(prepared: PreparedStack, evidence: Sequence[Evidence]) -> InstalledPackages:

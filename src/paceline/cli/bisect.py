@@ -41,7 +41,7 @@ def bisect(
     from paceline.search import points
     from paceline.search.bisect import bisect, new_bisection
     from paceline.spec.load import load_spec
-    from paceline.stacks.checkouts import top_of
+    from paceline.stacks.checkouts import git_dir
     from paceline.store.searches import SearchFolder
 
     ways = list(filter(None, (over, dates, releases, package, commits, stacks)))
@@ -52,7 +52,7 @@ def bisect(
     if resume:
         state = (folder := SearchFolder(resume.absolute())).bisection()
     else:
-        loaded, repository = load_spec(spec, set or ()), top_of(repo) if commits else None
+        loaded, repository = load_spec(spec, set or ()), git_dir(repo) if commits else None
         found = [
             *(points.from_values(over) if over else ()),
             *(points.from_dates(dates, use or ()) if dates else ()),

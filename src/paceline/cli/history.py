@@ -159,9 +159,9 @@ def _parse_time(text: str) -> datetime:
         raise InputError(str(error)) from None
     if age is not None:
         return datetime.now(UTC) - timedelta(seconds=age)
-    from paceline.history.sheets import times
+    from paceline.history.sheets import parse_times
 
-    return times([(text, "It needs an age, such as 30d, or a date")])[0]
+    return parse_times([(text, "It needs an age, such as 30d, or a date")])[0]
 
 
 def _entries(workload: str, stack: str, since: str | None) -> list["Entry"]:

@@ -87,12 +87,12 @@ def _table(rows: Iterator[list[str]]) -> Iterator[str]:
 
 
 def _remarks(reading: "Reading") -> Iterator[str]:
-    from paceline.reports.wording import some
+    from paceline.reports.wording import first_few
 
     if len(reading.steps) > 2 * _SHOWN_STEPS:
         for reason in dict.fromkeys(drop.reason for drop in reading.dropped):
             steps = [str(drop.step) for drop in reading.dropped if drop.reason == reason]
-            yield f"Dropped ({reason}): {some(steps, _SHOWN_STEPS)}."
+            yield f"Dropped ({reason}): {first_few(steps, _SHOWN_STEPS)}."
     if reading.work:
         yield f"Work: {', '.join(f'{name} {value}' for name, value in reading.work.items())}."
     for repeat in reading.repeats:

@@ -154,7 +154,7 @@ def env(
     from paceline.records.evidence import Gpu
     from paceline.stacks.exports import export_lines
     from paceline.stacks.inspection import open_stack
-    from paceline.stacks.settings import settle_profile
+    from paceline.stacks.settings import resolve_profile_settings
 
     with output.show_progress() as (say, _):
         prepared = open_stack(target, runtime=runtime.value, say=say)
@@ -162,7 +162,7 @@ def env(
             # The file is for a container, which this shell's variables do not reach.
             prepared = prepared.model_copy(update={"inherited": {}})
         gpus = [Gpu.model_validate(gpu) for gpu in find_gpus()] if profile.lower() == "auto" else []
-        prepared = settle_profile(profile, prepared, gpus, folder=Path.cwd())
+        prepared = resolve_profile_settings(profile, prepared, gpus, folder=Path.cwd())
         for note in prepared.notes:
             say(note)
         for setting in prepared.settings:
@@ -179,11 +179,11 @@ stack.command()(build)
 
 def _describe(targets: Sequence[str], runtime: Runtime, pull: bool) -> "list[Contents]":
     from paceline.cli import output
-    from paceline.stacks.inspection import describe
+    from paceline.stacks.inspection import describe_stack
 
     with output.show_progress() as (say, state):
         state(f"Looking into {' and '.join(targets)}")
-        return [describe(target, runtime=runtime.value, pull=pull, say=say) for target in targets]
+        return [describe_stack(target, runtime=runtime.value, pull=pull, say=say) for target in targets]
 
 
 def _show_profile(profile: "TuningProfile") -> None:

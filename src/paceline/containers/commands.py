@@ -27,7 +27,7 @@ _PASS_CLEANENV = re.compile(r"(APPTAINER|SINGULARITY)ENV_.*|(?i:(https?|ftp|all|
 
 
 @dataclass(frozen=True)
-class Contained:
+class ContainerCommand:
     """A host command that runs a program in a container."""
 
     argv: list[str]
@@ -51,7 +51,7 @@ class _Request:
     limits: Mapping[str, int]
 
 
-def contain(
+def container_command(
     image: Image,
     argv: Sequence[str],
     *,
@@ -62,7 +62,7 @@ def contain(
     gpus: Sequence[Gpu],
     name: str,
     limits: Mapping[str, int],
-) -> Contained:
+) -> ContainerCommand:
     """Wrap a command so that it runs in an image, with `env` laid over the image's environment.
 
     Apptainer and enroot keep the limits that they are started with.
@@ -74,7 +74,7 @@ def contain(
     return {"apptainer": _apptainer, "enroot": _enroot}.get(image.runtime, _engine)(request)
 
 
-def _engine(request: _Request) -> Contained:
+def _engine(request: _Request) -> ContainerCommand:
     runtime = request.image.runtime
     unset = {key: value for key, value in request.env.items() if value is None}
     argv = [
@@ -90,7 +90,7 @@ def _engine(request: _Request) -> Contained:
         *(_shell_then_exec(_exports(unset), request.argv) if unset else request.argv),
     ]
     at_once = ["--time=0", "--ignore"] if runtime == "podman" else []
-    return Contained(argv, cleanup=[runtime, "rm", "--force", *at_once, request.name])
+    return ContainerCommand(argv, cleanup=[runtime, "rm", "--force", *at_once, request.name])
 
 
 def _device_flags(vendor: str | None) -> list[str]:
@@ -142,7 +142,7 @@ def _podman_flags(request: _Request) -> list[str]:
     return flags
 
 
-def _apptainer(request: _Request) -> Contained:
+def _apptainer(request: _Request) -> ContainerCommand:
     steps = _exports(request.env)
     # Not --rocm: the devices are there without it, and it would put the host's ROCm into the image.
     flags = ["--nv"] if request.vendor == "cuda" else []
@@ -158,10 +158,10 @@ def _apptainer(request: _Request) -> Contained:
     ]
     renames = [f'export ${{{key}+"APPTAINERENV_{key}=${key}"}} PATH' for key in request.passed]
     leaks = [key for key in os.environ if _PASS_CLEANENV.fullmatch(key) and key not in request.passed]
-    return Contained(_shell_then_exec(renames, argv) if renames else argv, env=dict.fromkeys(leaks))
+    return ContainerCommand(_shell_then_exec(renames, argv) if renames else argv, env=dict.fromkeys(leaks))
 
 
-def _enroot(request: _Request) -> Contained:
+def _enroot(request: _Request) -> ContainerCommand:
     """Start the squashfs file with enroot directly: what pyxis does for a job step, without a second step."""
     steps, mounts = [], []
     for overlay in map(Path, request.image.overlays):
@@ -185,7 +185,7 @@ def _enroot(request: _Request) -> Contained:
         *("--", str(request.image.file), *_shell_then_exec(steps, request.argv)),
     ]
     off = ("LOGIN_SHELL", "MOUNT_HOME", "RESTRICT_DEV")
-    return Contained(argv, env={**{f"ENROOT_{setting}": "no" for setting in off}, **hooks})
+    return ContainerCommand(argv, env={**{f"ENROOT_{setting}": "no" for setting in off}, **hooks})
 
 
 def _exports(env: Mapping[str, str | None]) -> list[str]:

@@ -15,7 +15,7 @@ from paceline.records.progress import Progress
 from paceline.records.result import Result
 from paceline.records.run import Job, Status
 from paceline.store.folder import RunFolder
-from paceline.store.lock import hold, is_held
+from paceline.store.lock import is_locked, lock_folder
 
 _POLL_SECONDS = 0.2
 # Between two queries: a fifth of the time so far, within these bounds.
@@ -37,7 +37,7 @@ def find_status(folder: RunFolder) -> Status:
     state: Literal["queued", "running", "interrupted"]
     if latest and latest.phase == "queued":
         state = "queued"
-    elif (latest and latest.active) or is_held(folder):
+    elif (latest and latest.active) or is_locked(folder):
         state = "running"
     else:
         state = "interrupted"
@@ -103,7 +103,7 @@ def follow(folder: RunFolder, progress: Progress, *, offset: int = 0) -> Result:
     with suppress(PacelineError):
         state = scheduler.await_end(job)
     # The controller has the lock until its reports are written and its notifications are sent.
-    with hold(folder, wait=True):
+    with lock_folder(folder, wait=True):
         _pass_on_log(folder, offset, progress)
         return folder.result() or _publish_early_end(folder, state)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from paceline.history.database import History
 from paceline.history.entries import platform_of, work_of
-from paceline.history.noise import known_noise
+from paceline.history.noise import noise_from_history
 from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import NodeLost
@@ -163,7 +163,7 @@ class GateLoop:
     def _noise_from_history(self) -> dict[bool, LaunchNoise]:
         plan, platform = self._launcher.plans["baseline"], platform_of(self._launcher.nodes.machines)
         try:
-            return known_noise(History(), plan.workload.name, work_of(plan.spec), platform)
+            return noise_from_history(History(), plan.workload.name, work_of(plan.spec), platform)
         except (PacelineError, OSError) as error:
             self._note(f"The history could not be read for its launch noise: {error}")
             return {}

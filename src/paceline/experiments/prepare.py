@@ -14,7 +14,7 @@ from paceline.spec.load import LoadedSpec
 from paceline.spec.model import Spec
 from paceline.stacks.prepare import prepare_arms
 from paceline.store.folder import FORMAT, RunFolder, add_members, check_writable, create_run_folder
-from paceline.store.lock import hold
+from paceline.store.lock import lock_folder
 
 
 class PreparedWorkload(NamedTuple):
@@ -45,7 +45,7 @@ def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) ->
     folder = create_run_folder(out, workload="suite" if loaded.suite else loaded.spec.workload.name)
     try:
         check_writable(folder)
-        with hold(folder):
+        with lock_folder(folder):
             folders = add_members(folder, [spec.workload.name for spec in specs]) if loaded.suite else [folder]
             workloads = list(map(PreparedWorkload, specs, stacks, folders))
             for workload in workloads:

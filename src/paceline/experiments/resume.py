@@ -14,7 +14,7 @@ from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
 from paceline.stacks.prepare import prepare_arms
 from paceline.store.folder import RunFolder, check_writable
-from paceline.store.lock import hold
+from paceline.store.lock import lock_folder
 
 # What says where and when it runs, but not what is measured.
 _MAY_CHANGE = ("gate.budget", "notify", *(f"cluster.{key}" for key in PLACEMENT_KEYS))
@@ -30,7 +30,7 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
     job = folder.job()
     if job and is_active(folder, job):
         raise InputError(f"Job {job.id} is still at work. Use `paceline attach {shlex.quote(str(folder.path))}`.")
-    with hold(folder):
+    with lock_folder(folder):
         if folder.job() != job:
             raise InputError(f"{folder.path} has just been resumed by another command.")
         loaded = {member: load_resolved(member.manifest().spec, assignments) for member in _unfinished(folder)}

@@ -25,7 +25,7 @@ from paceline.spec.load import load_resolved
 from paceline.stacks.images.shipping import pull_command, save_archive
 from paceline.stacks.images.tools import ENGINES
 from paceline.store.folder import RunFolder
-from paceline.store.lock import hold
+from paceline.store.lock import lock_folder
 
 # The stacks travel ready-made, so that no tag can move while the job waits and no node needs the network. They
 # travel by environment, like the secrets, because an image's own variables are never stored.
@@ -53,7 +53,7 @@ def submit(experiment: Experiment, say: Say) -> Job:
 
 def control(folder: RunFolder, progress: Progress) -> Result:
     """Execute a submitted experiment. This is what its job runs, on its first node."""
-    with hold(folder, wait=True):
+    with lock_folder(folder, wait=True):
         if not (job := folder.job()):
             raise InputError(f"{folder.path} was not submitted as a job.")
         scheduler = scheduler_of(folder.spec())

@@ -63,14 +63,16 @@ def _gate_fields(result: GateResult) -> dict[str, object]:
     figures: dict[str, object] = {"verdict": str(result.verdict), "headline": result.headline, "unit": ""}
     if not result.measures or result.verdict == "invalid":
         return figures
-    # Of a collective test: the largest size's bandwidth, and the mean ratio of all sizes.
-    last = result.measures[-1]
+    # Only the first row of the table of measures counts. Of a collective test, that is
+    # the largest size's bandwidth, and the mean ratio of all sizes.
+    measures = [measure for measure in result.measures if measure.unit == result.measures[0].unit]
+    last = measures[-1]
     return figures | {
         "unit": last.unit,
         "value": last.candidate,
         "baseline_value": last.baseline,
-        "ratio": geometric_mean(measure.ratio for measure in result.measures),
-        "pair_ratios": last.pair_ratios if len(result.measures) == 1 else (),
+        "ratio": geometric_mean(measure.ratio for measure in measures),
+        "pair_ratios": last.pair_ratios if len(measures) == 1 else (),
         "took_turns": result.took_turns,
     }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paceline.history.database import History
 from paceline.history.entries import entry_id, entry_of
-from paceline.history.sheets import numbers, read_table, times
+from paceline.history.sheets import numbers, parse_times, read_table
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.history import Entry
@@ -71,7 +71,7 @@ def _madengine_entries(text: str, path: Path) -> Iterator[Entry]:
     # madengine writes no dates, and appends. Its rows keep their order, just before the file's own time.
     written = datetime.fromtimestamp(path.stat().st_mtime, UTC)
     undated = [written - timedelta(microseconds=len(rows) - at) for at in range(len(rows))]
-    dates = times([(row.get(column, ""), place) for place, row in rows]) if column else undated
+    dates = parse_times([(row.get(column, ""), place) for place, row in rows]) if column else undated
     seen: Counter[tuple[object, ...]] = Counter()
     for (place, row), value, time in zip(rows, values, dates, strict=True):
         if not row.get("model"):
@@ -112,7 +112,7 @@ def _rccl_gate_entries(text: str, path: Path) -> Iterator[Entry]:
     rows = [(f"{path}:{n}", line) for n, line in enumerate(re.split("\r\n?|\n", text), 1) if line.strip()]
     records = [(place, _json_row(line, place)) for place, line in rows]
     values = numbers([(row.get("tokens_per_sec_per_gpu") or row.get("metric_value", ""), at) for at, row in records])
-    dates = times([(row["timestamp"], place) for place, row in records])
+    dates = parse_times([(row["timestamp"], place) for place, row in records])
     nights: dict[tuple[object, ...], dict[str, tuple[Row, float | None, datetime]]] = {}
     for (_, row), value, time in zip(records, values, dates, strict=True):
         key: tuple[object, ...] = (

@@ -11,7 +11,7 @@ from paceline.records.result import LaunchNoise
 _MAX_RUNS, _MIN_FREEDOM = 30, 8
 
 
-def known_noise(history: History, workload: str, work: str, platform: str) -> dict[bool, LaunchNoise]:
+def noise_from_history(history: History, workload: str, work: str, platform: str) -> dict[bool, LaunchNoise]:
     """Bound the noise of one pair, nine times in ten, from earlier gates. The key is whether the arms take turns."""
     entries = [each for each in history.entries(Selection(workload)) if (each.workload, each.work) == (workload, work)]
     found = {}

@@ -67,7 +67,7 @@ def numbers(cells: Sequence[Cell], *, local: bool = False) -> list[float | None]
     return values
 
 
-def times(cells: Sequence[Cell]) -> list[datetime]:
+def parse_times(cells: Sequence[Cell]) -> list[datetime]:
     """Parse a column of times, in UTC unless they have a zone. All together decide whether the day comes first."""
     starts = [re.match(r"(\d\d?)([/.-])(\d\d?)\2\d\d", text) for text, _ in cells]
     day_first = any(start and (int(start[1]) > 12 or start[2] == ".") for start in starts)

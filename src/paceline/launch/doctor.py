@@ -20,7 +20,7 @@ from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
 from paceline.records.progress import QUIET, Progress
 from paceline.spec.model import Spec
-from paceline.stacks.interpreters import last_words
+from paceline.stacks.interpreters import failure_reason
 from paceline.stacks.prepare import prepare_arms
 
 CheckStatus = Literal["ok", "warning", "failed"]
@@ -98,7 +98,7 @@ def _jax(node: Node) -> tuple[CheckStatus, str]:
     except subprocess.TimeoutExpired:
         return "failed", "JAX did not finish a small product within 120 s. Check the GPU and its driver."
     if probe.returncode:
-        return "failed", f"JAX does not run in {sys.executable}: {last_words(probe)}"
+        return "failed", f"JAX does not run in {sys.executable}: {failure_reason(probe)}"
     version, platform, count, kind = json.loads(probe.stdout.splitlines()[-1])
     if node.gpus and platform == "cpu":
         return "warning", f"{version} runs on the CPU. To use the GPU, install JAX's {node.gpus[0].vendor} plugin."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.agent.protocol import RankPlan
 from paceline.agent.tree import MARKER
-from paceline.containers import contain
+from paceline.containers import container_command
 from paceline.frameworks.base import Framework, LogFormat, Placement
 from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
@@ -15,7 +15,7 @@ from paceline.records.evidence import Gpu, Node
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.spec.workload import Options, Workload
-from paceline.stacks.settings import environment, settle
+from paceline.stacks.settings import environment, resolve_settings
 from paceline.stacks.swap import watched_libraries
 from paceline.stacks.tuning import load_profile
 
@@ -80,8 +80,10 @@ def plan_arms(spec: Spec, stacks: Mapping[Arm, PreparedStack], gpus: Sequence[Gp
     for arm, prepared in stacks.items():
         stack, workload = spec.stack(arm), arm_workload(spec, arm, gpus)
         tuned = {name: value for name, value in _profile_options(spec, arm).items() if name not in stack.options}
-        settled = settle(stack, workload, prepared, gpus, folder=spec.folder).model_copy(update={"options": tuned})
-        plans[arm] = ArmPlan(arm, spec, framework, workload, settled, watched_libraries(stacks))
+        resolved = resolve_settings(stack, workload, prepared, gpus, folder=spec.folder).model_copy(
+            update={"options": tuned}
+        )
+        plans[arm] = ArmPlan(arm, spec, framework, workload, resolved, watched_libraries(stacks))
     return plans
 
 
@@ -126,7 +128,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
     argv, cleanup = list(invocation.argv), []
     limits = {str(name): value for name, value in plan.workload.limits.items()}
     if plan.stack.image:
-        contained = contain(
+        contained = container_command(
             plan.stack.image,
             argv,
             env=env,

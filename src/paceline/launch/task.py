@@ -16,7 +16,7 @@ from paceline.records.result import RunResult
 from paceline.spec.cluster import LocalSpec
 from paceline.spec.load import LoadedSpec
 from paceline.spec.model import Spec
-from paceline.stacks.interpreters import on_this_machine
+from paceline.stacks.interpreters import host_stack
 from paceline.stats.steady import find_dropped, summarise
 
 
@@ -34,7 +34,7 @@ def spec_for_task(loaded: LoadedSpec, task: LauncherTask) -> LoadedSpec:
 def train_as_task(spec: Spec, task: LauncherTask, say: Say) -> RunResult:
     """Run this task's rank of the trainer. Rank 0 passes its output on."""
     gpus = tuple(map(Gpu.model_validate, find_gpus()))
-    plan = plan_arms(spec, {"baseline": on_this_machine(sys.executable)}, gpus)["baseline"]
+    plan = plan_arms(spec, {"baseline": host_stack(sys.executable)}, gpus)["baseline"]
     argv, lines = [sys.executable, "-m", "paceline.train", json.dumps(plan.workload.options)], []
     with (
         rank_variables(task) as variables,

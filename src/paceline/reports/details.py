@@ -86,7 +86,7 @@ def nodes_table(nodes: Sequence[Node]) -> Table:
     alike = defaultdict(list)
     for node in nodes:
         alike[str(node.cores), _tally(f"{gpu.name} ({gpu.arch})" for gpu in node.gpus)].append(node.host)
-    rows = [(f"{len(hosts):,}", wording.some(hosts), *hardware) for hardware, hosts in alike.items()]
+    rows = [(f"{len(hosts):,}", wording.first_few(hosts), *hardware) for hardware, hosts in alike.items()]
     return Table(("Nodes", "Hosts", "Cores", "GPUs"), rows, numeric=("Nodes", "Cores"))
 
 
@@ -100,7 +100,7 @@ def evidence_tables(launches: Sequence[Launch]) -> dict[str, Table]:
     opening = [
         ("launch", *(launch.name for launch in chosen)),
         ("ranks", *(f"{len(launch.evidence):,}" for launch in chosen)),
-        ("hosts", *map(wording.some, hosts)),
+        ("hosts", *map(wording.first_few, hosts)),
     ]
     return {
         "processes": Table(processes.columns, [*opening, *processes.rows] if chosen else []),

@@ -11,7 +11,7 @@ from paceline.reports.text import one_line, outcome, plain_text
 from paceline.spec.notify import Notify
 
 # How long to wait for all targets together.
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 
 
 def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult | RunResult) -> list[str]:
@@ -24,7 +24,7 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
     except ImportError:
         return ["Nobody was notified, as Apprise is not installed. Run: pip install 'paceline[notify]'"]
     title, body = _message(name, result)
-    problems = dict.fromkeys(variables, f"its server gave no answer in {PATIENCE_SECONDS:g} s")
+    problems = dict.fromkeys(variables, f"its server gave no answer in {TIMEOUT_SECONDS:g} s")
 
     def deliver(variable: str, sender: Apprise) -> None:
         if sender.notify(title=title, body=body, body_format=NotifyFormat.TEXT):
@@ -40,7 +40,7 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
             threads.append(Thread(target=deliver, args=(variable, Apprise(service)), daemon=True))
         else:
             problems[variable] = "it is not set to a URL"
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -25,7 +25,7 @@ def bisect_summary(result: BisectResult) -> RenderableType:
     if result.culprits:
         lines.append(f"Caused by: {' and '.join(result.culprits)}")
     if result.skipped:
-        lines.append(f"Skipped: {wording.some(result.skipped)}")
+        lines.append(f"Skipped: {wording.first_few(result.skipped)}")
     table = Table(("Tried", "Beside", "Answer", "Ratio"), rows, ("Ratio",))
     return tables_summary(result.headline, [table], [*lines, *result.notes, f"Runs: {result.run}"])
 

@@ -32,7 +32,7 @@ def interval(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}"
 
 
-def some(items: Sequence[str], limit: int = 8) -> str:
+def first_few(items: Sequence[str], limit: int = 8) -> str:
     """List the first few items, and say how many more there are."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
@@ -42,7 +42,7 @@ def ranges(numbers: Iterable[int]) -> str:
     """Write numbers as ranges, such as `0-3, 7`."""
     runs = groupby(enumerate(sorted(set(numbers))), key=lambda item: item[1] - item[0])
     spans = ([value for _, value in run] for _, run in runs)
-    return some([f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans], limit=12)
+    return first_few([f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans], limit=12)
 
 
 def setting(value: str | None) -> str:

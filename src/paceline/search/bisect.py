@@ -15,8 +15,8 @@ from paceline.search.trials import ClusterFailure
 from paceline.spec.document import Document
 from paceline.spec.load import LoadedSpec, load_given
 from paceline.spec.secrets import refuse_secrets
-from paceline.stats.search import first_bad, insist, minimise
-from paceline.store.lock import hold
+from paceline.stats.search import first_bad, minimise, retry_while_unsure
+from paceline.store.lock import lock_folder
 from paceline.store.searches import SearchFolder
 
 # Nightly images go missing for days on end.
@@ -44,7 +44,7 @@ def new_bisection(loaded: LoadedSpec, points: Sequence[Point], **options: Any) -
 
 def bisect(state: Bisection, folder: SearchFolder, progress: Progress) -> BisectResult:
     """Run or resume a bisection. Its result is stored unless the cluster failed, so that it can then go on."""
-    with hold(folder.lockable):
+    with lock_folder(folder.lockable):
         folder.save(state)
         progress.say(f"Bisecting {len(state.points):,} points in {folder.path}")
         oracle = Oracle(state, folder, progress)
@@ -131,7 +131,7 @@ def _check_ends(oracle: Oracle, good: LabelledStack, bad: LabelledStack) -> Bise
         return BisectResult(outcome="inconclusive", headline=f"Inconclusive: {why}", notes=notes)
 
     fails_at_first = oracle.state.test and oracle.compare(good, good) != Answer.GOOD
-    answer, attempt = insist(lambda: oracle.compare(good, bad)), oracle.attempts[-1]
+    answer, attempt = retry_while_unsure(lambda: oracle.compare(good, bad)), oracle.attempts[-1]
     if answer == Answer.GOOD and (fails_at_first or (attempt.interval and attempt.interval[0] > 1.02)):
         how = "passes, and the first does not" if fails_at_first else f"is {attempt.ratio:.2f} times as fast as {first}"
         return inconclusive(f"the ends are reversed: {last} {how}", "Give the good end first.")
@@ -153,7 +153,7 @@ def _reduce(
 
     def causes(changes: Sequence[Change]) -> bool:
         other = LabelledStack(", ".join(map(str, changes)), apply_changes(good.stack, changes))
-        return insist(lambda: oracle.compare(good, other)) == Answer.BAD
+        return retry_while_unsure(lambda: oracle.compare(good, other)) == Answer.BAD
 
     culprits = minimise(changes_between(good.stack, bad.stack), causes)
     if [each.key for each in culprits] != ["image"] or not (good.stack.image and bad.stack.image):

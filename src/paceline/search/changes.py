@@ -7,7 +7,7 @@ from paceline.records.base import Say
 from paceline.spec.stack import Stack
 from paceline.spec.values import as_text, package_name
 from paceline.stacks.diff import Sections, diff_stacks
-from paceline.stacks.inspection import describe
+from paceline.stacks.inspection import describe_stack
 
 _WHOLE = ("image", "python", "tuning", "mounts", "secrets")
 _BY_NAME = ("env", "xla_flags", "options", "packages", "libraries")
@@ -36,7 +36,7 @@ def changes_between(good: Stack, bad: Stack) -> list[Change]:
 
 def changes_between_images(good: str, bad: str, *, runtime: str, say: Say) -> Iterator[Change]:
     """Yield what can be carried from the bad image into the good one: Python packages, variables and flags."""
-    images = (describe(image, runtime=runtime, pull=True, say=say) for image in (good, bad))
+    images = (describe_stack(image, runtime=runtime, pull=True, say=say) for image in (good, bad))
     sections = ({"packages": each.packages, "env": each.env, "xla_flags": each.xla_flags} for each in images)
     for key, name, _, value in diff_stacks(*sections):
         if key != "packages":

@@ -18,8 +18,8 @@ from paceline.search.trials import TrialRunner
 from paceline.spec.document import map_texts
 from paceline.spec.load import load_given
 from paceline.spec.stack import Stack
+from paceline.stacks.cache import hash_of
 from paceline.stacks.checkouts import build_commit
-from paceline.stacks.images.tools import hash_of
 from paceline.stacks.prepare import prepare_arms
 from paceline.stacks.settings import check_stack
 from paceline.store.searches import SearchFolder
@@ -157,7 +157,12 @@ class Oracle:
             detail += f" {result.reasons[0]}"
         answer = self._answer_of_gate(result)
         return attempt(
-            answer=answer, ratio=result.ratio, interval=result.interval, cause=result.cause, detail=detail, run=out
+            answer=answer,
+            ratio=result.ratio,
+            interval=result.interval,
+            cause=_cause_to_search(result),
+            detail=detail,
+            run=out,
         )
 
     def _run_test(self, target: LabelledStack, test: str, out: Path) -> Failure | None:
@@ -174,12 +179,21 @@ class Oracle:
     def _answer_of_gate(self, result: GateResult) -> Answer:
         if result.verdict != Verdict.REGRESSION:
             return {Verdict.PASS: Answer.GOOD, Verdict.INCONCLUSIVE: Answer.UNSURE}.get(result.verdict, Answer.BROKEN)
-        slowdown = result.cause == Cause.SLOWDOWN
         if self.tolerance:
             # In a search for a slowdown, a crash or a wrong loss is another fault.
-            return Answer.BAD if slowdown else Answer.BROKEN
+            return Answer.BAD if _cause_to_search(result) == Cause.SLOWDOWN else Answer.BROKEN
         # And in a search for a failure, a point that is only slow is good.
-        return Answer.GOOD if slowdown and self._ends_differ else Answer.BAD
+        return Answer.GOOD if result.cause == Cause.SLOWDOWN and self._ends_differ else Answer.BAD
+
+
+def _cause_to_search(result: GateResult) -> Cause | None:
+    """Return a gate's cause, except that a proven slowdown outranks a wrong loss.
+
+    A gate of a stack that has both names whichever it is sure of first, and the search must not depend on that.
+    """
+    if result.cause == Cause.LOSS and any(measure.verdict == Verdict.REGRESSION for measure in result.measures):
+        return Cause.SLOWDOWN
+    return result.cause
 
 
 def _answer_of_test(failure: Failure | None) -> Answer:

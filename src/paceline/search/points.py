@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from paceline.history.sheets import times
+from paceline.history.sheets import parse_times
 from paceline.records.errors import InputError, suggest
 from paceline.records.search import Point
 from paceline.spec.stack import Stack
@@ -43,7 +43,7 @@ def from_values(text: str) -> list[Point]:
 
 
 def from_dates(span: str, uses: Sequence[str]) -> list[Point]:
-    first, last = (time.date() for time in times([(end, "--dates") for end in _ends(span, "--dates")]))
+    first, last = (time.date() for time in parse_times([(end, "--dates") for end in _ends(span, "--dates")]))
     if last < first:
         raise InputError(f"--dates {span} is reversed. Write the earlier, good date first.")
     if not any("{date" in use for use in uses):

@@ -25,7 +25,7 @@ from paceline.spec.stack import Stack
 from paceline.stats.search import minimise
 from paceline.store.files import write_atomically
 from paceline.store.folder import RunFolder
-from paceline.store.lock import hold
+from paceline.store.lock import lock_folder
 from paceline.store.searches import SearchFolder
 
 # Where in the budget the search ends, and the dropping of settings that do nothing. The rest is for the gate.
@@ -51,7 +51,7 @@ def tune(loaded: LoadedSpec, space: Space, *, out: Path | None, progress: Progre
     """Search the space in one lease of the nodes. An empty space stands for the platform's."""
     folder = SearchFolder.create(out, f"tune-{loaded.spec.workload.name}")
     progress.say(f"Tuning in {folder.path}")
-    with hold(folder.lockable), lease_nodes(cluster_of(loaded.spec), progress) as lease:
+    with lock_folder(folder.lockable), lease_nodes(cluster_of(loaded.spec), progress) as lease:
         tuner = _Tuner(TrialRunner(loaded, progress, lease), folder)
         try:
             result = tuner.run(space)

@@ -20,7 +20,7 @@ def _git(folder: Path, *arguments: str | Path, failure: str) -> str:
     return run(argv, failure, error=InputError).strip()
 
 
-def top_of(folder: Path) -> Path:
+def git_dir(folder: Path) -> Path:
     """Find the .git folder of the repository that holds `folder`."""
     return Path(_git(folder, "rev-parse", "--absolute-git-dir", failure=f"{folder} is no git repository. Give --repo"))
 

@@ -11,7 +11,7 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.xla_flags import write_flags
 from paceline.stacks.cache import cache_folder, make_once
 from paceline.stacks.datafiles import DATA, read_data
-from paceline.stacks.interpreters import last_words, run_python
+from paceline.stacks.interpreters import failure_reason, run_python
 
 _IDENTIFY = """
 import importlib.util, os, runpy
@@ -89,7 +89,7 @@ class Jaxlib:
             return ""
         if lines := [line for line in done.stderr.splitlines() if _FROM_PARSER.search(line)]:
             return "\n".join(lines)
-        raise JaxlibLoadError(last_words(done))
+        raise JaxlibLoadError(failure_reason(done))
 
 
 class JaxlibLoadError(Exception):

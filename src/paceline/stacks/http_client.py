@@ -8,12 +8,14 @@ from email.message import Message
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
+from requests.auth import HTTPBasicAuth
+from requests.utils import get_netrc_auth
 
 _TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _LOGGERS_OF_URLS = ("urllib3.connection", "urllib3.connectionpool", "urllib3.util.retry")
@@ -21,7 +23,13 @@ _LOGGERS_OF_URLS = ("urllib3.connection", "urllib3.connectionpool", "urllib3.uti
 
 @contextmanager
 def get(
-    url: str, headers: Mapping[str, str], *, timeout: float, retries: int = 0, tls: ssl.SSLContext | None = None
+    url: str,
+    *,
+    timeout: float,
+    headers: Mapping[str, str] = {},
+    retries: int = 0,
+    log_in: bool = False,
+    tls: ssl.SSLContext | None = None,
 ) -> Iterator[urllib3.HTTPResponse]:
     """Give the response to a GET. Its body reads as it was served, not decompressed, and may end early.
 
@@ -38,7 +46,9 @@ def get(
     )
     try:
         with _Session(_Adapter(tls or ssl.create_default_context(), retry)) as session, _muted_logs():
-            request = requests.Request("GET", url, headers=dict(headers)).prepare()
+            request = requests.Request(
+                "GET", url, headers=dict(headers), auth=_login(url) if log_in else None
+            ).prepare()
             with session.send(request, stream=True, timeout=timeout) as response:
                 if not 200 <= response.status_code < 300:
                     raise _status_error(response)
@@ -46,6 +56,14 @@ def get(
                 yield response.raw
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
         raise _root_cause(error) from None
+
+
+def _login(url: str) -> HTTPBasicAuth | None:
+    """Return the login in the URL, which may be a token alone, or else the one in ~/.netrc."""
+    parts = urlsplit(url)
+    in_url = unquote(parts.username or ""), unquote(parts.password or "")
+    login = in_url if any(in_url) else get_netrc_auth(url)
+    return HTTPBasicAuth(login[0].encode(), login[1].encode()) if login else None
 
 
 class _Session(requests.Session):

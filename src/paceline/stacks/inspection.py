@@ -21,7 +21,7 @@ from paceline.stacks.diff import diff_stacks
 from paceline.stacks.images import prepare_image
 from paceline.stacks.images.files import SUFFIXES
 from paceline.stacks.images.tools import ENGINES, inspect
-from paceline.stacks.interpreters import find_python, last_words, on_this_machine, run_python
+from paceline.stacks.interpreters import failure_reason, find_python, host_stack, run_python
 from paceline.stacks.settings import RUNTIME_PREFIXES
 
 # Components that come as Python packages. They win over the system's, as they do when JAX loads them.
@@ -41,7 +41,7 @@ _COMMIT = re.compile(r"(?<![0-9a-f])[0-9a-f]{7,40}\b")
 SECTIONS = ("components", "libraries", "sources", "env", "xla_flags", "packages")
 
 
-def describe(target: str, *, runtime: str, pull: bool, say: Say) -> Contents:
+def describe_stack(target: str, *, runtime: str, pull: bool, say: Say) -> Contents:
     """Tell what a stack holds. A catalog image is inspected only if it is here, or with `pull`: they run to 60 GB."""
     release = find_release(target)
     local = _find_in_engine(release, runtime) if release else None
@@ -62,7 +62,7 @@ def open_stack(target: str, *, runtime: str, say: Say) -> PreparedStack:
     is_file = target.lower().endswith(SUFFIXES)
     is_path = path.exists() or target.startswith(("/", ".", "~"))
     if not release and not is_file and (is_path or re.fullmatch(r"python[\d.]*", target)):
-        return on_this_machine(find_python(str(path) if "~" in target else target, folder=Path.cwd()).path)
+        return host_stack(find_python(str(path) if "~" in target else target, folder=Path.cwd()).path)
     image = release.pinned if release else target
     if local := _find_in_engine(release or Release(image=target), runtime):
         runtime, image = local[0], local[1]["Id"]
@@ -137,7 +137,7 @@ def _inspect(name: str, stack: PreparedStack) -> Contents:
     probe = Path(__file__).with_name("inspect_probe.py").read_text()
     done = run_python(stack, probe, env={"PYTHONDONTWRITEBYTECODE": "1"})
     if done.returncode:
-        note = f"Only its variables were read, as looking inside needs Python 3.8 or newer: {last_words(done)}"
+        note = f"Only its variables were read, as looking inside needs Python 3.8 or newer: {failure_reason(done)}"
         return contents(notes=(*stack.notes, note))
     found = json.loads(done.stdout.splitlines()[-1])
     return contents(

@@ -95,7 +95,7 @@ def installed_pythons() -> Iterator[Interpreter]:
             break
 
 
-def on_this_machine(python: str) -> PreparedStack:
+def host_stack(python: str) -> PreparedStack:
     """Make a stack of an interpreter, with what `activate` would set, so that a command finds its scripts."""
     scripts = Path(python).parent
     activation = {"PATH": os.pathsep.join([str(scripts), *os.get_exec_path()])}
@@ -123,6 +123,6 @@ def run_python(
     )
 
 
-def last_words(done: subprocess.CompletedProcess[str]) -> str:
+def failure_reason(done: subprocess.CompletedProcess[str]) -> str:
     """Say why a Python process failed: the last line of a traceback names its error."""
     return (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]

@@ -15,7 +15,7 @@ from paceline.stacks.diff import diff_stacks
 from paceline.stacks.environments import Environment, plan_environments
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.images import ImageLookups, prepare_image
-from paceline.stacks.interpreters import find_python, installed_pythons, on_this_machine, this_python
+from paceline.stacks.interpreters import find_python, host_stack, installed_pythons, this_python
 from paceline.stacks.packages import read_packages
 from paceline.stacks.settings import check_flags
 from paceline.stacks.swap import apply_swaps
@@ -94,7 +94,7 @@ def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> P
             notes += _dependency_notes(environments["baseline"], environments[arm])
     else:
         python = find_python(stack.python, folder=spec.folder).path if stack.python else sys.executable
-    return on_this_machine(python).model_copy(update={"notes": tuple(notes)})
+    return host_stack(python).model_copy(update={"notes": tuple(notes)})
 
 
 def _host_notes(stack: Stack) -> Iterator[str]:

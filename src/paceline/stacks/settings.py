@@ -30,7 +30,7 @@ def check_stack(stack: Stack, *, folder: Path) -> None:
         find_python(stack.python, folder=folder)
 
 
-def settle(
+def resolve_settings(
     stack: Stack, workload: Workload, prepared: PreparedStack, gpus: Sequence[Gpu], *, folder: Path
 ) -> PreparedStack:
     """Fill in a prepared stack's variables and XLA flags, now that the node's GPUs are known."""
@@ -49,11 +49,13 @@ def settle(
     return prepared.model_copy(update={"settings": tuple(settings), "notes": tuple(dict.fromkeys(notes))})
 
 
-def settle_profile(tuning: str, prepared: PreparedStack, gpus: Sequence[Gpu], *, folder: Path) -> PreparedStack:
+def resolve_profile_settings(
+    tuning: str, prepared: PreparedStack, gpus: Sequence[Gpu], *, folder: Path
+) -> PreparedStack:
     """Fill in a profile's settings alone, for use outside Paceline. A named one may be meant for another machine."""
     stack = Stack(tuning=tuning)
     if not (profile := load_profile(tuning, folder=folder)):
-        return settle(stack, Workload(), prepared, gpus, folder=folder)
+        return resolve_settings(stack, Workload(), prepared, gpus, folder=folder)
     settings, dropped = _resolve(stack, Workload(), prepared, profile, folder)
     return prepared.model_copy(update={"settings": tuple(settings), "notes": (*prepared.notes, *dropped)})
 

@@ -94,7 +94,7 @@ def decide(pairs: Sequence[PairEstimate], rule: Rule) -> Decision:
     return Decision(verdict, _ratio(mean), interval, noise, stalls, by_stalls=verdict != typical)
 
 
-def pairs_to_settle(pairs: Sequence[PairEstimate], rule: Rule) -> int:
+def pairs_needed(pairs: Sequence[PairEstimate], rule: Rule) -> int:
     """Forecast how many pairs in all would give a verdict, if the next ones look like these."""
     decision = decide(pairs, rule)
     if decision.by_stalls:

@@ -20,7 +20,7 @@ class Bounds(NamedTuple):
     confirmed: bool
 
 
-def insist(ask: Callable[[], Answer]) -> Answer:
+def retry_while_unsure(ask: Callable[[], Answer]) -> Answer:
     """Ask again while the answer is unsure, a few times at most."""
     answers = (ask() for _ in range(_TRIES))
     return next((answer for answer in answers if answer != Answer.UNSURE), Answer.UNSURE)
@@ -32,7 +32,7 @@ def first_bad(count: int, compare: Callable[[int, int], Answer]) -> Bounds:
     doubted = None
     for _ in range(_TRIES):
         good, bad = _narrow(known, compare)
-        confirmed = (good, bad) == (0, count - 1) or insist(lambda: compare(good, bad)) == Answer.BAD  # noqa: B023
+        confirmed = (good, bad) == (0, count - 1) or retry_while_unsure(lambda: compare(good, bad)) == Answer.BAD  # noqa: B023
         if confirmed or doubted == (good, bad):
             break
         # One wrong answer leads the search to its own point, so it is one of these two.
@@ -51,7 +51,7 @@ def _narrow(known: dict[int, Answer], compare: Callable[[int, int], Answer]) -> 
         low, high = max(pairwise(tried), key=lambda ends: ends[1] - ends[0])
         if high - low == 1:
             return good, bad
-        known[(low + high) // 2] = insist(lambda: compare(0, (low + high) // 2))  # noqa: B023
+        known[(low + high) // 2] = retry_while_unsure(lambda: compare(0, (low + high) // 2))  # noqa: B023
 
 
 def minimise(items: Sequence[Item], causes: Callable[[Sequence[Item]], bool]) -> list[Item]:

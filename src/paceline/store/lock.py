@@ -9,7 +9,7 @@ from paceline.store.folder import RunFolder
 
 
 @contextmanager
-def hold(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
+def lock_folder(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
     """Lock a run folder. If another process has it, wait or refuse."""
     with folder.lock.open("a") as file:
         if not _take(file, shared=False, wait=wait):
@@ -17,7 +17,7 @@ def hold(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
         yield
 
 
-def is_held(folder: RunFolder) -> bool:
+def is_locked(folder: RunFolder) -> bool:
     """Whether a process is working in the folder."""
     with suppress(FileNotFoundError), folder.lock.open() as file:
         return not _take(file, shared=True, wait=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.records.base import Record
 from paceline.records.errors import InputError
 from paceline.store.folder import RunFolder
-from paceline.store.lock import is_held
+from paceline.store.lock import is_locked
 
 _ABANDONED_SECONDS = 7 * 86400
 
@@ -52,9 +52,9 @@ def _is_over(folder: RunFolder) -> bool:
     """Whether a run has ended for good. One that could go on may be queued, so it must have been idle for long."""
     with suppress(InputError):
         if (result := folder.result()) and not getattr(result, "resumable", False):
-            return not is_held(folder)
+            return not is_locked(folder)
     written = max(path.lstat().st_mtime for path in folder.path.iterdir())
-    return time.time() - written > _ABANDONED_SECONDS and not is_held(folder)
+    return time.time() - written > _ABANDONED_SECONDS and not is_locked(folder)
 
 
 def _size(path: Path) -> int:

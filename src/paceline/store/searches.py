@@ -26,7 +26,7 @@ class SearchFolder:
 
     @property
     def lockable(self) -> RunFolder:
-        """This folder in the form that `lock.hold` takes."""
+        """This folder in the form that `lock.lock_folder` takes."""
         return RunFolder(self.path)
 
     @property

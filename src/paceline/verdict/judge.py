@@ -8,7 +8,7 @@ from statistics import median
 
 from paceline.records.counts import count
 from paceline.records.result import Cause, GateResult, LaunchNoise, Measure, SuiteResult, Verdict
-from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_to_settle
+from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
 from paceline.stats.loss import compare_losses
 from paceline.verdict.failures import losses
 from paceline.verdict.measures import Pair, Series, measure
@@ -48,7 +48,7 @@ def judge(pairs: Sequence[Pair], rule: Rule, *, same_work: bool) -> GateResult:
     more_pairs = None
     if verdict == Verdict.INCONCLUSIVE:
         undecided = [each.estimates for each, decision in decided if decision.verdict == Verdict.INCONCLUSIVE]
-        more_pairs = max((pairs_to_settle(each, rule) - len(pairs) for each in undecided), default=1)
+        more_pairs = max((pairs_needed(each, rule) - len(pairs) for each in undecided), default=1)
     return GateResult(
         verdict=verdict,
         cause=cause,

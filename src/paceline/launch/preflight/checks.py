@@ -15,8 +15,8 @@ from paceline.agent.protocol import (
     SurveyRequest,
 )
 from paceline.agent.requests import CONNECT_SECONDS
-from paceline.containers.here import PROBES
 from paceline.containers.mounts import parse_mounts
+from paceline.containers.runtimes import PROBES
 from paceline.launch.nodes import SILENCE_SECONDS, Nodes
 from paceline.launch.preflight.checker import NodeChecker
 from paceline.launch.preflight.images import distribute_image
@@ -33,7 +33,7 @@ from paceline.records.base import Arm, Record, Say
 from paceline.records.evidence import Node
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
-from paceline.stacks.images.tools import ENGINES, short
+from paceline.stacks.images.tools import ENGINES, short_id
 
 SETUP_SECONDS = 600
 _PROBE_SECONDS = 15
@@ -87,7 +87,7 @@ def preflight(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], *, 
         if not checker.any_failed:
             distribute_image(checker, image, spec, work=work, say=say)
             for node in checker.healthy:
-                facts[node].append(f"image {short(image.id)[:12]}")
+                facts[node].append(f"image {short_id(image.id)[:12]}")
     checks = tuple(_check(machine, checker.problems[node], facts[node]) for node, machine in enumerate(nodes.machines))
     for check in checks:
         if nodes.remote or check.status != "ok":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.containers import contain
+from paceline.containers import container_command
 from paceline.launch.preflight.checker import NodeChecker
 from paceline.launch.preflight.problems import NodeProblem
 from paceline.records.base import Say
@@ -11,7 +11,7 @@ from paceline.records.counts import count
 from paceline.records.image import Image
 from paceline.spec.model import Spec
 from paceline.stacks.images.shipping import pull_command, save_archive
-from paceline.stacks.images.tools import ENGINES, short
+from paceline.stacks.images.tools import ENGINES, short_id
 
 _TRANSFER_SECONDS = 3600
 _INSPECT_SECONDS = 15
@@ -35,7 +35,7 @@ def distribute_image(checker: NodeChecker, image: Image, spec: Spec, *, work: Pa
             load = [image.runtime, "load", "--quiet", f"--input={archive}"]
             done = checker.run(f"it cannot load {name}", load, on=missing, seconds=_TRANSFER_SECONDS)
         for node in _nodes_without(checker, image, list(done)):
-            checker.add(node, NodeProblem(f"it received {name}, but has no image with its ID, {short(image.id)}"))
+            checker.add(node, NodeProblem(f"it received {name}, but has no image with its ID, {short_id(image.id)}"))
     _try_starting(checker, image)
 
 
@@ -50,7 +50,7 @@ def _try_starting(checker: NodeChecker, image: Image) -> None:
     """Start an empty container, as a runtime may answer and still be unable to start one, or to give it the GPUs."""
     requests = {}
     for node in checker.healthy:
-        contained = contain(
+        contained = container_command(
             image,
             ["/bin/sh", "-c", ":"],
             env={},
@@ -58,7 +58,7 @@ def _try_starting(checker: NodeChecker, image: Image) -> None:
             mounts=(),
             workdir=Path("/"),
             gpus=checker.nodes.machines[node].gpus,
-            name=f"{checker.nodes.folders[node].name}-{short(image.id)}",
+            name=f"{checker.nodes.folders[node].name}-{short_id(image.id)}",
             limits={},
         )
         requests[node] = checker.run_request(contained.argv, seconds=_START_SECONDS, env=contained.env)

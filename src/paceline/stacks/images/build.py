@@ -20,9 +20,9 @@ from paceline.stacks.images.logins import LOGIN_COMMANDS
 from paceline.stacks.images.reference import DOCKER_HUB, Reference, parse_reference
 from paceline.stacks.images.registry import resolve_digest
 from paceline.stacks.images.resolve import tls_flags
-from paceline.stacks.images.tools import ENGINES, run, short
+from paceline.stacks.images.tools import ENGINES, run, short_id
 from paceline.stacks.prepare import prepare_stacks
-from paceline.stacks.settings import environment, settle
+from paceline.stacks.settings import environment, resolve_settings
 
 
 class BuiltStack(Record, frozen=True):
@@ -97,7 +97,7 @@ def _settings(spec: Spec, arm: Arm, prepared: PreparedStack) -> tuple[dict[str, 
     if stack.tuning.lower() == "auto":
         notes.append("'tuning: auto' picks on the node, so no profile is in the image. Name one to put it in.")
         stack = stack.model_copy(update={"tuning": "none"})
-    resolved = settle(stack, Workload(), prepared, (), folder=spec.folder)
+    resolved = resolve_settings(stack, Workload(), prepared, (), folder=spec.folder)
     # The machine that builds need not have the GPUs, and its shell is no part of the image.
     notes += [note for note in resolved.notes if "other hardware" not in note and "Your shell" not in note]
     env = {}
@@ -134,7 +134,7 @@ def _push_target(text: str) -> Reference:
 
 
 def _push(image: Image, target: Reference, say: Say) -> str:
-    target = target._replace(tag=target.tag or short(image.id))
+    target = target._replace(tag=target.tag or short_id(image.id))
     name, runtime = f"{target.name}:{target.tag}", image.runtime
     say(f"Pushing {name}.")
     failure = f"Cannot push to {target.registry}. The image is kept here as {image.name or image.id}"

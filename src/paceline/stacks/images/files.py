@@ -10,7 +10,7 @@ from paceline.records.errors import InputError
 from paceline.records.image import Image
 from paceline.stacks.cache import hash_of, make_once
 from paceline.stacks.images.layers import image_name
-from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 
 FILE_RUNTIMES = {".sif": "apptainer", ".sqsh": "enroot", ".squashfs": "enroot"}
 SUFFIXES = (*FILE_RUNTIMES, ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
@@ -49,7 +49,7 @@ def open_file(reference: str, path: Path, runtime: str, *, say: Say, dry_run: bo
         return _load(image, path, say=say, dry_run=dry_run)
     if runtime == "enroot":
         raise InputError(f"enroot cannot read {path}. Give a .sqsh made by 'enroot import', or a registry's name.")
-    sif = cache_path(f"{short(image.id)}.sif")
+    sif = cache_path(f"{short_id(image.id)}.sif")
     if not sif.exists():
         source = f"{_archive_kind(path)}:{path}"
         if not dry_run:

@@ -11,11 +11,11 @@ from paceline.records.base import Say
 from paceline.records.errors import PacelineError
 from paceline.records.image import Image
 from paceline.stacks.cache import cache_folder, content_id, hash_of, make_once, scratch_folder
-from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 
 
 def image_name(key: str) -> str:
-    return f"localhost/paceline:{short(key)}"
+    return f"localhost/paceline:{short_id(key)}"
 
 
 def find_built(parent: Image, key: str) -> Image | None:
@@ -61,7 +61,7 @@ def _clean_up_if_interrupted(parent: Image) -> Iterator[None]:
     def working() -> set[str]:
         argv = ["podman", "ps", "--external", "--format={{.ID}} {{.ImageID}} {{.Command}}"]
         rows = map(str.split, run(argv, "Cannot list containers").splitlines())
-        return {row[0] for row in rows if row[2:] == ["buildah"] and row[1][:12] == short(parent.id)[:12]}
+        return {row[0] for row in rows if row[2:] == ["buildah"] and row[1][:12] == short_id(parent.id)[:12]}
 
     before = working()
     try:
@@ -96,7 +96,7 @@ def add_layer(image: Image, tree: Path, *, say: Say) -> Image:
 
 
 def _overlay(tree: Path, files: str, runtime: str) -> Path:
-    folder = make_once(cache_path(f"{short(files)}-layer"), lambda made: shutil.copytree(tree, made, symlinks=True))
+    folder = make_once(cache_path(f"{short_id(files)}-layer"), lambda made: shutil.copytree(tree, made, symlinks=True))
     if runtime == "apptainer":
         # Only root may use a folder as an overlay where Apptainer is installed setuid.
         flags = ["-all-root", "-root-mode", "755", "-noD", "-noF", "-no-progress"]

@@ -20,7 +20,7 @@ from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image
 from paceline.stacks.cache import cache_folder, content_id, make_once, scratch_folder
 from paceline.stacks.images.layers import build_image, find_built, image_name
-from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 from paceline.stacks.packages import Package, content_hash, copy_project
 
 LABEL = "paceline.packages"
@@ -52,7 +52,7 @@ def add_packages(
         done = find_built(image, key)
         planned = image.derived(id=key, name=image_name(key), present=False)
     else:
-        file = cache_path(short(key) + (".sif" if image.runtime == "apptainer" else ".sqsh"))
+        file = cache_path(short_id(key) + (".sif" if image.runtime == "apptainer" else ".sqsh"))
         planned = image.derived(id=key, file=str(file), present=file.exists())
         done = planned if planned.present else None
     if done or dry_run:

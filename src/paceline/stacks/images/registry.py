@@ -108,5 +108,5 @@ def _read(url: str, reference: Reference, authorization: str | None) -> bytes:
         for authority in Path(folder, reference.registry).glob("*.crt"):
             tls.load_verify_locations(authority)
     # No retries: without an answer, a copy of the image on this machine runs instead.
-    with get(url, headers, timeout=TIMEOUT, tls=tls) as response:
+    with get(url, headers=headers, timeout=TIMEOUT, tls=tls) as response:
         return response.read(MAX_BYTES)

@@ -12,7 +12,7 @@ from paceline.stacks.cache import make_once
 from paceline.stacks.images.files import image_path, open_file, runtime_of
 from paceline.stacks.images.reference import Reference, parse_reference
 from paceline.stacks.images.registry import ARCHITECTURE, resolve_digest
-from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 
 
 class NotedImage(NamedTuple):
@@ -46,7 +46,7 @@ def resolve_image(text: str, *, runtime: str, folder: Path, say: Say, dry_run: b
 
 
 def _local_image(image: Image, *why: str) -> NotedImage:
-    note = f"{image.reference} is a local image, so it has no digest to pin. Its ID is {short(image.id)}."
+    note = f"{image.reference} is a local image, so it has no digest to pin. Its ID is {short_id(image.id)}."
     return NotedImage(image, (note, *why))
 
 
@@ -80,7 +80,9 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
     image_id = pulled["Id"] if pulled else digest
     image = Image(reference=text, runtime=runtime, id=image_id, digest=digest, present=bool(pulled))
     if stored and stored["Id"] != image.id:
-        unused = f"The other image of that name here, {short(stored['Id'])}, is not used: name it by that ID to run it."
+        unused = (
+            f"The other image of that name here, {short_id(stored['Id'])}, is not used: name it by that ID to run it."
+        )
         return NotedImage(image, (f"{text} is {digest} in its registry. {unused}",))
     return NotedImage(image)
 
@@ -97,9 +99,9 @@ def _resolve_as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Ima
         raise InputError(f"{runtime} cannot see {text} in Podman's store. Push it, or 'podman save' it to a .tar.")
     suffix = f"-{ARCHITECTURE}{'.sif' if runtime == 'apptainer' else '.sqsh'}"
     digest = reference.digest
-    if not (digest and cache_path(short(digest) + suffix).exists()):
+    if not (digest and cache_path(short_id(digest) + suffix).exists()):
         digest = resolve_digest(reference, runtime)
-    file = cache_path(short(digest) + suffix)
+    file = cache_path(short_id(digest) + suffix)
 
     def pull(made: Path) -> None:
         say(f"Pulling {reference.name}@{digest}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from paceline.records.errors import InputError
 from paceline.records.image import Image
 from paceline.stacks.cache import hash_of, make_once
-from paceline.stacks.images.tools import ENGINES, cache_path, run, short
+from paceline.stacks.images.tools import ENGINES, cache_path, run, short_id
 
 
 @contextmanager
@@ -27,9 +27,9 @@ def image_root(image: Image) -> Iterator[Path]:
         return
     # Docker's and rootless Podman's mounts are out of the user's sight.
     base = hash_of(Path(image.file)) if image.file else image.id
-    root = make_once(cache_path(f"{short(base)}-root"), lambda made: _extract(image, made, failure))
+    root = make_once(cache_path(f"{short_id(base)}-root"), lambda made: _extract(image, made, failure))
     if image.overlays:
-        merged = cache_path(f"{short(image.id)}-root")
+        merged = cache_path(f"{short_id(image.id)}-root")
         root = make_once(merged, lambda made: _apply_overlays(root, image.overlays, made, failure))
     yield root
 

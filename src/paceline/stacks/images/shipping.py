@@ -7,7 +7,7 @@ from paceline.spec.cluster import ClusterSpec
 from paceline.stacks.cache import make_once
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import tls_flags
-from paceline.stacks.images.tools import run, short
+from paceline.stacks.images.tools import run, short_id
 
 
 def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
@@ -21,5 +21,5 @@ def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
 def save_archive(image: Image, folder: Path) -> Path:
     """Save the image as a tar file in `folder`, unless it is there."""
     name, failure = image.name or image.id, f"Cannot save {image.reference}"
-    archive = folder / f"{short(image.id)}.tar"
+    archive = folder / f"{short_id(image.id)}.tar"
     return make_once(archive, lambda new: run([image.runtime, "save", f"--output={new}", name], failure))

@@ -14,8 +14,6 @@ from paceline.agent import tree
 from paceline.agent.masking import Masker
 from paceline.records.errors import PacelineError
 from paceline.stacks.cache import cache_folder
-from paceline.stacks.cache import content_id as content_id
-from paceline.stacks.cache import hash_of as hash_of
 
 ENGINES = ("docker", "podman")
 
@@ -59,7 +57,7 @@ def inspect(runtime: str, name: str) -> dict[str, Any] | None:
     return details | {"Id": "sha256:" + details["Id"].removeprefix("sha256:")}
 
 
-def short(id: str) -> str:
+def short_id(id: str) -> str:
     """The first 16 digits of an ID or a digest."""
     return id.removeprefix("sha256:")[:16]
 

@@ -1,14 +1,11 @@
 """Fetching an artifact. Messages name the URL as the spec has it, so they hold no secret."""
 
-import base64
 import hashlib
-import netrc
 import os
 import re
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
-from urllib.parse import unquote, urlsplit
 
 from paceline.records.base import Say
 from paceline.records.errors import InputError
@@ -49,9 +46,11 @@ def _fetch(url: str, path: Path) -> str:
     """Write the body to `path`, and return its SHA-256."""
     from paceline.stacks.http_client import get
 
-    address, headers = _split_login(_expand_variables(url))
     digest = hashlib.sha256()
-    with get(address, headers, timeout=_TIMEOUT_SECONDS, retries=_RETRIES) as response, path.open("wb") as file:
+    with (
+        get(_expand_variables(url), timeout=_TIMEOUT_SECONDS, retries=_RETRIES, log_in=True) as response,
+        path.open("wb") as file,
+    ):
         size = int(response.headers.get("Content-Length", 0))
         while chunk := response.read(1 << 20):
             if max(size, file.tell()) > MAX_BYTES:
@@ -70,24 +69,3 @@ def _expand_variables(url: str) -> str:
         return os.environ[name[1]]
 
     return re.sub(r"\$\{(\w+)\}", value, url)
-
-
-def _split_login(url: str) -> tuple[str, dict[str, str]]:
-    """Return the URL without its login, and the header that sends that login or the one in ~/.netrc."""
-    parts = urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    headers = {}
-    if login := unquote(login) or _netrc_login(parts.hostname or ""):
-        secret = base64.b64encode((login if ":" in login else f"{login}:").encode()).decode()
-        headers["Authorization"] = f"Basic {secret}"
-    return parts._replace(netloc=host).geturl(), headers
-
-
-def _netrc_login(host: str) -> str:
-    try:
-        entry = netrc.netrc().authenticators(host)
-    except FileNotFoundError:
-        return ""
-    except netrc.NetrcParseError:
-        raise InputError("~/.netrc is malformed, or others can read it. Correct it, with mode 600.") from None
-    return f"{entry[0]}:{entry[2]}" if entry else ""

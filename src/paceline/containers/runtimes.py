@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from paceline.containers.commands import contain
+from paceline.containers.commands import container_command
 from paceline.records.errors import InputError
 from paceline.records.image import Image
 
@@ -52,7 +52,7 @@ def capture(
 ) -> subprocess.CompletedProcess[str]:
     """Run a short command in the image, with no GPUs."""
     name = f"paceline-{uuid.uuid4().hex[:12]}"
-    contained = contain(
+    contained = container_command(
         image, argv, env=env or {}, secrets=(), mounts=mounts, workdir=Path("/"), gpus=(), name=name, limits={}
     )
     host_env = {key: value for key, value in (os.environ | contained.env).items() if value is not None}
