@@ -10,8 +10,7 @@ from paceline.cli.options import Json
 
 def diagnose(
     paths: Annotated[
-        list[Path],
-        typer.Argument(metavar="PATH...", help="One job's logs: files, folders, or - for standard input."),
+        list[Path], typer.Argument(metavar="PATH...", help="One job's logs: files, folders, or - for standard input.")
     ],
     json: Json = False,
 ) -> None:

@@ -10,8 +10,7 @@ SpecPath = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Out = Annotated[
-    Path | None,
-    typer.Option("--out", metavar="DIR", help="The run folder. Default: a new one in paceline-runs/."),
+    Path | None, typer.Option("--out", metavar="DIR", help="The run folder. Default: a new one in paceline-runs/.")
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Change one value of the spec.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and train nothing.")]

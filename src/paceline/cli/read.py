@@ -17,8 +17,7 @@ _SHOWN_STEPS = 10
 
 def read(
     log: Annotated[
-        Path,
-        typer.Argument(metavar="LOG", help="A log, a folder of one job's logs, or - for standard input."),
+        Path, typer.Argument(metavar="LOG", help="A log, a folder of one job's logs, or - for standard input.")
     ],
     json: Json = False,
 ) -> None:
@@ -66,12 +65,7 @@ def _step_rows(reading: "Reading") -> Iterator[list[str]]:
     hidden = range(_SHOWN_STEPS, len(reading.steps) - _SHOWN_STEPS)
     for index, step in enumerate(reading.steps):
         if index not in hidden:
-            values = (
-                (step.seconds, 3),
-                (step.tokens_per_s_per_device, 1),
-                (step.tflops_per_device, 1),
-                (step.loss, 3),
-            )
+            values = ((step.seconds, 3), (step.tokens_per_s_per_device, 1), (step.tflops_per_device, 1), (step.loss, 3))
             figures = ("" if value is None else f"{value:,.{digits}f}" for value, digits in values)
             yield [str(step.step), *figures, reasons.get(step.step, "")]
         elif index == hidden.start:

@@ -72,8 +72,7 @@ def list_stacks(as_json: Json = False) -> None:
 @stack.command()
 def show(
     target: Annotated[
-        str,
-        typer.Argument(metavar="STACK", help=f"{_STACK} Or a tuning profile.", show_default="this Python"),
+        str, typer.Argument(metavar="STACK", help=f"{_STACK} Or a tuning profile.", show_default="this Python")
     ] = sys.executable,
     pull: Pull = False,
     runtime: RuntimeOption = Runtime["auto"],
@@ -141,8 +140,7 @@ def env(
         str, typer.Argument(metavar="PROFILE", help="A profile's name or file; auto is this machine's.")
     ] = "auto",
     target: Annotated[
-        str,
-        typer.Option("--for", metavar="STACK", help="Whose jaxlib checks the flags.", show_default="this Python"),
+        str, typer.Option("--for", metavar="STACK", help="Whose jaxlib checks the flags.", show_default="this Python")
     ] = sys.executable,
     form: Annotated[Format, typer.Option("--format", help="For eval, or for docker --env-file.")] = Format.shell,
     runtime: RuntimeOption = Runtime["auto"],

@@ -15,13 +15,11 @@ class ArmName(StrEnum):
 
 def build(
     source: Annotated[
-        str,
-        typer.Argument(metavar="SPEC|RECIPE", help="A YAML spec, or maxtext-rocm, maxtext-cuda or maxtext-cpu."),
+        str, typer.Argument(metavar="SPEC|RECIPE", help="A YAML spec, or maxtext-rocm, maxtext-cuda or maxtext-cpu.")
     ],
     arm: Annotated[ArmName, typer.Option("--arm", help="Which of the spec's stacks.")] = ArmName.baseline,
     push: Annotated[
-        str | None,
-        typer.Option("--push", metavar="REGISTRY/NAME[:TAG]", help="Push it. The default tag is its ID."),
+        str | None, typer.Option("--push", metavar="REGISTRY/NAME[:TAG]", help="Push it. The default tag is its ID.")
     ] = None,
     assignments: Set = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and build nothing.")] = False,

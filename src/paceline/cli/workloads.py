@@ -10,8 +10,7 @@ from paceline.cli.options import Json
 
 def workloads(
     name: Annotated[
-        str | None,
-        typer.Argument(metavar="[NAME]", help="A workload to show in full, or a part of names to list."),
+        str | None, typer.Argument(metavar="[NAME]", help="A workload to show in full, or a part of names to list.")
     ] = None,
     as_json: Json = False,
 ) -> None:

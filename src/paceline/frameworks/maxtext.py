@@ -142,10 +142,6 @@ FRAMEWORK = Framework(
     expected_steps=_expected_steps,
     flops_per_token=_flops_per_token,
     neutral_options=frozenset(
-        {
-            "remat_policy",
-            "shardy",
-            *(f"{links}_{axis}_parallelism" for links in ("ici", "dcn") for axis in _AXES),
-        }
+        {"remat_policy", "shardy", *(f"{links}_{axis}_parallelism" for links in ("ici", "dcn") for axis in _AXES)}
     ),
 )

@@ -116,11 +116,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
     invocation = plan.framework.invoke(plan.workload, place)
     stack = plan.spec.stack(plan.arm)
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
-    env: dict[str, str | None] = {
-        **_rank_variables(plan, slot, place),
-        **invocation.env,
-        **environment(plan.stack),
-    }
+    env: dict[str, str | None] = {**_rank_variables(plan, slot, place), **invocation.env, **environment(plan.stack)}
     carried = ["hook", "lib"] if plan.framework.carried else ["hook"]
     own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
     env["PYTHONPATH"] = ":".join(filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path]))
