@@ -68,6 +68,23 @@ def test_a_search_for_a_crash_passes_over_a_slowdown(run, spec):
     assert run("bisect", spec(), "--over", "env.SECONDS_PER_STEP=1,1.2,1.21,crash")[1]["first_bad"] == "crash"
 
 
+# Each build has a speed and a factor on its loss, as in 1.2x1.5.
+BUILDS = {"command": ["sh", "-c", "SECONDS_PER_STEP=${BUILD%x*} LOSS_SCALE=${BUILD#*x} exec python -S train.py"]}
+
+
+def test_a_search_for_a_wrong_loss_is_not_misled_by_a_ratio_that_proves_nothing(run, spec):
+    builds = "1x1,1.001x1,1.001x1.5,1.015x1.5"
+    found = run("bisect", spec(workload=BUILDS, gate={"max_pairs": 3}), "--over", f"env.BUILD={builds}")[1]
+    assert found["attempts"][0]["cause"] == "loss"
+    assert (found["last_good"], found["first_bad"]) == ("1.001x1", "1.001x1.5")
+
+
+def test_a_search_for_a_slowdown_counts_a_point_whose_loss_is_wrong_too(run, spec):
+    gate = {"launch_noise": "0.2%", "max_pairs": 1}
+    found = run("bisect", spec(workload=BUILDS, gate=gate), "--over", "env.BUILD=1x1,1.001x1,1.2x1.5,1.21x1")[1]
+    assert (found["last_good"], found["first_bad"], found["skipped"]) == ("1.001x1", "1.2x1.5", [])
+
+
 def test_missing_days_are_skipped_also_at_the_ends(run, spec, tmp_path):
     for day in (2, 3, 6, 7, 8):
         (tmp_path / f"2026030{day}.yaml").write_text(f"env: {{DAY: {day}}}")

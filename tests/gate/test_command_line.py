@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from support import paceline, paceline_json
+from typer.testing import CliRunner
 
 import paceline as package
+from paceline.cli import app
 
 
 @pytest.fixture
@@ -44,6 +46,18 @@ def test_a_regression_exits_1_and_its_run_is_kept_safe(write, spec_for, tmp_path
     assert before == {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
     moved = out.rename(tmp_path / "moved")
     assert paceline_json("report", moved)[1] == result | {"run": str(moved), "report": str(moved / "report.html")}
+
+
+def test_the_command_is_the_python_function(monkeypatch):
+    calls = []
+
+    def gate(spec, **options):
+        calls.append((spec, options["out"], options["set"]))
+        return package.GateResult(verdict="inconclusive")
+
+    monkeypatch.setattr(package, "gate", gate)
+    done = CliRunner().invoke(app, ["gate", "spec.yaml", "--out", "run", "--set", "gate.budget=1m"])
+    assert (done.exit_code, calls) == (4, [(Path("spec.yaml"), Path("run"), ["gate.budget=1m"])])
 
 
 def test_run_reports_the_steady_state_and_keeps_secrets_out(write, spec_for, tmp_path):

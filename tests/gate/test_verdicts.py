@@ -30,6 +30,7 @@ def test_a_change_is_reported_as_measured(run_gate, spec_for, seconds, verdict, 
     assert result.ratio == pytest.approx(1 / seconds, rel=1e-4)
     assert result.interval[0] < result.ratio < result.interval[1]
     assert words in result.headline
+    assert result.cause == ("slowdown" if verdict == "regression" else None)
     assert (result.pairs, result.launch_noise.source) == (1, "spec")
     assert [(each.name, each.candidate_source) for each in result.differences] == [("SECONDS_PER_STEP", "spec")]
 
@@ -53,6 +54,7 @@ def test_stalls_count_only_if_the_candidate_alone_has_them(run_gate, spec_for):
     result = run_gate(spec_for(candidate={"STALL_EVERY": 5}))
     assert (result.verdict, result.ratio) == ("regression", 1)
     assert "stalls" in result.headline
+    assert result.cause == "stalls"
     assert {stall.step for stall in result.stalls} == {3, 8, 13, 18, 23, 28}
 
 
@@ -60,8 +62,10 @@ def test_a_faster_wrong_answer_fails(run_gate, spec_for):
     result = run_gate(spec_for(candidate={"FAULT": "nan", "SECONDS_PER_STEP": 0.5}))
     assert (result.verdict, result.diagnosis.cause) == ("regression", "nan-loss")
     assert "NaN at step 9" in said(result)
+    assert result.cause == "loss"
     result = run_gate(spec_for(candidate={"LOSS_SCALE": 1.03, "SECONDS_PER_STEP": 0.5}))
     assert (result.verdict, result.headline) == ("regression", "Regression: the candidate's loss diverges")
+    assert result.cause == "loss"
 
 
 @pytest.mark.parametrize("fault", ["crash", "nan"])
@@ -74,6 +78,7 @@ def test_a_crash_that_recurs_is_a_regression_with_its_diagnosis(run_gate, spec_f
     words = "ImportError: libnccl.so.2: cannot open shared object file: No such file or directory"
     result = run_gate(spec_for(candidate={"FAULT": "crash", "LAST_WORDS": words}))
     assert (result.verdict, result.diagnosis.cause, arms(result)) == ("regression", "missing-library", "bcc")
+    assert result.cause == "crash"
 
 
 def test_a_crash_that_does_not_recur_is_only_noted(run_gate, spec_for, tmp_path):
@@ -87,6 +92,7 @@ def test_a_hang_is_noticed_with_its_rank_and_stack(run_gate, spec_for):
     result = run_gate(spec, "gate.hang_timeout=1s")
     assert (result.verdict, result.headline) == ("regression", "Regression: the candidate hangs")
     assert "rank 1 on" in said(result)
+    assert result.cause == "hang"
     [log] = result.run.glob("launches/002-candidate/rank-1.*.log")
     assert 'program.py", line' in log.read_text()
 
@@ -132,6 +138,10 @@ def test_a_setting_that_a_wrapper_overrules_is_invalid(run_gate, spec_for, setti
     result = run_gate(spec, setting)
     assert result.verdict == "invalid"
     assert "never arrived" in said(result)
+
+
+def test_a_flag_with_a_backslash_arrives_as_xla_reads_it(run_gate, spec_for):
+    assert run_gate(spec_for(), r"candidate.xla_flags.xla_dump_hlo_pass_re=spmd\.pass").verdict == "pass"
 
 
 def test_a_program_without_python_is_seen_from_outside(run_gate, spec_for):

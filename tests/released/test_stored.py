@@ -53,6 +53,20 @@ def test_a_regression_of_each_kind_is_reported_with_every_key_unchanged(stored, 
     assert all(Path(result["report"]).is_file() for result in now.get("results", [now]))
 
 
+@pytest.mark.parametrize(
+    ("kind", "causes"),
+    [
+        *((kind, {kind}) for kind in ("slowdown", "stalls", "crash", "hang")),
+        ("diverging-loss", {"loss"}),
+        ("nan", {"loss"}),
+        ("suite", {"slowdown", None}),
+    ],
+)
+def test_the_cause_of_a_regression_that_was_stored_without_one_is_derived(stored, kind, causes):
+    result = RunFolder(stored / "results" / kind).result()
+    assert {each.cause for each in getattr(result, "results", [result])} == causes
+
+
 def test_manifests_and_launches_open_whole(stored):
     folders = [file.parent for file in stored.rglob("run.json")]
     assert len(folders) == 12

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from paceline import InputError
 from paceline.spec.load import load_resolved, load_spec
-from paceline.spec.units import format_duration, parse_duration, parse_fraction
+from paceline.spec.units import format_duration, parse_age, parse_duration, parse_fraction
 
 
 @pytest.fixture
@@ -83,6 +83,10 @@ def test_anchors_merge(load):
         ("workload: llama-tiny\ngate: {budget: 1:30}", ["ambiguous", "1h30m"]),
         ("workload: llama-tiny\ngate: {tolerance: 2}", ["gate.tolerance", "'2%'"]),
         ("workload: llama-tiny\ngate: {turns: atuo}", ["gate.turns", "'auto'"]),
+        ("workload: llama-tiny\ncluster: {kind: slurn}", ["s.yaml:2: cluster.kind:", "'slurm'"]),
+        ("workload: llama-tiny\ncluster: {kind: slurm, partiton: a}", ["s.yaml:2: cluster.partiton:", "'partition'"]),
+        ("workload: llama-tiny\ncluster: {partition: a}", ["s.yaml:2: cluster:", "Add 'kind: slurm'"]),
+        ("workload: llama-tiny\ncluster: slurm", ["s.yaml:2: cluster:", "needs a mapping"]),
         ("workload: llama-tiny\nbudget: 5m", ["belongs under 'gate'"]),
         ("workload: llama-tiny\nworkload: llama-nano", ["s.yaml:2", "given twice"]),
         ("workload: llama-tiny\nbaseline:\n\tenv: {}", ["s.yaml:3", "Indent with spaces"]),
@@ -112,6 +116,20 @@ def test_a_mistake_is_named_with_its_place_and_remedy(load, text, words):
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "days"),
+    [("30d", 30), ("2 Weeks", 14), ("36h", 1.5), ("6mo", 180), ("1y", 365), ("0d", 0), ("2026-03-01", None)],
+)
+def test_ages(text, days):
+    assert parse_age(text) == (days and days * 86400)
+
+
+@pytest.mark.parametrize("text", ["6m", "6ms", "30", "30s", "3 march"])
+def test_an_age_without_a_clear_unit_is_refused(text):
+    with pytest.raises(ValueError, match="is not an age"):
+        parse_age(text)
 
 
 @pytest.mark.parametrize("text", ["2.5%", "2,5 %", 0.025])

@@ -160,7 +160,7 @@ class FindPort(TypedDict):
 
 
 class Ask(TypedDict):
-    """Is answered once, by an `Answer` with the same `id`."""
+    """Is answered once, by a `Response` with the same `id`."""
 
     op: Literal["ask"]
     id: int
@@ -260,8 +260,8 @@ class FreePort(FromNode):
     port: int
 
 
-class Answer(FromNode):
-    event: Literal["answer"]
+class Response(FromNode):
+    event: Literal["response"]
     id: int
     # Of the type that goes with the request. None after a failure.
     reply: Any
@@ -316,5 +316,5 @@ class Exit(FromRank):
 
 
 RankEvent = StepLine | Tick | Parked | Exit
-NodeEvent = Hello | Heartbeat | FreePort | Answer | AgentError
+NodeEvent = Hello | Heartbeat | FreePort | Response | AgentError
 Event = NodeEvent | RankEvent

@@ -13,14 +13,14 @@ from typing import IO
 
 from .masking import Masker
 from .node import survey
-from .protocol import Answer, Ask, ConnectReply, Event, ListenReply, Request, RunReply, RunRequest, SurveyReply
+from .protocol import Ask, ConnectReply, Event, ListenReply, Request, Response, RunReply, RunRequest, SurveyReply
 
 CONNECT_SECONDS = 5
 _OUTPUT_BYTES = 4000
 
 
 class _RequestFailed(Exception):
-    """The message goes to the controller as the answer's `failure`."""
+    """The message goes to the controller as the response's `failure`."""
 
 
 class RequestHandler:
@@ -32,14 +32,14 @@ class RequestHandler:
         self._listener: socket.socket | None = None
 
     def start(self, ask: Ask) -> None:
-        threading.Thread(target=self._answer, args=(ask,), daemon=True).start()
+        threading.Thread(target=self._respond, args=(ask,), daemon=True).start()
 
     def stop_commands(self) -> None:
         for group in list(self._running):
             with suppress(OSError):
                 os.killpg(group, signal.SIGTERM)
 
-    def _answer(self, ask: Ask) -> None:
+    def _respond(self, ask: Ask) -> None:
         reply, failure = None, None
         try:
             reply = self._reply(ask["request"])
@@ -49,7 +49,7 @@ class RequestHandler:
             failure = error.strerror or str(error)
             if error.filename:
                 failure += f": {error.filename}"
-        self._send(Answer(event="answer", node=self._node, id=ask["id"], reply=reply, failure=failure))
+        self._send(Response(event="response", node=self._node, id=ask["id"], reply=reply, failure=failure))
 
     def _reply(self, request: Request) -> RunReply | SurveyReply | ListenReply | ConnectReply | None:
         if request["kind"] == "run":

@@ -42,4 +42,5 @@ class Timetable:
 
 
 def timetable_of(spec: Spec) -> Timetable:
-    return Timetable(spec.gate.budget, spec.cluster.queue_wait)
+    # Only kinds of cluster with a queue have this key.
+    return Timetable(spec.gate.budget, getattr(spec.cluster, "queue_wait", None))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from paceline.agent.protocol import CARRIED, Answer, Ask, Command, Event, FindPort, NodeEvent, RankEvent, Request
+from paceline.agent.protocol import CARRIED, Ask, Command, Event, FindPort, NodeEvent, RankEvent, Request, Response
 from paceline.clusters.base import Allocation, Cluster, Lease
 from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
@@ -110,27 +110,27 @@ class Nodes:
         """List the nodes whose agents have not been heard for so long."""
         return [node for node, heard in enumerate(self._heard) if self._listened - heard > seconds]
 
-    def ask(self, requests: Mapping[int, Request], *, seconds: float) -> dict[int, Answer]:
-        """Send these nodes their requests, all at once. Every one gets an answer, if only a `failure`."""
+    def ask(self, requests: Mapping[int, Request], *, seconds: float) -> dict[int, Response]:
+        """Send these nodes their requests, all at once. Every one gets a response, if only a `failure`."""
         self._last_request = id = self._last_request + 1
         for node, request in requests.items():
             self.send(node, Ask(op="ask", id=id, request=request))
-        answers: dict[int, Answer] = {}
+        responses: dict[int, Response] = {}
         deadline, next_check = self._listened + seconds, 0.0
-        while len(answers) < len(requests):
+        while len(responses) < len(requests):
             event = self._receive(1)
             if event and event["event"] == "error":
                 self.lost[event["node"]], next_check = event["message"], 0
-            elif event and event["event"] == "answer" and event["id"] == id:
-                answers.setdefault(event["node"], event)
+            elif event and event["event"] == "response" and event["id"] == id:
+                responses.setdefault(event["node"], event)
             if self._listened >= next_check:
                 next_check = self._listened + 0.5
                 self.lost = dict.fromkeys(self.silent(SILENCE_SECONDS), FELL_SILENT) | self.lost
                 late = f"no answer within {seconds:.0f} s" if self._listened > deadline else None
-                for node in requests.keys() - answers.keys():
+                for node in requests.keys() - responses.keys():
                     if failure := self.lost.get(node, late):
-                        answers[node] = Answer(event="answer", node=node, id=id, reply=None, failure=failure)
-        return answers
+                        responses[node] = Response(event="response", node=node, id=id, reply=None, failure=failure)
+        return responses
 
     def dispatch(self, timeout: float) -> NodeEvent | None:
         """Hand the next event to its launch. One that belongs to no launch is returned."""

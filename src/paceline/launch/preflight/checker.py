@@ -34,13 +34,13 @@ class NodeChecker:
 
     def ask(self, failure: str | None, requests: Mapping[int, Request], *, seconds: float) -> dict[int, Any]:
         """Return the replies of the nodes that succeeded. `failure` is held against the others, unless it is None."""
-        answers = self.nodes.ask(requests, seconds=seconds)
-        for node, answer in answers.items():
+        responses = self.nodes.ask(requests, seconds=seconds)
+        for node, response in responses.items():
             if node in self.nodes.lost:
                 self.add(node, NodeProblem(self.nodes.lost[node]))
-            elif answer["failure"] is not None and failure:
-                self.add(node, NodeProblem(f"{failure}: {answer['failure']}"))
-        return {node: answer["reply"] for node, answer in answers.items() if answer["failure"] is None}
+            elif response["failure"] is not None and failure:
+                self.add(node, NodeProblem(f"{failure}: {response['failure']}"))
+        return {node: response["reply"] for node, response in responses.items() if response["failure"] is None}
 
     def run_request(
         self, argv: Sequence[str], *, seconds: float, env: Mapping[str, str | None] | None = None

@@ -41,8 +41,10 @@ def distribute_image(checker: NodeChecker, image: Image, spec: Spec, *, work: Pa
 
 def _nodes_without(checker: NodeChecker, image: Image, nodes: Sequence[int]) -> list[int]:
     argv = [image.runtime, "image", "inspect", "--format={{.Id}}", image.id]
-    answers = checker.run(None, argv, on=nodes, seconds=_INSPECT_SECONDS)
-    having = {node for node, answer in answers.items() if answer["output"].endswith(image.id.removeprefix("sha256:"))}
+    responses = checker.run(None, argv, on=nodes, seconds=_INSPECT_SECONDS)
+    having = {
+        node for node, response in responses.items() if response["output"].endswith(image.id.removeprefix("sha256:"))
+    }
     return [node for node in checker.healthy if node in nodes and node not in having]
 
 
@@ -62,7 +64,7 @@ def _try_starting(checker: NodeChecker, image: Image) -> None:
             limits={},
         )
         requests[node] = checker.run_request(contained.argv, seconds=_START_SECONDS, env=contained.env)
-    for node, answer in checker.nodes.ask(requests, seconds=_START_SECONDS + 3).items():
+    for node, response in checker.nodes.ask(requests, seconds=_START_SECONDS + 3).items():
         # An image for a plain program may have no shell.
-        if answer["failure"] is not None and "/bin/sh" not in answer["failure"]:
-            checker.add(node, NodeProblem(f"it cannot start {image.reference}: {answer['failure']}"))
+        if response["failure"] is not None and "/bin/sh" not in response["failure"]:
+            checker.add(node, NodeProblem(f"it cannot start {image.reference}: {response['failure']}"))
