@@ -15,18 +15,8 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from . import in_process
-from .protocol import (
-    SOCKET_NAME,
-    STACK_SIGNAL,
-    HookEvent,
-    HookHello,
-    HookParked,
-    HookSettings,
-    HookTick,
-    Turn,
-    write_message,
-)
+from . import in_process, protocol
+from .protocol import SOCKET_NAME, STACK_SIGNAL, write_message
 from .tree import MARKER
 
 _MAX_LINE = 4096
@@ -72,7 +62,7 @@ class Hook:
             self._last_time = None
         if self._pid != os.getpid():  # a fork of the process that trains
             return False
-        self._send(HookTick(event="tick", step=step, seconds=seconds))
+        self._send(protocol.HookTick(event="tick", step=step, seconds=seconds))
         next(self._tracer, None)
         if self._remaining is not None:
             self._remaining -= 1
@@ -85,8 +75,8 @@ class Hook:
         # Steps already dispatched must not run into the other arm's turn.
         in_process.drain()
         host_bytes, device_share = in_process.peak_host_bytes(), in_process.peak_device_share()
-        self._send(HookParked(event="parked", host_bytes=host_bytes, device_share=device_share))
-        turn: Turn = json.loads(self._read_line())
+        self._send(protocol.HookParked(event="parked", host_bytes=host_bytes, device_share=device_share))
+        turn: protocol.Turn = json.loads(self._read_line())
         self._remaining, self._last_time = turn["steps"], None
 
     def _connect(self) -> bool:
@@ -100,12 +90,12 @@ class Hook:
             return False
         self._to_agent, self._from_agent = connection.makefile("w"), connection.makefile()
         evidence = in_process.describe_process(self._config["env_names"], self._config["libraries"])
-        self._send(HookHello(marker=str(self._marker), evidence=evidence))
-        settings: HookSettings = json.loads(self._read_line())
+        self._send(protocol.HookHello(marker=str(self._marker), evidence=evidence))
+        settings: protocol.HookSettings = json.loads(self._read_line())
         self._remaining = settings["steps"]
         return settings["timed"]
 
-    def _send(self, message: HookHello | HookEvent) -> None:
+    def _send(self, message: protocol.HookHello | protocol.HookEvent) -> None:
         try:
             write_message(self._to_agent, message)
         except OSError:

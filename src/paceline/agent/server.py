@@ -14,26 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from . import reaper
+from . import protocol, reaper
 from .node import describe_node, free_port
-from .protocol import (
-    CARRIED,
-    HEARTBEAT_SECONDS,
-    SOCKET_NAME,
-    STOP_SECONDS,
-    AgentError,
-    Command,
-    Event,
-    FreePort,
-    Heartbeat,
-    Hello,
-    HookHello,
-    HookSettings,
-    Parked,
-    Tick,
-    Turn,
-    write_message,
-)
+from .protocol import CARRIED, HEARTBEAT_SECONDS, SOCKET_NAME, STOP_SECONDS, write_message
 from .rank import Rank
 from .requests import RequestHandler
 
@@ -51,9 +34,9 @@ class Agent:
         # By their markers.
         self.ranks: dict[str, Rank] = {}
         self._lock = threading.Lock()
-        self._pending: list[Event] = []
+        self._pending: list[protocol.Event] = []
 
-    def send(self, event: Event) -> None:
+    def send(self, event: protocol.Event) -> None:
         """Send an event. Steps travel in batches: waking the controller for each would take time from the workload."""
         with self._lock:
             self._pending.append(event)
@@ -72,7 +55,7 @@ class Agent:
         """
         while True:
             time.sleep(HEARTBEAT_SECONDS)
-            self.send(Heartbeat(event="alive", node=self.node))
+            self.send(protocol.Heartbeat(event="alive", node=self.node))
             try:
                 Path(__file__).stat()
             except OSError as error:
@@ -85,9 +68,9 @@ class Agent:
             for event in events:
                 write_message(sys.stdout, event)
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: protocol.Command) -> None:
         if command["op"] == "port":
-            self.send(FreePort(event="port", node=self.node, port=free_port()))
+            self.send(protocol.FreePort(event="port", node=self.node, port=free_port()))
         elif command["op"] == "ask":
             self.requests.start(command)
         elif command["op"] == "start":
@@ -103,7 +86,7 @@ class Agent:
                 rank.plan["steps"] = command["steps"]
                 if rank.hook:
                     with suppress(OSError, ValueError):  # It has exited.
-                        write_message(rank.hook, Turn(steps=command["steps"]))
+                        write_message(rank.hook, protocol.Turn(steps=command["steps"]))
         elif command["op"] == "stop":
             for rank in self._ranks_of(command["launch"]):
                 threading.Thread(target=rank.stop, args=(command["hang"],), daemon=True).start()
@@ -118,18 +101,18 @@ class Agent:
 
     def _serve_hook(self, connection: socket.socket) -> None:
         with suppress(OSError, ValueError), connection, connection.makefile() as lines:
-            hello: HookHello = json.loads(lines.readline())
+            hello: protocol.HookHello = json.loads(lines.readline())
             if not (rank := self.ranks.get(hello["marker"])):
                 return
             rank.add_hook_evidence(hello["evidence"])
             with connection.makefile("w") as replies:
                 # The first process to step is the one that trains. A later one is relaying its lines.
                 timed = rank.plan["timed"] and rank.hook is None
-                write_message(replies, HookSettings(timed=timed, steps=rank.plan["steps"]))
+                write_message(replies, protocol.HookSettings(timed=timed, steps=rank.plan["steps"]))
                 if timed:
                     rank.hook = replies
                 for line in lines:
-                    event: Tick | Parked = json.loads(line) | rank.sender
+                    event: protocol.Tick | protocol.Parked = json.loads(line) | rank.sender
                     self.send(event)
 
     def end_all(self) -> None:
@@ -172,11 +155,11 @@ def serve(node: int, host: str) -> None:
         listener.listen(256)
         threading.Thread(target=agent.accept_hooks, args=(listener,), daemon=True).start()
         threading.Thread(target=agent.send_batches, daemon=True).start()
-        agent.send(Hello(event="hello", node=node, machine=describe_node(host), folder=str(agent.folder)))
+        agent.send(protocol.Hello(event="hello", node=node, machine=describe_node(host), folder=str(agent.folder)))
         for line in sys.stdin:
             agent.handle(json.loads(line))
     except OSError as error:
-        agent.send(AgentError(event="error", node=node, message=str(error)))
+        agent.send(protocol.AgentError(event="error", node=node, message=str(error)))
     finally:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -117,12 +117,14 @@ class LocalSpec(_SlurmKeys, frozen=True):
 _SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {"local": LocalSpec, "slurm": SlurmSpec}
 
 
+def model_of_kind(section: object) -> type[ClusterSpec]:
+    """Return the model with the keys of this section's kind. An unknown kind is left to the default one to refuse."""
+    kind = str(section.get("kind")) if isinstance(section, Mapping) else "local"
+    return _SPEC_OF_KIND.get(kind, LocalSpec)
+
+
 def _validate_by_kind(given: object, info: ValidationInfo) -> ClusterSpec:
-    """Validate the section with the keys of its own kind. An unknown kind is left to the default one to refuse."""
-    if isinstance(given, ClusterSpec):
-        return given
-    kind = str(given.get("kind")) if isinstance(given, Mapping) else "local"
-    return _SPEC_OF_KIND.get(kind, LocalSpec).model_validate(given, context=info.context)
+    return given if isinstance(given, ClusterSpec) else model_of_kind(given).model_validate(given, context=info.context)
 
 
 AnyClusterSpec = Annotated[LocalSpec | SlurmSpec, BeforeValidator(_validate_by_kind)]

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from paceline.records.errors import InputError, suggest
 from paceline.spec.catalog import workload_catalog
+from paceline.spec.cluster import model_of_kind
 from paceline.spec.document import MAX_BYTES, Document, KeyPath, parse_document
 from paceline.spec.model import Spec
 from paceline.spec.secrets import refuse_secrets
@@ -159,19 +160,21 @@ def _validate(model: type[Model], data: Any, path: KeyPath, document: Document, 
         return model.model_validate(data, context={"folder": folder})
     except ValidationError as error:
         problems = [
-            document.locate((*path, *map(str, detail["loc"])), _explain(detail, model))
+            document.locate((*path, *map(str, detail["loc"])), _explain(detail, model, data))
             for detail in error.errors()[:10]
         ]
         raise InputError("\n".join(problems)) from None
 
 
-def _explain(detail: ErrorDetails, model: type[BaseModel]) -> str:
+def _explain(detail: ErrorDetails, model: type[BaseModel], data: Any) -> str:
     """Reword one of Pydantic's errors for the spec's author."""
     given = detail["input"]
     match detail["type"]:
         case "extra_forbidden":
             for key in detail["loc"][:-1]:
-                if isinstance(key, str):
+                if key == "cluster":
+                    model = model_of_kind(data[key])
+                elif isinstance(key, str):
                     model = _section(model, key) or model
             keys = {*model.model_fields, *(["extends"] if model is Workload else [])}
             return _unknown_key(str(detail["loc"][-1]), keys, model)
