@@ -7,7 +7,7 @@ from pathlib import Path
 from paceline.records.evidence import Gpu
 from paceline.records.steps import Size, Step
 from paceline.spec.cluster import ClusterSpec
-from paceline.spec.workload import Workload
+from paceline.spec.workload import Options, Workload
 
 # Where in its placement's output a pipelined launch may leave a PipelineTimeline.
 TIMELINE_FILE = "timeline.json"
@@ -62,16 +62,22 @@ class OptionError(ValueError):
         self.option = option
 
 
-def _accept(workload: Workload, cluster: ClusterSpec) -> None:
-    """Accept any workload, for frameworks that check their own options when they start."""
+def count_option(options: Options, key: str) -> int | None:
+    """An option's value, which must be a whole number above 0, or None if it is not set."""
+    value = options.get(key)
+    if value is None or (type(value) is int and value > 0):
+        return value
+    raise OptionError(f"this needs a whole number above 0, not {value!r}.", option=key)
 
 
-def _unchanged(workload: Workload, folder: Path) -> Workload:
-    return workload
+def option_check(key: str, example: str) -> Callable[[Workload, ClusterSpec], None]:
+    """Make a framework's check that refuses a workload with neither this option nor a command of its own."""
 
+    def check(workload: Workload, cluster: ClusterSpec) -> None:
+        if not workload.command and not workload.options.get(key):
+            raise OptionError(f"{workload.framework} needs the option '{key}', such as '{key}: {example}'.")
 
-def _unknown(workload: Workload) -> None:
-    return None
+    return check
 
 
 @dataclass(frozen=True)
@@ -83,10 +89,10 @@ class Framework:
     formats: tuple[LogFormat, ...]
     # None for a framework whose logs can be read but which cannot be launched.
     invoke: Callable[[Workload, Placement], Invocation] | None = None
-    # Raises OptionError.
-    check: Callable[[Workload, ClusterSpec], None] = _accept
+    # Raises OptionError. A framework that checks its own options when it starts needs none.
+    check: Callable[[Workload, ClusterSpec], None] = lambda workload, cluster: None
     # Makes the paths among its options absolute, for the functions here that read them.
-    anchor: Callable[[Workload, Path], Workload] = _unchanged
+    anchor: Callable[[Workload, Path], Workload] = lambda workload, folder: workload
     # Whether it runs the code that Paceline carries to the nodes.
     carried: bool = False
     # Whether it is written in JAX and every process logs every step, so that it can take turns.
@@ -94,9 +100,9 @@ class Framework:
     # Added to a stack's `packages` unless named there. "NAME --no-deps" installs it alone.
     requires: tuple[str, ...] = ()
     # How many steps a complete launch logs.
-    expected_steps: Callable[[Workload], int | None] = _unknown
+    expected_steps: Callable[[Workload], int | None] = lambda workload: None
     # Paceline's own count for forward and backward, without rematerialisation.
-    flops_per_token: Callable[[Workload], float | None] = _unknown
+    flops_per_token: Callable[[Workload], float | None] = lambda workload: None
     # Options that leave the data, the weights and the precision alone: arms that differ only in these
     # must do the same work and reach the same loss.
     neutral_options: frozenset[str] = frozenset()

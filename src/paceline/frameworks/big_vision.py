@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement, option_check
 from paceline.frameworks.fields import NUMBER
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation
 from paceline.records.steps import Step
-from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Workload
 
 _PATTERN = r"\[(?P<step>\d{1,18})\](?:\x1b\[0m)? (?P<name>training_loss|uptime|examples_seen) = "
@@ -39,9 +38,6 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require_option(workload, "config", "big_vision/configs/vit_s16_i1k.py")
-
-
+_check = option_check("config", "big_vision/configs/vit_s16_i1k.py")
 FORMAT = LogFormat("big-vision", _PATTERN, _parse)
 FRAMEWORK = Framework("big-vision", (FORMAT,), invoke=_invoke, check=_check)

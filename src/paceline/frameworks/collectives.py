@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
-from paceline.frameworks.launching import assignments, base_command, count_option
+from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement, count_option
+from paceline.frameworks.launching import assignments, base_command
 from paceline.records.steps import Size
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload

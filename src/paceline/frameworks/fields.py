@@ -18,5 +18,5 @@ def read_number(field: re.Pattern[str], line: str, *, per: float = 1.0) -> float
 
 
 def period_of(rate: float | None) -> float | None:
-    """The seconds for one, given a rate per second. None unless the rate is positive."""
+    """Turn a rate per second into the seconds that each takes. None unless the rate is positive."""
     return 1 / rate if rate and rate > 0 else None

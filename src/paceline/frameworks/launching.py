@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from pydantic import JsonValue
 
-from paceline.frameworks.base import Invocation, OptionError, Placement
+from paceline.frameworks.base import Invocation, Placement
 from paceline.spec.workload import Workload
 
 # TensorFlow, which feeds several JAX trainers, otherwise asks Google Cloud's metadata server for a login.
@@ -39,17 +39,3 @@ def option_text(value: JsonValue) -> str:
 def assignments(options: Mapping[str, JsonValue], *, prefix: str = "--") -> list[str]:
     """One `--key=value` for each option. Null leaves the option out."""
     return [f"{prefix}{key}={option_text(value)}" for key, value in options.items() if value is not None]
-
-
-def count_option(options: Mapping[str, JsonValue], key: str) -> int | None:
-    """An option's value, which must be a whole number above 0, or None if it is not set."""
-    value = options.get(key)
-    if value is None or (type(value) is int and value > 0):
-        return value
-    raise OptionError(f"this needs a whole number above 0, not {value!r}.", option=key)
-
-
-def require_option(workload: Workload, key: str, example: str) -> None:
-    """Refuse a workload that has neither this option nor a command of its own."""
-    if not workload.command and not workload.options.get(key):
-        raise OptionError(f"{workload.framework} needs the option '{key}', such as '{key}: {example}'.")

@@ -3,17 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement, count_option
 from paceline.frameworks.fields import labelled_number, read_number
 from paceline.frameworks.flops import flops_from_options
-from paceline.frameworks.launching import (
-    NO_CLOUD_PROBE,
-    assignments,
-    base_command,
-    count_option,
-    jax_invocation,
-    script_args,
-)
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, script_args
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
@@ -90,8 +83,7 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
 
 
 def _expected_steps(workload: Workload) -> int | None:
-    options = _DEFAULTS | workload.options
-    return count_option(options, "trainer.num_train_steps")
+    return count_option(_DEFAULTS | workload.options, "trainer.num_train_steps")
 
 
 def _check(workload: Workload, cluster: ClusterSpec) -> None:

@@ -5,17 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from paceline.frameworks import primus
-from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, OptionError, Placement, count_option
 from paceline.frameworks.fields import labelled_number, read_number
 from paceline.frameworks.flops import figure_table, flops_from_options
-from paceline.frameworks.launching import (
-    NO_CLOUD_PROBE,
-    assignments,
-    count_option,
-    jax_invocation,
-    option_text,
-    script_args,
-)
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, jax_invocation, option_text, script_args
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from pydantic import JsonValue
 
 from paceline.frameworks import primus
-from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement, count_option
 from paceline.frameworks.fields import labelled_number, read_number
 from paceline.frameworks.flops import flops_from_options
-from paceline.frameworks.launching import base_command, count_option, option_text
+from paceline.frameworks.launching import base_command, option_text
 from paceline.records.steps import Step
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload

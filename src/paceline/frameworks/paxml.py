@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement, option_check
 from paceline.frameworks.fields import labelled_number, period_of, read_number
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation
 from paceline.records.steps import Step
-from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 _LINE = re.compile(r"step(?:s/sec: \d|_i: (?P<step>\d{1,18}), training loss:)")
@@ -41,9 +40,6 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require_option(workload, "fdl_config", "paxml.contrib.gpu.scripts_gpu.configs.Synthetic126M")
-
-
+_check = option_check("fdl_config", "paxml.contrib.gpu.scripts_gpu.configs.Synthetic126M")
 FORMAT = LogFormat("paxml", _LINE.pattern, _parse)
 FRAMEWORK = Framework("paxml", (FORMAT,), invoke=_invoke, check=_check)

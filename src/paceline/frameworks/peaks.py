@@ -35,5 +35,4 @@ def memory_table() -> dict[str, int]:
 
 
 def memory_bytes(device_name: str) -> int | None:
-    """The memory of the GPU with this name, or None if it is not in the table."""
     return next(filter(None, map(memory_table().get, re.findall(r"[A-Z0-9]+", device_name.upper()))), None)

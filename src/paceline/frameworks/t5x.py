@@ -3,25 +3,19 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
+from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement, option_check
 from paceline.frameworks.fields import labelled_number, period_of, read_number
-from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation, require_option
+from paceline.frameworks.launching import NO_CLOUD_PROBE, assignments, base_command, jax_invocation
 from paceline.records.steps import Step
-from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
 # Its other lines in this form, some before it compiles, are no sign of a step.
 _STEP = re.compile(r"\[(?P<step>\d{1,18})\] collection=train (?!Got |timing/)")
-_RATE, _SEQUENCES, _TOKENS, _TOKEN_LOSS, _LOSS = (
-    labelled_number(f" {key}=")
-    for key in (
-        "timing/steps_per_second",
-        "timing/seqs_per_second",
-        "timing/target_tokens_per_second_per_core",
-        "loss_per_nonpadding_target_token",
-        "loss",
-    )
-)
+_RATE = labelled_number(" timing/steps_per_second=")
+_SEQUENCES = labelled_number(" timing/seqs_per_second=")
+_TOKENS = labelled_number(" timing/target_tokens_per_second_per_core=")
+_TOKEN_LOSS = labelled_number(" loss_per_nonpadding_target_token=")
+_LOSS = labelled_number(" loss=")
 _FLAGS = ("gin_search_paths", "tfds_data_dir", "seqio_additional_cache_dirs")
 # Each line reports on one period, which ends by waiting for the device.
 _DEFAULTS: Options = {"TRAIN_STEPS": 150, "train.stats_period": 5}
@@ -60,9 +54,6 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     return jax_invocation(argv, placement, NO_CLOUD_PROBE)
 
 
-def _check(workload: Workload, cluster: ClusterSpec) -> None:
-    require_option(workload, "gin_file", "t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin")
-
-
+_check = option_check("gin_file", "t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin")
 FORMAT = LogFormat("t5x", _STEP.pattern, _parse)
 FRAMEWORK = Framework("t5x", (FORMAT,), invoke=_invoke, check=_check)
