@@ -4,7 +4,7 @@ import pytest
 from containers import base_image, base_sif, podman, registry  # noqa: F401
 
 from paceline.spec.stack import Stack
-from paceline.stacks.images import prepare_image
+from paceline.stacks.images.prepare import prepare_image
 
 
 @pytest.fixture

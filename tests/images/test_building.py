@@ -17,7 +17,9 @@ from support import paceline, paceline_json
 from paceline.containers import capture
 from paceline.records.errors import InputError
 from paceline.stacks.cache import cache_folder
-from paceline.stacks.images import ImageLookups, add_layer, image_root
+from paceline.stacks.images.layers import add_layer
+from paceline.stacks.images.prepare import ImageLookups
+from paceline.stacks.images.root import image_root
 
 pytestmark = pytest.mark.full
 

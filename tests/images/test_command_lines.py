@@ -13,7 +13,7 @@ from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
 from paceline.records.image import Image
 from paceline.stacks.images.reference import parse_reference
-from paceline.stacks.images.resolve import pull_command
+from paceline.stacks.images.resolve import file_pull_command
 
 MI300X = [Gpu(vendor="rocm", name="MI300X", arch="gfx942")]
 H100 = [Gpu(vendor="cuda", name="H100", arch="sm_90")]
@@ -106,7 +106,7 @@ def test_enroot_gets_a_layer_as_mounts_and_links(tmp_path):
 
 
 def test_enroot_imports_by_digest():
-    argv = pull_command(parse_reference("rocm/jax-training:v1"), "sha256:ab", "enroot", Path("/c/a.sqsh"))
+    argv = file_pull_command(parse_reference("rocm/jax-training:v1"), "sha256:ab", "enroot", Path("/c/a.sqsh"))
     assert argv == [
         "enroot",
         "import",

@@ -12,7 +12,7 @@ from containers import derive, free_port, push, serve_registry, sh
 
 from paceline.containers import capture
 from paceline.records.errors import InputError, PacelineError
-from paceline.stacks.images import ImageLookups
+from paceline.stacks.images.prepare import ImageLookups
 from paceline.stacks.images.registry import ARCHITECTURE
 
 pytestmark = pytest.mark.full

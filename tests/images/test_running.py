@@ -13,7 +13,8 @@ from containers import derive, sh
 
 from paceline.containers import capture, container_command
 from paceline.records.evidence import Gpu
-from paceline.stacks.images import add_layer, image_root
+from paceline.stacks.images.layers import add_layer
+from paceline.stacks.images.root import image_root
 
 pytestmark = pytest.mark.full
 

@@ -1,6 +1,6 @@
 """Running commands in images: Docker, Podman, Apptainer and enroot."""
 
-from paceline.containers.commands import ContainerCommand, container_command
+from paceline.containers.commands import container_command
 from paceline.containers.runtimes import capture, pick_runtime
 
-__all__ = ["ContainerCommand", "capture", "container_command", "pick_runtime"]
+__all__ = ["capture", "container_command", "pick_runtime"]

@@ -28,8 +28,6 @@ _PASS_CLEANENV = re.compile(r"(APPTAINER|SINGULARITY)ENV_.*|(?i:(https?|ftp|all|
 
 @dataclass(frozen=True)
 class ContainerCommand:
-    """A host command that runs a program in a container."""
-
     argv: list[str]
     # Laid over the agent's environment for the host command. None unsets.
     env: dict[str, str | None] = field(default_factory=dict)
@@ -63,10 +61,7 @@ def container_command(
     name: str,
     limits: Mapping[str, int],
 ) -> ContainerCommand:
-    """Wrap a command so that it runs in an image, with `env` laid over the image's environment.
-
-    Apptainer and enroot keep the limits that they are started with.
-    """
+    """Wrap a command to run in an image, with `env` over the image's. Apptainer and enroot inherit their limits."""
     passed = [key for key in (*secrets, *(GPU_VISIBILITY if gpus else ())) if key not in env]
     vendor = gpus[0].vendor if gpus else None
     limits = (GPU_LIMITS if gpus else {}) | dict(limits)

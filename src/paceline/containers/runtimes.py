@@ -48,17 +48,17 @@ def pick_runtime(asked: str) -> str:
 
 
 def capture(
-    image: Image, argv: Sequence[str], *, env: Mapping[str, str | None] | None = None, mounts: Sequence[str] = ()
+    image: Image, argv: Sequence[str], *, env: Mapping[str, str | None] | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Run a short command in the image, with no GPUs."""
     name = f"paceline-{uuid.uuid4().hex[:12]}"
-    contained = container_command(
-        image, argv, env=env or {}, secrets=(), mounts=mounts, workdir=Path("/"), gpus=(), name=name, limits={}
+    command = container_command(
+        image, argv, env=env or {}, secrets=(), mounts=(), workdir=Path("/"), gpus=(), name=name, limits={}
     )
-    host_env = {key: value for key, value in (os.environ | contained.env).items() if value is not None}
+    host_env = {key: value for key, value in (os.environ | command.env).items() if value is not None}
     try:
-        return subprocess.run(contained.argv, env=host_env, input="", capture_output=True, text=True, errors="replace")
+        return subprocess.run(command.argv, env=host_env, input="", capture_output=True, text=True, errors="replace")
     except BaseException:
-        if contained.cleanup:
-            subprocess.run(contained.cleanup, capture_output=True)
+        if command.cleanup:
+            subprocess.run(command.cleanup, capture_output=True)
         raise

@@ -27,12 +27,8 @@ def git_dir(folder: Path) -> Path:
 
 def commits_between(repository: Path, good: str, bad: str) -> list[str]:
     """List the commits to bisect: both ends, and between them the first parents that descend from `good`."""
-    first, last = (
-        _git(
-            repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}", failure=f"No commit '{name}'"
-        )
-        for name in (good, bad)
-    )
+    verify = ("rev-parse", "--verify", "--end-of-options")
+    first, last = (_git(repository, *verify, f"{end}^{{commit}}", failure=f"No commit '{end}'") for end in (good, bad))
     listing = ("rev-list", "--reverse", "--ancestry-path", f"{first}..{last}")
     descendants = set(_git(repository, *listing, failure="Cannot list the commits").split())
     if first != last and not descendants:

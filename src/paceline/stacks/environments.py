@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from paceline.records.base import Arm, Say
 from paceline.spec.values import package_name
 from paceline.stacks.cache import cache_folder, locked, make_once
 from paceline.stacks.errors import StackError, in_arm
-from paceline.stacks.interpreters import Interpreter
+from paceline.stacks.interpreters import Interpreter, run_captured
 from paceline.stacks.packages import Package, content_hash, copy_project
 
 # These change what a requirement stands for.
@@ -43,6 +42,7 @@ class Environment:
             for each in self.packages
         ]
         inputs = os.path.realpath(self.base.path), self.base.version, packages, [*map(os.getenv, _SOURCES)]
+        # Not key_of, which would escape a non-ASCII path: run folders store this name.
         return cache_folder("environments") / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
     @property
@@ -158,10 +158,7 @@ def _all_resolve(environments: Mapping[Arm, Environment], ask_index: bool) -> bo
 
 
 def releases_between(name: str, first: str, last: str) -> list[str]:
-    """List a package's releases from `first` to `last`, up or down.
-
-    uv is asked for one after another, so the user's own index and logins apply.
-    """
+    """List a package's releases from `first` to `last`, up or down. uv asks, so the user's index and logins apply."""
     try:
         (low, high), name = sorted(map(Version, (first, last))), Requirement(name).name
     except ValueError as error:
@@ -176,16 +173,9 @@ def releases_between(name: str, first: str, last: str) -> list[str]:
 
 
 def _uv(*arguments: str, stdin: str = "", keep: Sequence[int] = ()) -> str:
-    done = subprocess.run(
-        [find_uv_bin(), "--no-python-downloads", "--no-progress", "--color=never", *arguments],
-        input=stdin,
-        # Not the user's folder, whose pyproject.toml may hold overrides for uv.
-        cwd=cache_folder("environments"),
-        pass_fds=keep,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    argv = [find_uv_bin(), "--no-python-downloads", "--no-progress", "--color=never", *arguments]
+    # Not in the user's folder, whose pyproject.toml may hold overrides for uv.
+    done = run_captured(argv, input=stdin, cwd=cache_folder("environments"), pass_fds=keep)
     if done.returncode == 0:
         return done.stdout
     output = Masker()(done.stderr[max(done.stderr.find("error:"), 0) :].removeprefix("error:").strip()[-3000:])

@@ -1,6 +1,5 @@
 """Asks a stack's own jaxlib about XLA flags. One that it does not know aborts every rank."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from paceline.records.stack import PreparedStack
 from paceline.spec.xla_flags import write_flags
-from paceline.stacks.cache import cache_folder, make_once
+from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.datafiles import DATA, read_data
 from paceline.stacks.interpreters import failure_reason, run_python
 
@@ -80,7 +79,7 @@ class Jaxlib:
     def _parse_error(self, flags: Mapping[str, str]) -> str:
         """What XLA's parser says against these flags, or nothing if it accepts them."""
         text = write_flags(flags)
-        file = cache_folder("flags") / hashlib.sha256(repr((self.identity, text)).encode()).hexdigest()[:32]
+        file = cache_folder("flags") / key_of(self.identity, text)
         return make_once(file, lambda new: new.write_text(self._run_parser(text))).read_text()
 
     def _run_parser(self, xla_flags: str) -> str:

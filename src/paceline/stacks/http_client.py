@@ -46,10 +46,8 @@ def get(
     )
     try:
         with _Session(_Adapter(tls or ssl.create_default_context(), retry)) as session, _muted_logs():
-            request = requests.Request(
-                "GET", url, headers=dict(headers), auth=_login(url) if log_in else None
-            ).prepare()
-            with session.send(request, stream=True, timeout=timeout) as response:
+            request = requests.Request("GET", url, headers=dict(headers), auth=_login(url) if log_in else None)
+            with session.send(request.prepare(), stream=True, timeout=timeout) as response:
                 if not 200 <= response.status_code < 300:
                     raise _status_error(response)
                 response.raw.enforce_content_length = False

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from paceline.spec.stack import Stack
 from paceline.spec.xla_flags import read_flags
 from paceline.stacks.catalog import Release, find_release, nearest_name
 from paceline.stacks.diff import diff_stacks
-from paceline.stacks.images import prepare_image
 from paceline.stacks.images.files import SUFFIXES
+from paceline.stacks.images.prepare import prepare_image
 from paceline.stacks.images.tools import ENGINES, inspect
 from paceline.stacks.interpreters import failure_reason, find_python, host_stack, run_python
 from paceline.stacks.settings import RUNTIME_PREFIXES
@@ -154,11 +155,9 @@ def _variables(env: Mapping[str, str]) -> dict[str, Any]:
     shown = {name: "<hidden>" if looks_secret(name, env[name]) else _hide_login(env[name]) for name in sorted(env)}
     # Anything else is the name of a file in the stack, or text that XLA cannot read: show it as it is.
     if shown.get("XLA_FLAGS", "").lstrip().startswith("-"):
-        try:
+        with suppress(InputError):
             flags = read_flags(shown["XLA_FLAGS"], folder=Path())
-        except InputError:
-            return {"env": shown}
-        return {"env": {name: shown[name] for name in shown if name != "XLA_FLAGS"}, "xla_flags": flags}
+            return {"env": {name: shown[name] for name in shown if name != "XLA_FLAGS"}, "xla_flags": flags}
     return {"env": shown}
 
 

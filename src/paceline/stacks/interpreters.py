@@ -5,9 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.containers import capture
 from paceline.records.stack import PreparedStack
@@ -64,14 +64,7 @@ def _problem(path: Path, error: Exception) -> str:
 
 
 def _describe(path: Path) -> Interpreter:
-    done = subprocess.run(
-        [path, "-S", "-c", _DESCRIBE],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=60,
-    )
+    done = run_captured([path, "-S", "-c", _DESCRIBE], stdin=subprocess.DEVNULL, timeout=60)
     if done.returncode or not (answer := re.search(r"^(\d+)\.(\d+)\.(\d+) (.+)$", done.stdout, re.M)):
         raise subprocess.CalledProcessError(done.returncode, done.args, stderr=done.stderr)
     return Interpreter(answer[4], tuple(map(int, answer.groups()[:3])))
@@ -104,23 +97,17 @@ def host_stack(python: str) -> PreparedStack:
     return PreparedStack(python=python, inherited=dict(os.environ), activation=activation)
 
 
-def run_python(
-    stack: PreparedStack, code: str, *arguments: str, env: Mapping[str, str]
-) -> subprocess.CompletedProcess[str]:
+def run_python(stack: PreparedStack, code: str, *, env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
     """Run code with the stack's Python, in its image if it has one."""
-    argv = [stack.python, "-c", code, *arguments]
+    argv, variables = [stack.python, "-c", code], stack.activation | dict(env)
     if stack.image:
-        return capture(stack.image, argv, env=stack.activation | dict(env))
-    return subprocess.run(
-        argv,
-        env=stack.inherited | stack.activation | dict(env),
-        # `-c` puts the working directory on the import path.
-        cwd="/",
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+        return capture(stack.image, argv, env=variables)
+    # From /, as `-c` puts the working directory on the import path.
+    return run_captured(argv, env=stack.inherited | variables, cwd="/", stdin=subprocess.DEVNULL)
+
+
+def run_captured(argv: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(argv, capture_output=True, text=True, errors="replace", **options)
 
 
 def failure_reason(done: subprocess.CompletedProcess[str]) -> str:

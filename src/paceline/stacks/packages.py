@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from paceline.spec.values import package_name
 from paceline.stacks.cache import sha256_of
 from paceline.stacks.errors import StackError
+from paceline.stacks.interpreters import run_captured
 
 _NO_DEPS = " --no-deps"
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
@@ -90,12 +90,8 @@ def _pin_git_ref(requirement: str) -> str:
     git = _GIT.search(requirement)
     if not git or re.fullmatch(r"[0-9a-f]{7,40}", ref := git["ref"] or "HEAD"):
         return requirement
-    done = subprocess.run(
-        ["git", "ls-remote", "--", os.path.expandvars(git["url"]), ref, f"{ref}^{{}}"],
-        env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-        capture_output=True,
-        text=True,
-    )
+    argv = ["git", "ls-remote", "--", os.path.expandvars(git["url"]), ref, f"{ref}^{{}}"]
+    done = run_captured(argv, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
     commits = {name: commit for commit, name in map(str.split, done.stdout.splitlines())}
     for name in (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref):
         if name in commits:

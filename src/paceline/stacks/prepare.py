@@ -14,7 +14,7 @@ from paceline.stacks.catalog import find_release, nearest_name, pinned_reference
 from paceline.stacks.diff import diff_stacks
 from paceline.stacks.environments import Environment, plan_environments
 from paceline.stacks.errors import StackError, in_arm
-from paceline.stacks.images import ImageLookups, prepare_image
+from paceline.stacks.images.prepare import ImageLookups, prepare_image
 from paceline.stacks.interpreters import find_python, host_stack, installed_pythons, this_python
 from paceline.stacks.packages import read_packages
 from paceline.stacks.settings import check_flags

@@ -185,10 +185,8 @@ def _drop_refused_flags(settings: list[Setting], prepared: PreparedStack) -> tup
     return [unset[each.name] if each in rejected else each for each in settings], notes
 
 
-def _shell_notes(stack: Stack, settings: Sequence[Setting]) -> list[str]:
+def _shell_notes(stack: Stack, settings: Sequence[Setting]) -> Iterator[str]:
     decided = {setting.name for setting in settings if setting.source in ("spec", "workload")}
     exported = {name for name in os.environ if name.startswith(RUNTIME_PREFIXES)}
-    names = sorted(exported - decided - set(stack.secrets))
-    if not names:
-        return []
-    return [f"Your shell's {', '.join(names)} will not reach the container. Put what it needs under 'env'."]
+    if names := sorted(exported - decided - set(stack.secrets)):
+        yield f"Your shell's {', '.join(names)} will not reach the container. Put what it needs under 'env'."

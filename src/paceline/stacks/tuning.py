@@ -54,7 +54,7 @@ class TuningProfile(BaseModel, frozen=True, extra="forbid"):
 
 @cache
 def builtin_profiles() -> dict[str, TuningProfile]:
-    return {file.stem: _builtin(file.stem) for file in sorted((DATA / "tuning").glob("*.yaml"))}
+    return {file.stem: _read(file, name=file.stem) for file in sorted((DATA / "tuning").glob("*.yaml"))}
 
 
 def load_profile(tuning: str, *, folder: Path) -> TuningProfile | None:
@@ -83,10 +83,6 @@ def pick_profile(gpus: Sequence[Gpu]) -> TuningProfile:
     return next((each for each in profiles.values() if archs <= set(each.gpus)), profiles[gpus[0].vendor])
 
 
-def _builtin(name: str) -> TuningProfile:
-    return _read(DATA / "tuning" / f"{name}.yaml", name=name)
-
-
 def _read(path: Path, *, name: str) -> TuningProfile:
     document = read_data(path, example="env: {NAME: value}")
     profile = validate(TuningProfile, document.data, document, ())
@@ -98,10 +94,10 @@ def _read(path: Path, *, name: str) -> TuningProfile:
             raise document.error(("env", variable), f"this looks like a secret, and results show it. {remedy}")
     if profile.extends is None:
         return profile.model_copy(update={"name": name})
-    names = [file.stem for file in (DATA / "tuning").glob("*.yaml")]
-    if profile.extends.lower() not in names:
-        hint = suggest(profile.extends, names)
+    files = {file.stem: file for file in (DATA / "tuning").glob("*.yaml")}
+    if not (file := files.get(profile.extends.lower())):
+        hint = suggest(profile.extends, list(files))
         raise document.error(("extends",), f"no built-in profile is named '{profile.extends}'. {hint}")
-    parent = _builtin(profile.extends.lower())
+    parent = _read(file, name=file.stem)
     merged = {"env": parent.env | profile.env, "xla_flags": parent.xla_flags | profile.xla_flags}
     return profile.model_copy(update={"name": name, **merged})

@@ -12,8 +12,7 @@ from paceline.stacks.cache import hash_of, make_once
 from paceline.stacks.images.layers import image_name
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 
-FILE_RUNTIMES = {".sif": "apptainer", ".sqsh": "enroot", ".squashfs": "enroot"}
-SUFFIXES = (*FILE_RUNTIMES, ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+SUFFIXES = (".sif", ".sqsh", ".squashfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 # The offset and the bytes that mark each runtime's file.
 _MAGIC = {"apptainer": (32, b"SIF_MAGIC"), "enroot": (0, b"hsqs")}
 

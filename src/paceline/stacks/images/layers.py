@@ -100,8 +100,6 @@ def _overlay(tree: Path, files: str, runtime: str) -> Path:
     if runtime == "apptainer":
         # Only root may use a folder as an overlay where Apptainer is installed setuid.
         flags = ["-all-root", "-root-mode", "755", "-noD", "-noF", "-no-progress"]
-        make_once(
-            cache_path(f"{folder.name}.sqsh"),
-            lambda made: run(["mksquashfs", folder, made, *flags], "Cannot pack a layer"),
-        )
+        packed = cache_path(f"{folder.name}.sqsh")
+        make_once(packed, lambda made: run(["mksquashfs", folder, made, *flags], "Cannot pack a layer"))
     return folder

@@ -52,7 +52,8 @@ def prepare_image(
     inherited = _environment(image) if image.present else {}
     python = _find_python(image, stack) if image.present else stack.python or "python3"
     if stack.packages:
-        image, more = _with_packages(image, stack, python, requires, resolved, folder=folder, say=say, dry_run=dry_run)
+        needs = {package.name: package for package in read_packages((), requires, folder=folder)}
+        image, more = _with_packages(image, stack, python, needs, resolved, say=say, dry_run=dry_run)
         notes += more
     if not image.present:
         notes += (f"A dry run pulls and builds nothing, so nothing in {reference} was checked.",)
@@ -82,18 +83,9 @@ def _find_python(image: Image, stack: Stack) -> str:
 
 
 def _with_packages(
-    base: Image,
-    stack: Stack,
-    python: str,
-    requires: Sequence[str],
-    resolved: ImageLookups,
-    *,
-    folder: Path,
-    say: Say,
-    dry_run: bool,
+    base: Image, stack: Stack, python: str, needs: dict[str, Package], resolved: ImageLookups, say: Say, dry_run: bool
 ) -> NotedImage:
     """Add a stack's packages. A later arm builds on the first arm's image, so that they differ in nothing else."""
-    needs = {package.name: package for package in read_packages((), requires, folder=folder)}
     named = {}
     for entry in stack.packages:
         package = resolved.packages[entry]

@@ -56,14 +56,12 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
     image = Image(reference=text, runtime=runtime, id=stored["Id"] if stored else "")
     if stored and reference.digest:
         return NotedImage(image.model_copy(update={"digest": reference.digest}))
-    is_id = re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", text)
+    local_only = re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", text) or reference.registry == "localhost"
     # Podman files what it builds under localhost/, and Docker gives it no digest.
     podman_built = {f"localhost/{reference.local_name.partition(':')[0]}:{reference.tag}"}
-    if stored and (is_id or not stored.get("RepoDigests") or podman_built & set(stored["RepoTags"])):
+    if stored and (local_only or not stored.get("RepoDigests") or podman_built & set(stored["RepoTags"])):
         return _local_image(image)
-    if is_id or reference.registry == "localhost":
-        if stored:
-            return _local_image(image)
+    if local_only:
         raise InputError(f"{runtime} has no image {text}. See '{runtime} images', or build or load it first.")
     try:
         digest = resolve_digest(reference, runtime)
@@ -80,9 +78,8 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
     image_id = pulled["Id"] if pulled else digest
     image = Image(reference=text, runtime=runtime, id=image_id, digest=digest, present=bool(pulled))
     if stored and stored["Id"] != image.id:
-        unused = (
-            f"The other image of that name here, {short_id(stored['Id'])}, is not used: name it by that ID to run it."
-        )
+        other = short_id(stored["Id"])
+        unused = f"The other image of that name here, {other}, is not used: name it by that ID to run it."
         return NotedImage(image, (f"{text} is {digest} in its registry. {unused}",))
     return NotedImage(image)
 
@@ -106,14 +103,14 @@ def _resolve_as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Ima
     def pull(made: Path) -> None:
         say(f"Pulling {reference.name}@{digest}.")
         env = {"ENROOT_ALLOW_HTTP": "yes"} if reference.plain_http else {}
-        run(pull_command(reference, digest, runtime, made), f"Cannot pull {text}", env=env)
+        run(file_pull_command(reference, digest, runtime, made), f"Cannot pull {text}", env=env)
 
     if not dry_run:
         make_once(file, pull)
     return Image(reference=text, runtime=runtime, id=digest, digest=digest, file=str(file), present=file.exists())
 
 
-def pull_command(reference: Reference, digest: str, runtime: str, file: Path) -> list[str]:
+def file_pull_command(reference: Reference, digest: str, runtime: str, file: Path) -> list[str]:
     """The command with which Apptainer or enroot pulls an image into a file."""
     if runtime == "apptainer":
         source = f"docker://{reference.name}@{digest}"

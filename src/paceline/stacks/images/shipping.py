@@ -12,6 +12,7 @@ from paceline.stacks.images.tools import run, short_id
 
 def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
     """The command that pulls an image by digest, as a tag may have moved. None if it must travel as an archive."""
+    # No registry has an image that Paceline built, or a local one.
     if image.name or not image.digest or cluster.images == "archive":
         return None
     reference = parse_reference(image.reference)

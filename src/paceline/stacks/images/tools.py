@@ -26,7 +26,7 @@ def run(
     error: type[PacelineError] = PacelineError,
     secrets: Sequence[str] = (),
 ) -> str:
-    """Run a command and return its output. If it fails, raise `failure` with the tail of its stderr."""
+    """Run a command and return its output. If it fails, raise `failure` with the tail of what it said."""
     if not shutil.which(argv[0]):
         raise PacelineError(f"{failure}: {argv[0]} is not on PATH. Install it.")
     pipe, marker = subprocess.PIPE, uuid.uuid4().hex
@@ -58,10 +58,8 @@ def inspect(runtime: str, name: str) -> dict[str, Any] | None:
 
 
 def short_id(id: str) -> str:
-    """The first 16 digits of an ID or a digest."""
     return id.removeprefix("sha256:")[:16]
 
 
 def cache_path(name: str) -> Path:
-    """The place of an image file, an unpacked image or a layer in the cache."""
     return cache_folder("images") / name

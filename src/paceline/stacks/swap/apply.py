@@ -12,7 +12,8 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.stacks.cache import cache_folder, scratch_folder
 from paceline.stacks.errors import about, in_arm
-from paceline.stacks.images import add_layer, image_root
+from paceline.stacks.images.layers import add_layer
+from paceline.stacks.images.root import image_root
 from paceline.stacks.swap.artifacts import Build, open_artifact
 from paceline.stacks.swap.clone import link_or_copy
 from paceline.stacks.swap.describe import swap_notes

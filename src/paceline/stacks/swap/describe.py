@@ -1,6 +1,6 @@
 """A swap in words."""
 
-from paceline.records.swap import Bridge, Copy, Swap
+from paceline.records.swap import Copy, Swap
 
 
 def describe_swap(swap: Swap) -> list[str]:
@@ -16,7 +16,10 @@ def describe_swap(swap: Swap) -> list[str]:
 
 def swap_notes(swap: Swap) -> list[str]:
     """List what every result must say about a swap."""
-    notes = [f"{_origin_line(swap)}.", *(_abi_risk_note(swap, bridge) for bridge in swap.bridges)]
+    notes = [f"{_origin_line(swap)}."]
+    for bridge in swap.bridges:
+        cause = f"the new {swap.soname} needs {bridge.needed}, which the stack lacks"
+        notes.append(f"ABI risk: {cause}, so it was bridged to {bridge.provided}.")
     if carried := sorted({name for copy in swap.copies for name in copy.carried}):
         notes.append(f"{swap.soname} brought {', '.join(carried)} with it, which the stack lacks.")
     if all(copy.old_id in (swap.build_id, swap.origin.sha256) for copy in swap.copies):
@@ -30,13 +33,6 @@ def _origin_line(swap: Swap) -> str:
     place = f"{origin.member} in {origin.source}" if origin.member else origin.source
     known = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
     return f"{swap.soname} comes from {place} ({known})"
-
-
-def _abi_risk_note(swap: Swap, bridge: Bridge) -> str:
-    return (
-        f"ABI risk: the new {swap.soname} needs {bridge.needed}, which the stack lacks, "
-        f"so it was bridged to {bridge.provided}."
-    )
 
 
 def _copy_lines(copy: Copy) -> list[str]:

@@ -123,7 +123,7 @@ class HostSwap:
         return sorted(folder for folder in parents if any(map(folder.is_relative_to, roots)))
 
     def _aliases(self) -> Iterator[tuple[str, str]]:
-        """Yield each link to a copy and the copy's name. They are made anew, as a mirror's lead to the user's file."""
+        """Yield each link to a copy, with the copy's name. In a mirror it would still lead to the user's file."""
         for path in map(Path, self.external_copies):
             for name in _listing(path.parent):
                 if (other := path.with_name(name)) != path and other.is_symlink() and other.resolve() == path:

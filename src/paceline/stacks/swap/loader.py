@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from paceline.stacks.swap.elf import Elf, ElfError, read_elf
+from paceline.stacks.swap.elf import Elf, ElfError, quick_soname, read_elf
 from paceline.stacks.swap.names import named_like_library
 
 ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
@@ -52,6 +52,8 @@ class Loader:
     root: Path
     env: Mapping[str, str]
     working_folder: str
+    # What `soname` has found, by path. An image's are filled in from its index.
+    sonames: dict[str, str | None] = field(default_factory=dict)
     _read: dict[str, Elf | None] = field(default_factory=dict)
 
     def real(self, path: str) -> str:
@@ -77,6 +79,20 @@ class Loader:
             except ElfError:
                 self._read[real] = None
         return self._read[real]
+
+    def soname(self, path: str) -> str | None:
+        """A file's soname: empty if it has no readable one, and None if it is no file."""
+        if path not in self.sonames:
+            file = self.file(path)
+            self.sonames[path] = (quick_soname(file) or "") if is_file(file) else None
+        return self.sonames[path]
+
+    def matching(self, soname: str, files: Iterable[str]) -> list[str]:
+        """Select the files with this soname, or only named after it, as an unreadable copy must not go unnoticed."""
+        named = re.compile(rf".*/{re.escape(soname)}(\.\d+)*")
+        return [
+            path for path in files if self.soname(path) == soname or (self.soname(path) == "" and named.fullmatch(path))
+        ]
 
     @property
     def library_path(self) -> list[str]:

@@ -8,10 +8,5 @@ def family(soname: str) -> str:
     return re.sub(r"\.so(\.\d[\w.]*)$", ".so", soname)
 
 
-def file_pattern(soname: str) -> str:
-    """A regex for the usual names of the file: librccl.so, librccl.so.1 and librccl.so.1.0."""
-    return rf"{re.escape(family(soname))}|{re.escape(soname)}(?:\.\d.*)?"
-
-
 def named_like_library(name: str) -> bool:
     return ".so" in name and bool(re.search(r"\.so(\.|$)", name)) and not name.endswith((".debug", ".py"))

@@ -40,12 +40,10 @@ def plan_replacement(
     folder = posixpath.dirname(path)
 
     def load() -> Dependencies:
+        search_path, carried = replacement.search_path, replacement.carried
         needed = tuple(replacement.bridged.get(name, name) for name in build.elf.needed)
-        new = replace(build.elf, search_path=replacement.search_path, needed=needed)
-        beside = {
-            f"{folder}/{name}": replace(elf, search_path=replacement.search_path)
-            for name, elf in replacement.carried.items()
-        }
+        new = replace(build.elf, search_path=search_path, needed=needed)
+        beside = {f"{folder}/{name}": replace(elf, search_path=search_path) for name, elf in carried.items()}
         return site.loader.load(path, new, inherited=site.inherited, changes={**swapped, **beside})
 
     after = load()
@@ -113,12 +111,8 @@ def _load_problem(
         if folder := next((folder for folder, files in by_folder.items() if missing[0] in files), None):
             remedy = f"{missing[0]} is in {folder}: add that to LD_LIBRARY_PATH in the baseline's env."
         return f"it needs {', '.join(missing)}, which the loader would not find from there. {remedy}"
-    versions = {
-        problem
-        for elf in (new, *replacement.carried.values())
-        for problem in _missing_versions(elf, after, replacement.bridged)
-    }
-    if unmet := sorted(versions - _missing_versions(old, before, {})):
+    versions = _missing_versions([new, *replacement.carried.values()], after, replacement.bridged)
+    if unmet := sorted(versions - _missing_versions([old], before, {})):
         return f"it needs {', '.join(unmet)}, which the stack's build lacks. Build against this stack."
     # A copy that was incomplete before relies on what the process has loaded, which cannot be known here.
     if not after.missing and (undefined := _undefined_symbols(new, after)) and not _undefined_symbols(old, before):
@@ -127,9 +121,10 @@ def _load_problem(
     return None
 
 
-def _missing_versions(elf: Elf, loaded: Dependencies, bridged: Mapping[str, str]) -> set[str]:
+def _missing_versions(elves: Iterable[Elf], loaded: Dependencies, bridged: Mapping[str, str]) -> set[str]:
     return {
         f"{version} of {name}"
+        for elf in elves
         for name, versions in elf.versions_needed.items()
         if (library := loaded.libraries.get(bridged.get(name, name))) and library.versions
         for version in versions - library.versions

@@ -113,9 +113,8 @@ def _add_swap(plan: Plan, build: Build, copies: Mapping[str, Elf], replacements:
     for path, replacement in replacements.items():
         folder = posixpath.dirname(path)
         plan.libraries[path] = Patch(build.elf, replacement.search_path, replacement.renamed)
-        plan.libraries |= {
-            f"{folder}/{name}": Patch(elf, replacement.search_path, {}) for name, elf in replacement.carried.items()
-        }
+        for name, elf in replacement.carried.items():
+            plan.libraries[f"{folder}/{name}"] = Patch(elf, replacement.search_path, {})
         plan.kernels |= {f"{posixpath.dirname(folder)}/.kpack/{name}": file for name, file in kernels.items()}
         plan.links |= replacement.links
         copy = Copy(

@@ -11,7 +11,7 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
 from paceline.records.stack import PreparedStack
 from paceline.records.swap import Swap
-from paceline.stacks.swap.names import file_pattern
+from paceline.stacks.swap.names import family
 
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _UNREADABLE = "unreadable"
@@ -81,8 +81,10 @@ def prove(stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> Pr
 
 
 def _pattern(swap: Swap) -> str:
+    """A regex for the copies' names and the usual ones: librccl.so, librccl.so.1 and librccl.so.1.0."""
+    usual = rf"{re.escape(family(swap.soname))}|{re.escape(swap.soname)}(?:\.\d.*)?"
     names = sorted({re.escape(PurePosixPath(copy.path).name) for copy in swap.copies})
-    return f"^(?:{'|'.join([file_pattern(swap.soname), *names])})$"
+    return f"^(?:{'|'.join([usual, *names])})$"
 
 
 def _observe(soname: str, stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> _Library:
@@ -129,10 +131,7 @@ def _wrong_builds(library: _Library, arm: Arm) -> Iterable[str]:
 
 
 def _no_effect(libraries: Sequence[_Library], arm: Arm) -> Iterable[str]:
-    """Report each artifact whose libraries were all unused or unchanged.
-
-    If it holds RCCL or NCCL, only that library counts.
-    """
+    """Report each artifact whose libraries were all unused or unchanged. If it holds RCCL or NCCL, only that counts."""
     artifacts: dict[str, list[_Library]] = {}
     for library in libraries:
         if arm in library.swaps and arm in library.ranks:

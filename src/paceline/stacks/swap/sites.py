@@ -2,18 +2,17 @@
 
 import json
 import posixpath
-import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from paceline.records.errors import InputError
 from paceline.stacks.cache import cache_folder, key_of, make_once
-from paceline.stacks.swap.elf import Elf, quick_soname
+from paceline.stacks.swap.elf import Elf
 from paceline.stacks.swap.loader import ORIGIN, Loader, is_file, library_files
 
 # These hold a whole system, not one Python environment.
@@ -50,28 +49,6 @@ class Site(Protocol):
         """The real folders in which this copy's replacement would find a new link, in its order."""
 
 
-@dataclass
-class _Sonames:
-    loader: Loader
-    _known: dict[str, str | None] = field(default_factory=dict)
-
-    def declared(self, path: str) -> str | None:
-        """A file's soname: empty if it has no readable one, and None if it is no file."""
-        if path not in self._known:
-            file = self.loader.file(path)
-            self._known[path] = (quick_soname(file) or "") if is_file(file) else None
-        return self._known[path]
-
-    def matching(self, soname: str, files: Iterable[str]) -> list[str]:
-        """Select the files with this soname, or only named after it, as an unreadable copy must not go unnoticed."""
-        named = re.compile(rf".*/{re.escape(soname)}(\.\d+)*")
-        return [
-            path
-            for path in files
-            if self.declared(path) == soname or (self.declared(path) == "" and named.fullmatch(path))
-        ]
-
-
 class ImageSite:
     """The files of an image, whose sonames are indexed once."""
 
@@ -79,19 +56,19 @@ class ImageSite:
 
     def __init__(self, loader: Loader, image_id: str) -> None:
         def index(path: Path) -> None:
-            root, sonames = loader.root, _Sonames(loader)
+            root = loader.root
             found = library_files(root, skip=[root / name for name in ("proc", "sys", "dev")])
             files = [f"/{Path(file).relative_to(root)}" for file in found]
-            path.write_text(json.dumps({file: sonames.declared(file) for file in files}))
+            path.write_text(json.dumps({file: loader.soname(file) for file in files}))
 
         known = json.loads(make_once(cache_folder("swap/indexes") / key_of(image_id), index).read_text())
+        loader.sonames.update(known)
         self.loader = loader
         self.inherited: list[str] = []
         self.files = list(known)
-        self._sonames = _Sonames(loader, known)
 
     def copies(self, soname: str) -> list[str]:
-        return _without_stubs(map(self.loader.real, self._sonames.matching(soname, self.files)))
+        return _without_stubs(map(self.loader.real, self.loader.matching(soname, self.files)))
 
     def can_add_links(self, folder: str) -> bool:
         return True
@@ -119,9 +96,6 @@ class HostSite:
     hints: Sequence[str]
     # The artifacts, which are no copies of the stack's, wherever they lie.
     artifacts: Sequence[Path]
-
-    def __post_init__(self) -> None:
-        self._sonames = _Sonames(self.loader)
 
     @property
     def searched(self) -> str:
@@ -176,12 +150,12 @@ class HostSite:
 
     def copies(self, soname: str) -> list[str]:
         """The files to replace, from the first kind of place that has some: a wheel's copy hides the system's."""
-        if linked := self._sonames.matching(soname, self.linked):
+        if linked := self.loader.matching(soname, self.linked):
             return _without_stubs(map(self.loader.real, linked))
         found = (
-            self._sonames.matching(soname, self.files)
-            or self._sonames.matching(soname, self.loader.system_paths(soname))
-            or self._sonames.matching(soname, self._hinted)
+            self.loader.matching(soname, self.files)
+            or self.loader.matching(soname, self.loader.system_paths(soname))
+            or self.loader.matching(soname, self._hinted)
         )
         return _without_stubs(map(self._file_to_replace, found))
 
