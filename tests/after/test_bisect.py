@@ -68,21 +68,26 @@ def test_a_search_for_a_crash_passes_over_a_slowdown(run, spec):
     assert run("bisect", spec(), "--over", "env.SECONDS_PER_STEP=1,1.2,1.21,crash")[1]["first_bad"] == "crash"
 
 
-# Each build has a speed and a factor on its loss, as in 1.2x1.5.
-BUILDS = {"command": ["sh", "-c", "SECONDS_PER_STEP=${BUILD%x*} LOSS_SCALE=${BUILD#*x} exec python -S train.py"]}
+SLOW, WRONG, STALLS = {"SECONDS_PER_STEP": 1.3}, {"LOSS_SCALE": 1.5}, {"STALL_EVERY": 7}
 
 
-def test_a_search_for_a_wrong_loss_is_not_misled_by_a_ratio_that_proves_nothing(run, spec):
-    builds = "1x1,1.001x1,1.001x1.5,1.015x1.5"
-    found = run("bisect", spec(workload=BUILDS, gate={"max_pairs": 3}), "--over", f"env.BUILD={builds}")[1]
-    assert found["attempts"][0]["cause"] == "loss"
-    assert (found["last_good"], found["first_bad"]) == ("1.001x1", "1.001x1.5")
-
-
-def test_a_search_for_a_slowdown_counts_a_point_whose_loss_is_wrong_too(run, spec):
-    gate = {"launch_noise": "0.2%", "max_pairs": 1}
-    found = run("bisect", spec(workload=BUILDS, gate=gate), "--over", "env.BUILD=1x1,1.001x1,1.2x1.5,1.21x1")[1]
-    assert (found["last_good"], found["first_bad"], found["skipped"]) == ("1.001x1", "1.2x1.5", [])
+@pytest.mark.parametrize(
+    ("envs", "cause"),
+    [
+        ([SLOW | WRONG, SLOW | WRONG, SLOW], "slowdown"),
+        ([SLOW | STALLS, SLOW | STALLS, SLOW], "slowdown"),
+        ([SLOW, SLOW, SLOW | WRONG], "loss"),
+        ([SLOW, SLOW, SLOW | STALLS], "stalls"),
+        ([WRONG, WRONG, WRONG | {"SECONDS_PER_STEP": 1.015}], "loss"),
+        ([WRONG | SLOW, WRONG | SLOW, WRONG], "loss"),
+    ],
+    ids=["slow and wrong", "slow and stalls", "ends wrong", "ends stall", "hardly slower", "wrong and slow"],
+)
+def test_a_second_fault_does_not_mislead_the_search(run, spec, tmp_path, envs, cause):
+    stacks = {f"p{at}": {"env": {"STEPS": 100} | env} for at, env in enumerate([{}, *envs])}
+    (tmp_path / "stacks.yaml").write_text(json.dumps(stacks))
+    found = run("bisect", spec(gate={}), "--stacks", "stacks.yaml", "--no-reduce")[1]
+    assert (found["attempts"][0]["cause"], found["first_bad"], found["skipped"]) == (cause, "p1", [])
 
 
 def test_missing_days_are_skipped_also_at_the_ends(run, spec, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from paceline import GateResult
 from paceline.records.history import Entry
 from paceline.records.search import Bisection, TuneResult
 from paceline.store.folder import RunFolder
@@ -65,6 +66,11 @@ def test_a_regression_of_each_kind_is_reported_with_every_key_unchanged(stored, 
 def test_the_cause_of_a_regression_that_was_stored_without_one_is_derived(stored, kind, causes):
     result = RunFolder(stored / "results" / kind).result()
     assert {each.cause for each in getattr(result, "results", [result])} == causes
+
+
+def test_stalls_that_were_found_before_there_was_an_interval_are_no_slowdown():
+    old = {"verdict": "regression", "headline": "Regression: the candidate measures the same so far", "ratio": 1.0}
+    assert GateResult.model_validate(old).cause == "stalls"
 
 
 def test_manifests_and_launches_open_whole(stored):

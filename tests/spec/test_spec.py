@@ -126,7 +126,7 @@ def test_ages(text, days):
     assert parse_age(text) == (days and days * 86400)
 
 
-@pytest.mark.parametrize("text", ["6m", "6ms", "30", "30s", "3 march"])
+@pytest.mark.parametrize("text", ["6m", "6ms", "30", "30s", "3minss", "3 march"])
 def test_an_age_without_a_clear_unit_is_refused(text):
     with pytest.raises(ValueError, match="is not an age"):
         parse_age(text)

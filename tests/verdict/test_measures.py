@@ -31,7 +31,7 @@ def pair(baseline, candidate):
 )
 def test_throughput_is_in_the_first_unit_that_both_arms_give(fields, same_work, units):
     richer = {"seconds": 2, "batch": 8, "tokens_per_s_per_device": 9}
-    assert [series.unit for series in measures.measure([pair(richer, fields)], same_work=same_work)] == units
+    assert [series.unit for series in measures.collect_series([pair(richer, fields)], same_work=same_work)] == units
 
 
 def test_the_row_in_the_manual_is_all_that_a_new_measure_needs(monkeypatch):

@@ -45,7 +45,7 @@ class Hook:
         now = time.perf_counter()
         for pattern in self._patterns:
             match = pattern.search(line, 0, _MAX_LINE)
-            step = match and match.groupdict().get("step")
+            step = match.groupdict().get("step") if match else None
             # A logged line may come by twice: as a record, and on its way to stdout.
             if step and int(step) > self._last_step:
                 self._active = False  # JAX itself may log while the hook uses it.

@@ -160,7 +160,7 @@ class FindPort(TypedDict):
 
 
 class Ask(TypedDict):
-    """Is answered once, by a `Response` with the same `id`."""
+    """Carries a request, which is answered once, by a `Response` with the same `id`."""
 
     op: Literal["ask"]
     id: int

@@ -130,7 +130,7 @@ def _publish_early_end(folder: RunFolder, state: JobState | None) -> Result:
 def _job_of(folder: RunFolder) -> Job:
     folder.result()  # Refuses a folder that holds no run.
     if not (job := folder.job()):
-        raise InputError(f"{folder.path} was not submitted as a Slurm job. `paceline status` shows how far it is.")
+        raise InputError(f"{folder.path} was not submitted as a job. `paceline status` shows how far it is.")
     return job
 
 

@@ -54,6 +54,8 @@ class RankState:
 
 
 class LiveLaunch:
+    """The state of a launch from its start until it is collected."""
+
     def __init__(self, name: str, plan: ArmPlan, pair: int, slots: list[RankSlot]) -> None:
         self.name, self.plan, self.pair = name, plan, pair
         self.ranks = [RankState(slot) for slot in slots]

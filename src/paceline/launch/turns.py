@@ -34,7 +34,7 @@ class PairRunner:
     def run(self, pair: int, order: Sequence[Arm]) -> Iterator[list[Launch]]:
         """Run one pair, and yield launches as they end, so that the caller can stop halfway through."""
         if self._sharing and not self._retry_alone:
-            launches = self._share(pair, order)
+            launches = self._run_in_turns(pair, order)
             self._note_failures(launches)
             yield launches
             order = order[len(launches) :]
@@ -43,17 +43,17 @@ class PairRunner:
         for arm in order:
             yield [self._launcher.run(arm, pair)]
 
-    def _share(self, pair: int, order: Sequence[Arm]) -> list[Launch]:
+    def _run_in_turns(self, pair: int, order: Sequence[Arm]) -> list[Launch]:
         """Run both arms in turns or, if the first shows that this cannot work, the first alone."""
         launcher = self._launcher
         first = launcher.start(order[0], pair, steps=WARM_UP_STEPS)
-        if not self._start_together and not self._ready([first]):
+        if not self._start_together and not self._await_parked([first]):
             launcher.allow(first, None)
             return [launcher.finish(first)]
         arms = [first, launcher.start(order[1], pair, steps=WARM_UP_STEPS)]
         for launch in arms:
             launch.shared = True
-        if self._ready(arms):
+        if self._await_parked(arms):
             self._take_turns(arms, random.Random(pair))
             # GPU kernels are autotuned at the start, and must not be chosen on a busy device.
             self._start_together = not any(machine.gpus for machine in launcher.nodes.machines)
@@ -61,7 +61,7 @@ class PairRunner:
             launcher.stop(launch, "the arms could not go on taking turns")
         return [launcher.finish(launch) for launch in arms]
 
-    def _ready(self, arms: list[LiveLaunch]) -> bool:
+    def _await_parked(self, arms: list[LiveLaunch]) -> bool:
         """Wait until the arms have warmed up and parked, and say whether they can take turns."""
         self._launcher.wait(lambda: _failed(arms) or all(not arm.running or _lacks_hook(arm) for arm in arms))
         if _failed(arms):

@@ -31,7 +31,7 @@ class Cause(StrEnum):
     HANG = auto()
 
 
-# The headlines of results that were stored without a cause. Any other regression was a slowdown.
+# The headlines of results that were stored without a cause.
 _CAUSE_OF_OLD_HEADLINE = {
     "Regression: the candidate stalls": Cause.STALLS,
     "Regression: the candidate's loss diverges": Cause.LOSS,
@@ -122,7 +122,9 @@ class GateResult(Record, frozen=True):
     @classmethod
     def _derive_missing_cause(cls, given: object) -> object:
         if isinstance(given, dict) and given.get("verdict") == Verdict.REGRESSION and "cause" not in given:
-            return given | {"cause": _CAUSE_OF_OLD_HEADLINE.get(str(given.get("headline")), Cause.SLOWDOWN)}
+            # A slowdown needs an interval, so a regression without one is of stalls.
+            otherwise = Cause.SLOWDOWN if given.get("interval") else Cause.STALLS
+            return given | {"cause": _CAUSE_OF_OLD_HEADLINE.get(str(given.get("headline")), otherwise)}
         return given
 
 

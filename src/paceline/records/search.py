@@ -39,7 +39,7 @@ class Attempt(Record, frozen=True):
     answer: Answer
     ratio: float | None = None
     interval: tuple[float, float] | None = None
-    # Of a regression, as the search took it. Older searches did not store it.
+    # Of a gate that found a regression. Older searches did not store it.
     cause: Cause | None = None
     detail: str = ""
     run: Path | None = None

@@ -9,7 +9,7 @@ from paceline.records.errors import InputError, PacelineError
 from paceline.records.progress import Progress
 from paceline.records.search import Answer, Bisection, BisectResult, Point
 from paceline.search.changes import Change, apply_changes, changes_between, changes_between_images
-from paceline.search.oracle import BASELINE, LabelledStack, Oracle, midway_tolerance, shorten, with_checkout
+from paceline.search.oracle import BASELINE, LabelledStack, Oracle, is_slower, midway_tolerance, shorten, with_checkout
 from paceline.search.points import check_points
 from paceline.search.trials import ClusterFailure
 from paceline.spec.document import Document
@@ -72,7 +72,7 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
     if result := _check_ends(oracle, oracle.stack_at(points[0]), oracle.stack_at(points[-1])):
         return result
     ends, whole = oracle.attempts[-1], None
-    if ends.ratio and oracle.is_slowdown(ends):
+    if ends.ratio and is_slower(ends, oracle.loaded.spec.gate.tolerance):
         whole, oracle.tolerance = ends.ratio, midway_tolerance(ends.ratio)
 
     bounds = first_bad(len(points), lambda a, b: oracle.compare(oracle.stack_at(points[a]), oracle.stack_at(points[b])))

@@ -1,4 +1,4 @@
-"""The differences changes_between two stacks, as changes that can be made one at a time."""
+"""The differences between two stacks, as changes that can be made one at a time."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple

@@ -91,13 +91,6 @@ class Oracle:
             self._record("", target.label, lambda: broken)
         return not error
 
-    def is_slowdown(self, attempt: Attempt) -> bool:
-        """Say whether an attempt was bad for being slower, and not for another fault."""
-        if attempt.cause:
-            return attempt.cause == Cause.SLOWDOWN
-        # A search that stored no causes went by the ratio, and its stored answers follow from that.
-        return attempt.ratio is not None and attempt.ratio < 1 - 0.5 * self.loaded.spec.gate.tolerance
-
     def _is_stored_next(self, baseline: str, candidate: str) -> bool:
         return bool(self._stored) and (self._stored[0].baseline, self._stored[0].candidate) == (baseline, candidate)
 
@@ -149,7 +142,7 @@ class Oracle:
             tolerance = self.tolerance or self.loaded.spec.gate.tolerance
             result = self._runner.gate(good.stack, other.stack, out, tolerance=tolerance)
         except InputError as refusal:
-            if not self._ends_differ:
+            if not self._ends:
                 raise
             return attempt(answer=Answer.BROKEN, detail=str(refusal))
         detail = f"{result.headline}."
@@ -160,7 +153,7 @@ class Oracle:
             answer=answer,
             ratio=result.ratio,
             interval=result.interval,
-            cause=_cause_to_search(result),
+            cause=result.cause,
             detail=detail,
             run=out,
         )
@@ -172,28 +165,33 @@ class Oracle:
         return self._runner.test(target.stack, command, out).failure
 
     @property
-    def _ends_differ(self) -> bool:
-        """Whether the search is past its ends, which give the first bad answer."""
-        return any(attempt.answer == Answer.BAD for attempt in self.attempts)
+    def _ends(self) -> Attempt | None:
+        """The comparison of the ends, which is the first bad one, once it has been made."""
+        return next((attempt for attempt in self.attempts if attempt.answer == Answer.BAD), None)
 
     def _answer_of_gate(self, result: GateResult) -> Answer:
         if result.verdict != Verdict.REGRESSION:
             return {Verdict.PASS: Answer.GOOD, Verdict.INCONCLUSIVE: Answer.UNSURE}.get(result.verdict, Answer.BROKEN)
+        slower = is_slower(result, result.tolerance)
         if self.tolerance:
-            # In a search for a slowdown, a crash or a wrong loss is another fault.
-            return Answer.BAD if _cause_to_search(result) == Cause.SLOWDOWN else Answer.BROKEN
-        # And in a search for a failure, a point that is only slow is good.
-        return Answer.GOOD if result.cause == Cause.SLOWDOWN and self._ends_differ else Answer.BAD
+            # In a search for a slowdown, a crash or a wrong loss alone is another fault.
+            return Answer.BAD if slower else Answer.BROKEN
+        # And in a search for a failure, a point that is slow and does not fail as the bad end does is good.
+        if self._ends and slower and result.cause != self._ends.cause:
+            return Answer.GOOD
+        return Answer.BAD
 
 
-def _cause_to_search(result: GateResult) -> Cause | None:
-    """Return a gate's cause, except that a proven slowdown outranks a wrong loss.
+def is_slower(regression: GateResult | Attempt, tolerance: float) -> bool:
+    """Say whether a regression is a slowdown, whatever else it is.
 
-    A gate of a stack that has both names whichever it is sure of first, and the search must not depend on that.
+    A gate ends with the first cause that it is sure of, which for a slower stack may be its loss or its stalls.
     """
-    if result.cause == Cause.LOSS and any(measure.verdict == Verdict.REGRESSION for measure in result.measures):
-        return Cause.SLOWDOWN
-    return result.cause
+    if regression.cause == Cause.SLOWDOWN:
+        return True
+    # A search that stored no causes drew the line at half, and its stored answers follow from that.
+    limit = tolerance if regression.cause else tolerance / 2
+    return regression.ratio is not None and regression.ratio < 1 - limit
 
 
 def _answer_of_test(failure: Failure | None) -> Answer:

@@ -98,6 +98,8 @@ class _SlurmKeys(ClusterSpec, frozen=True):
 class SlurmSpec(_SlurmKeys, frozen=True):
     """An exclusive allocation on a Slurm cluster."""
 
+    kind: Literal["slurm"] = "slurm"
+
 
 class LocalSpec(_SlurmKeys, frozen=True):
     """This machine, on which each node is an agent of its own.

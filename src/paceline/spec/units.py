@@ -19,7 +19,9 @@ _LONG_UNITS = {
     "year": 365 * _DAY,
 }
 # In an age a bare m could be minutes or months, and pruning cannot be undone.
-_AGE_UNITS = {unit: seconds for unit, seconds in (_UNITS | _LONG_UNITS).items() if seconds >= 60 and unit != "m"}
+_AGE_UNITS = {
+    unit: seconds for unit, seconds in (_UNITS | _LONG_UNITS).items() if seconds >= 60 and unit not in ("m", "hr")
+}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
@@ -63,15 +65,11 @@ def parse_duration(value: object) -> float:
 def parse_age(value: str) -> float | None:
     """Read an age such as `30d` or `2 weeks`, in seconds. Returns None for anything else, which may be a date."""
     text = value.strip().lower()
-    if not re.fullmatch(r"\d{1,3}(\.\d+)? ?[a-z]*", text):
+    if not (age := re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?([a-z]*?)s?", text)):
         return None
-    problem = ValueError(f"'{value}' is not an age. Give it in min, h, d, w, mo or y, such as 30d.")
-    if not _PART.fullmatch(singular := text.removesuffix("s")):
-        raise problem
-    try:
-        return _add_up(singular, _AGE_UNITS)
-    except ValueError:
-        raise problem from None
+    if age[2] not in _AGE_UNITS:
+        raise ValueError(f"'{value}' is not an age. Give it in min, h, d, w, mo or y, such as 30d.")
+    return _add_up(age[1] + age[2], _AGE_UNITS)
 
 
 def _add_up(text: str, units: Mapping[str, int]) -> float:

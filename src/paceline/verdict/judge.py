@@ -11,7 +11,7 @@ from paceline.records.result import Cause, GateResult, LaunchNoise, Measure, Sui
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
 from paceline.stats.loss import compare_losses
 from paceline.verdict.failures import losses
-from paceline.verdict.measures import Pair, Series, measure
+from paceline.verdict.measures import Pair, Series, collect_series
 from paceline.verdict.results import invalid
 
 _WORST_FIRST = (Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdict.PASS)
@@ -22,7 +22,7 @@ def judge(pairs: Sequence[Pair], rule: Rule, *, same_work: bool) -> GateResult:
 
     `inconclusive` means "go on" for as long as the rule has room for more pairs.
     """
-    measured = measure(pairs, same_work=same_work)
+    measured = collect_series(pairs, same_work=same_work)
     if not measured:
         reason = "The arms share no figure to compare. Both must log tokens/s, or seconds for the same work."
         return invalid("nothing was measured", reason)
@@ -56,7 +56,7 @@ def judge(pairs: Sequence[Pair], rule: Rule, *, same_work: bool) -> GateResult:
         interval=worst.interval,
         headline=f"{verdict.capitalize()}: {headline}",
         reasons=tuple(reasons),
-        measures=tuple(_measure(each, decision) for each, decision in decided if decision.interval),
+        measures=tuple(_as_record(each, decision) for each, decision in decided if decision.interval),
         tolerance=rule.tolerance,
         pairs=len(pairs),
         took_turns=any(pair.baseline.took_turns for pair in pairs),
@@ -100,7 +100,7 @@ def _describe_assumed_noise(noise: LaunchNoise, rule: Rule) -> str | None:
     return None
 
 
-def _measure(series: Series, decision: Decision) -> Measure:
+def _as_record(series: Series, decision: Decision) -> Measure:
     assert decision.interval
     return Measure(
         name=series.name,

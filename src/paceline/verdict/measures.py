@@ -27,6 +27,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class MeasureRow:
+    """One row of the table: what to compare, and how to take its samples from a launch."""
+
     name: str
     unit: str
     better: Literal["higher", "lower"]
@@ -100,16 +102,16 @@ def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
     return [Pair(done[pair, "baseline"], done[pair, "candidate"]) for pair in numbers]
 
 
-def measure(pairs: Sequence[Pair], *, same_work: bool) -> list[Series]:
-    """Measure the pairs by each row that counts. The list is empty if the launches have no figure in common."""
+def collect_series(pairs: Sequence[Pair], *, same_work: bool) -> list[Series]:
+    """Collect the series of each row that counts. There is none if the launches have no figure in common."""
     found: dict[str, list[Series]] = {}
     for row in MEASURES:
-        if row.name not in found and (series := _measure_row(row, pairs, same_work)):
+        if row.name not in found and (series := _series_of_row(row, pairs, same_work)):
             found[row.name] = series
     return [each for series in found.values() for each in series]
 
 
-def _measure_row(row: MeasureRow, pairs: Sequence[Pair], same_work: bool) -> list[Series]:
+def _series_of_row(row: MeasureRow, pairs: Sequence[Pair], same_work: bool) -> list[Series]:
     """Return the row's series, or none if some pair lacks its samples."""
     found: dict[str, Series] = {}
     for pair in pairs:
