@@ -87,12 +87,11 @@ class CrossMeshSum:
         size = len(shards[0])
         joined = jax.make_array_from_single_device_arrays((size * self._all.size,), sharding(self._all, "all"), shards)
         sums = {shard.device: shard.data for shard in self._add(joined).addressable_shards}
-        return {
-            rank: jax.make_array_from_single_device_arrays(
-                (size,), sharding(mesh := self._meshes[rank]), [sums[device] for device in mesh.local_devices]
-            )
-            for rank in vectors
-        }
+        results: dict[int, Array] = {}
+        for rank in vectors:
+            local = [sums[device] for device in self._meshes[rank].local_devices]
+            results[rank] = jax.make_array_from_single_device_arrays((size,), sharding(self._meshes[rank]), local)
+        return results
 
     def of_host(self, vectors: dict[int, Any]) -> Any:
         """Sum NumPy arrays in the same way, and wait for the result."""

@@ -5,9 +5,8 @@ and the weights' later without doing work twice. Cutting the trace does both.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
@@ -57,7 +56,6 @@ class Graph:
     """
 
     def __init__(self, trace: Any, *, weights: int, results: Sequence[int], inline_remat: bool) -> None:
-        self._numbers = count()
         self._inlined = {"jit", "pjit", *(("checkpoint", "remat2") if inline_remat else ())}
         self._equations: list[Equation] = []
         self.bytes: dict[int, int] = {}
@@ -77,35 +75,30 @@ class Graph:
 
     def subgraph(self, first: int, last: int) -> Subgraph:
         """The phases from `first` to `last` as one program."""
-        later = self._reads(last + 1, WEIGHTS)
-        kept = [value for value in later if first <= self._phase_of(value) <= last]
+        kept = sorted(value for value in self.read_after(last) if first <= self._phase_of(value) <= last)
         wanted = [*kept, *(value for value, due in self._results if first <= due <= last)]
         given = self._given_to(first)
         equations = tuple(self._equations[index] for index in sorted(self._ancestors(wanted, given)))
         inputs = given.intersection([*wanted, *(value for equation in equations for value in equation.inputs)])
         return Subgraph(equations, tuple(sorted(inputs)), tuple(kept))
 
-    def read_after(self, phase: int) -> set[int]:
-        """The inputs and stored values that the phases after this one read."""
-        return set(self._reads(phase + 1, WEIGHTS))
-
-    def _phase_of(self, value: int) -> int:
-        return self._phase[self._producer[value]] if value in self._producer else -1
-
-    def _given_to(self, phase: int) -> set[int]:
-        return {*self.inputs, *(value for value in self._stored if self._phase_of(value) < phase)}
-
-    def _reads(self, first: int, last: int) -> list[int]:
-        """The stored values that each of these phases would read if it ran alone."""
+    def read_after(self, last: int) -> set[int]:
+        """The inputs and stored values that the phases after `last` read, if each runs alone."""
         found: set[int] = set()
-        for phase in range(first, last + 1):
+        for phase in range(last + 1, WEIGHTS + 1):
             wanted = [value for value, due in self._results if due == phase]
             wanted += [value for value in self._stored if self._phase_of(value) == phase]
             given = self._given_to(phase)
             found |= given.intersection(wanted)
             for index in self._ancestors(wanted, given):
                 found |= given.intersection(self._equations[index].inputs)
-        return sorted(found)
+        return found
+
+    def _phase_of(self, value: int) -> int:
+        return self._phase[self._producer[value]] if value in self._producer else -1
+
+    def _given_to(self, phase: int) -> set[int]:
+        return {*self.inputs, *(value for value in self._stored if self._phase_of(value) < phase)}
 
     def _choose_stored(self) -> set[int]:
         """Choose the values to store for later phases. A cheap one is made again wherever that stores no more."""
@@ -130,19 +123,19 @@ class Graph:
                 known.update(equation.outputs)
         return known
 
-    def _ancestors(self, values: Iterable[int], given: set[int] | None = None) -> set[int]:
+    def _ancestors(self, values: Iterable[int], given: Container[int] = ()) -> set[int]:
         """The indices of the equations that compute these values, going back no further than `given`."""
         found: set[int] = set()
         pending = list(values)
         while pending:
             index = self._producer.get(value := pending.pop())
-            if index is not None and index not in found and not (given and value in given):
+            if index is not None and index not in found and value not in given:
                 found.add(index)
                 pending += self._equations[index].inputs
         return found
 
     def _new_value(self, aval: Any) -> int:
-        value = next(self._numbers)
+        value = len(self.bytes)
         self.bytes[value] = math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
         return value
 

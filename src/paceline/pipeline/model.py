@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -12,22 +11,21 @@ from jax import Array
 from jax.sharding import Mesh
 
 from paceline.pipeline import optimizers
-from paceline.pipeline.arrays import CrossMeshSum, Tree, placeholder, put, sharding, struct
+from paceline.pipeline.arrays import CrossMeshSum, Tree, is_addressable, placeholder, put, sharding, struct
 from paceline.pipeline.executor import StepExecutor, plan_dispatches
 from paceline.pipeline.parts import Loss, Part, Parts, describe, shapes
 from paceline.pipeline.planning import find_meshes, plan
 from paceline.pipeline.processes import check_jax_version
 from paceline.pipeline.schedules import WEIGHTS, PipelineError, Schedule
-from paceline.pipeline.simulator import Cost, Timeline, simulate
-from paceline.pipeline.ties import find_ties
+from paceline.pipeline.simulator import Cost, Timeline, simulate, stage_slices
+from paceline.pipeline.ties import Ties
 from paceline.pipeline.timing import AsyncTimer, SerialTimer, measured_spans
 
 
 class Timelines(NamedTuple):
-    """One step's timeline, as it ran and as simulated."""
+    """One step's timeline, as it ran and as simulated from each stage's own times."""
 
     measured: Timeline
-    # The simulator's, from each stage's own times.
     predicted: Timeline
 
 
@@ -62,7 +60,7 @@ class Pipeline:
         parts = Parts(stages, loss, params, example, microbatches=microbatches, specs=specs, batch_axes=batch_axes)
         self.schedule, self.split = plan(parts, self._meshes, schedule, microbatches, split, max_activations)
         self._batch, self._dispatches = parts.batch, plan_dispatches(self.schedule)
-        self._cuts = [slice(*ends) for ends in pairwise([0, *accumulate(self.split)])]
+        self._cuts = stage_slices(self.split)
         deferring = {op.stage for op in self.schedule.sequence if op.kind == WEIGHTS}
         self._stages = [
             parts.stage(range(cut.start, cut.stop), self._meshes[rank], split=number in deferring)
@@ -71,14 +69,15 @@ class Pipeline:
         # This process's stages, with their ranks.
         self._local = {n: rank for n, rank in enumerate(self.schedule.ranks) if self._meshes[rank].local_devices}
         self.layout: list[Tree] = [part for stage in self._stages for part in stage.params]
-        self._ties, self._cross_mesh_sum = find_ties(tied, self.layout), CrossMeshSum(self._meshes)
+        self._ties, self._cross_mesh_sum = Ties(tied, self.layout), CrossMeshSum(self._meshes)
         self._programs: dict[Any, Any] = {}
         # Connect now: later the processes may be minutes of compiling apart.
         self._sum_over_ranks(np.zeros(2))
 
     def place(self, params: Sequence[Tree]) -> list[Tree]:
         """Put each stage's parameters on its mesh. Another process's stage may be given as shapes alone."""
-        if shapes(list(params)) != shapes(self._unplaced):
+        unplaced = jax.tree.map(lambda leaf: struct(leaf.shape, leaf.dtype), self.layout)
+        if shapes(list(params)) != shapes(unplaced):
             raise PipelineError(f"params are {describe(params)}, and the pipeline is for {describe(self.layout)}.")
         copies, (structs, structure) = self._ties.copies, jax.tree.flatten(self.layout)
         given = enumerate(zip(jax.tree.leaves(list(params)), structs, strict=True))
@@ -134,10 +133,6 @@ class Pipeline:
         """The mesh of each of the given stages."""
         return [stage.mesh for stage in self._stages for _ in stage.params]
 
-    @property
-    def _unplaced(self) -> Tree:
-        return jax.tree.map(lambda leaf: struct(leaf.shape, leaf.dtype), self.layout)
-
     def _run(self, params: Sequence[Tree], inputs: Tree, targets: Tree, *observer: Any) -> StepExecutor:
         batch = (inputs, targets)
         if jax.tree.map(np.shape, batch) != jax.tree.map(lambda leaf: leaf.shape, self._batch):
@@ -151,7 +146,7 @@ class Pipeline:
     def _microbatches(self, batch: Tree, like: Tree) -> list[list[Array]]:
         """Split a batch into each microbatch's leaves, placed like `like`. Empty if that is another process's."""
         structs, count = jax.tree.leaves(like), self.schedule.microbatches
-        if not structs or not structs[0].sharding.addressable_devices:
+        if not structs or not is_addressable(structs[0]):
             return []
         if (key := tuple(structs)) not in self._programs:
             places = [[each.sharding for each in structs]] * count

@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 from types import TracebackType
+from typing import Any
 
 import jax
 
@@ -19,6 +20,13 @@ def check_jax_version() -> None:
     if tuple(map(int, jax.__version__.split(".")[:2])) < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         raise PipelineError(f"Pipelines need JAX {oldest} or newer, and this is {jax.__version__}. Upgrade it.")
+
+
+def connect(address: str, processes: int, process: int, **options: Any) -> None:
+    """Start JAX's distributed runtime, which by default would probe for a cloud and listen on every interface."""
+    jax.distributed.initialize(
+        address, processes, process, cluster_detection_method="deactivate", coordinator_bind_address=address, **options
+    )
 
 
 def initialize(coordinator: str | None = None, processes: int | None = None, process: int | None = None) -> None:
@@ -39,14 +47,8 @@ def initialize(coordinator: str | None = None, processes: int | None = None, pro
     # For platforms whose runtime cannot send by itself. The first hangs on port 0, and the second aborts on any other.
     jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")  # type: ignore[no-untyped-call, unused-ignore]
     jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")  # type: ignore[no-untyped-call, unused-ignore]
-    jax.distributed.initialize(
-        coordinator,
-        num_processes=processes,
-        process_id=int(os.environ.get("RANK", 0)) if process is None else process,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator,
-        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-    )
+    process = int(os.environ.get("RANK", 0)) if process is None else process
+    connect(coordinator, processes, process, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
     previous_hook = sys.excepthook
 
     def exit_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

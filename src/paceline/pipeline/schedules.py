@@ -18,10 +18,7 @@ class PipelineError(ValueError):
 
 
 class Op(NamedTuple):
-    """One stage's pass over one microbatch.
-
-    `backward` gives all gradients, unless a `weights` op follows: then it gives only the input's.
-    """
+    """One stage's pass over one microbatch. `backward` gives all gradients but those left to a later `weights` op."""
 
     kind: str
     stage: int

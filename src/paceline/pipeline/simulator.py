@@ -25,8 +25,6 @@ class Cost(NamedTuple):
 
 
 class Span(NamedTuple):
-    """When one op ran, and on which rank."""
-
     rank: int
     op: Op
     start: float
@@ -35,11 +33,9 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """One step's spans, and the most activations that each rank held."""
+    """One step's spans in the order of their starts, and the most activations that each rank held, in Cost's unit."""
 
-    # In the order in which they start.
     spans: tuple[Span, ...]
-    # Of each rank, in the unit of the costs.
     peak_activations: tuple[float, ...]
 
     @property
@@ -83,9 +79,9 @@ def simulate(schedule: Schedule, costs: Sequence[Cost] | None = None, *, transfe
     return Timeline(tuple(sorted(spans.values(), key=lambda span: span.start)), tuple(peaks))
 
 
-def merge_costs(parts: Sequence[Cost], split: Iterable[int]) -> list[Cost]:
-    """Add the parts' costs up into stages' costs. `split` is how many consecutive parts each stage has."""
-    return [Cost(*map(sum, zip(*parts[start:end], strict=True))) for start, end in pairwise([0, *accumulate(split)])]
+def stage_slices(split: Iterable[int]) -> list[slice]:
+    """Each stage's slice of the parts. `split` is how many consecutive parts each stage has."""
+    return [slice(*ends) for ends in pairwise([0, *accumulate(split)])]
 
 
 def balance(seconds: Sequence[float], stages: int) -> tuple[int, ...]:
@@ -132,7 +128,8 @@ def _best_split(schedule: Schedule, parts: Sequence[Cost], overhead: float) -> t
 
     @cache
     def timeline(split: tuple[int, ...]) -> Timeline:
-        costs = [Cost(f + extra, b + extra, w + extra, held) for f, b, w, held in merge_costs(parts, split)]
+        totals = (map(sum, zip(*parts[cut], strict=True)) for cut in stage_slices(split))
+        costs = [Cost(f + extra, b + extra, w + extra, held) for f, b, w, held in totals]
         return simulate(schedule, costs, transfer=overhead)
 
     split = balance([part.seconds for part in parts], len(schedule.ranks))

@@ -1,7 +1,7 @@
 """One stage's compiled programs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,8 +23,6 @@ def has_gradient(leaf: Any) -> bool:
 
 
 class StageOutput(NamedTuple):
-    """What one call of a stage's program gives."""
-
     # For the next stage or the one before. The last stage's forward pass gives its share of the loss.
     forward: list[Array]
     backward: list[Array]
@@ -51,6 +49,7 @@ class Stage:
     last: bool
     # Whether any backward pass is split.
     split: bool
+    _programs: dict[tuple[int, int], Any] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def sent_back(self) -> Structs:
@@ -108,10 +107,6 @@ class Stage:
     def _weights(self) -> Structs:
         return list(jax.tree.leaves(self.params))
 
-    @cached_property
-    def _programs(self) -> dict[tuple[int, int], tuple[Any, Sequence[int], Sequence[int], set[int]]]:
-        return {}
-
     def _compile(self, first: int, last: int) -> tuple[Any, Sequence[int], Sequence[int], set[int]]:
         """The program of these phases, and the values that it reads, that it stores and that later phases read."""
         subgraph, y = self.graph.subgraph(first, last), jax.tree.leaves(self.y)
@@ -122,9 +117,7 @@ class Stage:
         def program(given: list[Array], totals: list[Array]) -> tuple[StageOutput, list[Array]]:
             values = subgraph.run(given)
             if PREPARE in due:
-                totals = [
-                    jnp.zeros(weight.shape, jnp.promote_types(weight.dtype, "float32")) for weight in self._weights
-                ]
+                totals = [jnp.zeros(each.shape, jnp.promote_types(each.dtype, "float32")) for each in self._weights]
             if WEIGHTS in due:
                 totals = [total + values[each] for total, each in zip(totals, gradients, strict=True)]
             sent_on = [values[each] for each in forward] if FORWARD in due else []

@@ -101,10 +101,7 @@ class AsyncTimer:
 
 
 def measured_spans(schedule: Schedule, dispatches: Sequence[Dispatch], times: Any) -> Iterator[Span]:
-    """Turn an AsyncTimer's times into spans.
-
-    Only ends can be seen: a dispatch starts once it is queued, its rank is free and its input has been made.
-    """
+    """Infer spans from an AsyncTimer's ends: a dispatch starts once it is queued, its rank free and its input made."""
     free = [0.0] * len(schedule.orders)
     ends: dict[Op | None, float] = {None: 0.0}
     for dispatch, (queued, ended) in zip(dispatches, (times - times[0, 0]).tolist(), strict=True):

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 from paceline.pipeline.schedules import make_schedule
-from paceline.pipeline.simulator import Cost, simulate
+from paceline.pipeline.simulator import Cost, simulate, stage_slices
 from paceline.train.config import Config
 from paceline.train.flops import flops_per_token
 from paceline.train.layout import MAX_STORED_LENGTH, QUERY_BLOCK, Layout, loss_chunks, split_parts, tile_rows
@@ -44,7 +43,7 @@ def _memory_by_rank(config: Config, layout: Layout) -> Iterable[dict[str, float]
         return
     name = "1f1b" if config.schedule == "auto" else config.schedule
     schedule = make_schedule(name, layout.stages, layout.microbatches)
-    cuts = [slice(*ends) for ends in pairwise([0, *accumulate(split_parts(config))])]
+    cuts = stage_slices(split_parts(config))
     peaks = simulate(schedule, [Cost(activations=sum(kept[cut])) for cut in cuts]).peak_activations
     for rank, peak in enumerate(peaks):
         own = [part for cut, home in zip(cuts, schedule.ranks, strict=True) if home == rank for part in parts[cut]]

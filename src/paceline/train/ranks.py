@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from paceline.pipeline.processes import initialize
+from paceline.pipeline.processes import connect, initialize
 
 
 def join_ranks(*, pipelined: bool = False, devices: int = 1) -> int:
@@ -21,13 +21,5 @@ def join_ranks(*, pipelined: bool = False, devices: int = 1) -> int:
     if ranks > 1 and pipelined:
         initialize()
     elif ranks > 1:
-        address = os.environ["JAX_COORDINATOR_ADDRESS"]
-        # Without the last two, JAX probes for a cloud and the coordinator listens on every interface.
-        jax.distributed.initialize(
-            address,
-            num_processes=ranks,
-            process_id=int(os.environ["RANK"]),
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
+        connect(os.environ["JAX_COORDINATOR_ADDRESS"], ranks, int(os.environ["RANK"]))
     return jax.device_count() // (per_rank if jax.default_backend() == "cpu" else 1)
