@@ -19,7 +19,6 @@ from paceline.train.ranks import join_ranks
 
 
 def main(options: str = "{}", text_file: str | None = None, timeline_file: str | None = None) -> None:
-    """Train as one process of a launch, and print a line for each step."""
     config = parse_config(json.loads(options))
     corpus = Corpus(config, (Path(text_file).read_bytes() if text_file else reference_text()).decode())
     batch = batch_size(config, join_ranks(pipelined=config.stages > 1, devices=fewest_devices(config)))

@@ -78,9 +78,8 @@ def main(sweep: Sweep) -> None:
         sys.exit("error: a collective needs at least 2 devices, and there is 1. Use more GPUs or nodes.")
     # Small sizes may round to the same number of bytes.
     cases = list({(case := CollectiveBenchmark(sweep.op, size)).bytes: case for size in sweep.sizes}.values())
-    _print_line(
-        f"# {sweep.op} on {devices} devices: bytes, count, type, op, root, us, algorithm and bus GB/s, wrong, in place"
-    )
+    columns = "bytes, count, type, op, root, us, algorithm and bus GB/s, wrong, in place"
+    _print_line(f"# {sweep.op} on {devices} devices: {columns}")
     for case in cases:
         case.measure(2)
     for _ in range(sweep.cycles):

@@ -60,11 +60,8 @@ _SHAPE_OPTIONS = (
     *("layers", "width", "heads", "kv_heads", "head_dim", "mlp_dim", "vocab_size"),
     *("window", "experts", "routed_experts"),
 )
-OPTIONS = (
-    "model",
-    *(each.name for each in fields(Config) if each.name not in ("shape", "pretrained")),
-    *_SHAPE_OPTIONS,
-)
+_FIELD_OPTIONS = tuple(each.name for each in fields(Config) if each.name not in ("shape", "pretrained"))
+OPTIONS = ("model", *_FIELD_OPTIONS, *_SHAPE_OPTIONS)
 _CHOICES = {
     "dtype": ("bfloat16", "float32"),
     "schedule": (*SCHEDULES, "auto"),
@@ -91,9 +88,11 @@ def parse_config(options: Mapping[str, object]) -> Config:
             option=min(changes),
         )
     shape = replace(shape, **changes)
+    # Wide models need small steps, and weights that have been trained need smaller ones.
+    rate = 2e-5 if pretrained else min(3e-3, 0.256 / shape.width)
     defaults: dict[str, Any] = {
         "seq_len": min(shape.context, 1024 if pretrained else _MAX_DEFAULT_SEQ_LEN),
-        "learning_rate": _default_rate(shape, lora="lora_rank" in given, pretrained=bool(pretrained)),
+        "learning_rate": 1e-3 if "lora_rank" in given else rate,
         "tokenizer": pretrained,
         "eval_every": given.get("steps", Config.steps) if "eval_data" in given else None,
     }
@@ -102,13 +101,6 @@ def parse_config(options: Mapping[str, object]) -> Config:
         config = replace(config, shape=replace(shape, context=config.seq_len))
     _check_combinations(config, options)
     return config
-
-
-def _default_rate(shape: Shape, *, lora: bool, pretrained: bool) -> float:
-    if lora:
-        return 1e-3
-    # Wide models need small steps, and weights that have been trained need smaller ones.
-    return 2e-5 if pretrained else min(3e-3, 0.256 / shape.width)
 
 
 def _find_model(model: str) -> tuple[Shape, str | None]:
@@ -125,62 +117,52 @@ def _find_model(model: str) -> tuple[Shape, str | None]:
 
 def _check_combinations(config: Config, options: Mapping[str, object]) -> None:
     shape = config.shape
-    rules = [
-        (
-            shape.heads % shape.kv_heads,
-            "kv_heads" if "kv_heads" in options else "heads",
+    if shape.heads % shape.kv_heads:
+        raise ConfigError(
             f"{shape.heads} heads cannot share {shape.kv_heads} kv_heads evenly. Make heads a multiple of kv_heads.",
-        ),
-        (
-            shape.head_dim % 2 and not shape.traits.gpt_style,
-            "head_dim",
-            f"head_dim is {shape.head_dim}, but rotary embeddings turn pairs. Make it even.",
-        ),
-        (
-            shape.traits.gpt_style and (shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.width),
-            "heads",
+            option="kv_heads" if "kv_heads" in options else "heads",
+        )
+    if shape.head_dim % 2 and not shape.traits.gpt_style:
+        raise ConfigError(
+            f"head_dim is {shape.head_dim}, but rotary embeddings turn pairs. Make it even.", option="head_dim"
+        )
+    if shape.traits.gpt_style and (shape.kv_heads != shape.heads or shape.heads * shape.head_dim != shape.width):
+        raise ConfigError(
             f"a GPT has as many kv_heads ({shape.kv_heads}) as heads ({shape.heads}), and heads times head_dim "
             f"({shape.head_dim}) is its width ({shape.width}). Set them together.",
-        ),
-        (
-            shape.routed_experts > shape.experts,
-            "routed_experts",
+            option="heads",
+        )
+    if shape.routed_experts > shape.experts:
+        raise ConfigError(
             f"a token cannot go to {shape.routed_experts} of {shape.experts} experts. Lower routed_experts.",
-        ),
-        (
-            (shape.experts > 1) != (shape.family == "mixtral"),
-            "experts",
+            option="routed_experts",
+        )
+    if (shape.experts > 1) != (shape.family == "mixtral"):
+        raise ConfigError(
             f"experts is {shape.experts}, but a Mixtral has several and the others have none. Choose another model.",
-        ),
-        (
-            shape.window and shape.family not in ("mistral", "mixtral"),
-            "window",
-            f"a {shape.family} has no sliding window. Choose a Mistral or a Mixtral.",
-        ),
-        (
-            shape.traits.gpt_style and config.seq_len > shape.context,
-            "seq_len",
+            option="experts",
+        )
+    if shape.window and shape.family not in ("mistral", "mixtral"):
+        raise ConfigError(f"a {shape.family} has no sliding window. Choose a Mistral or a Mixtral.", option="window")
+    if shape.traits.gpt_style and config.seq_len > shape.context:
+        raise ConfigError(
             f"seq_len is {config.seq_len}, and the model has learned {shape.context} positions. Lower it.",
-        ),
-        (
-            config.decay_steps and config.decay_steps <= config.warmup_steps,
-            "decay_steps",
+            option="seq_len",
+        )
+    if config.decay_steps and config.decay_steps <= config.warmup_steps:
+        raise ConfigError(
             f"decay_steps ({config.decay_steps}) counts the {config.warmup_steps} warmup_steps too. Raise it.",
-        ),
-        (
-            config.stages > 1 and (config.lora_rank or config.scan),
-            "stages",
+            option="decay_steps",
+        )
+    if config.stages > 1 and (config.lora_rank or config.scan):
+        raise ConfigError(
             "a pipeline trains all weights, a layer at a time. Leave out lora_rank and scan, or stages.",
-        ),
-        (
-            config.attention in ("cudnn", "transformer-engine") and config.dtype != "bfloat16",
-            "attention",
-            f"{config.attention} attention needs dtype bfloat16. Set that, or leave attention out.",
-        ),
-    ]
-    for broken, option, message in rules:
-        if broken:
-            raise ConfigError(message, option=option)
+            option="stages",
+        )
+    if config.attention in ("cudnn", "transformer-engine") and config.dtype != "bfloat16":
+        raise ConfigError(
+            f"{config.attention} attention needs dtype bfloat16. Set that, or leave attention out.", option="attention"
+        )
 
 
 def _parse_option(name: str, value: object) -> Any:

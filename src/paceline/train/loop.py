@@ -83,10 +83,10 @@ def initial_snapshot(
     config: Config, structs: Mapping[str, ShapeDtypeStruct], checkpoints: Checkpoints | None = None
 ) -> Snapshot:
     """What training starts from. A weight comes from the checkpoint, else the pretrained model, else the seed."""
+    trained = {name: like for name, like in structs.items() if is_trained(name, config)}
     if checkpoints and checkpoints.latest:
-        weights, mu, nu = checkpoints.restore(structs)
+        weights, mu, nu = checkpoints.restore(trained)
     else:
-        trained = {name: like for name, like in structs.items() if is_trained(name, config)}
         mu = {name: filled(like, 0) for name, like in trained.items()}
         nu = {name: filled(like, 0) for name, like in trained.items()}
         weights = {}

@@ -66,8 +66,7 @@ def _gpt(layers: int, width: int, heads: int, context: int, vocab_size: int = 50
 
 
 def _llama3(layers: int, width: int, heads: int, mlp_dim: int) -> Shape:
-    rope = {"rope_base": 500_000.0, "rope_scaling": RopeScaling()}
-    return replace(Shape(layers, width, heads, 8, 128, mlp_dim, 128256, 8192), **rope)  # type: ignore[arg-type]
+    return Shape(layers, width, heads, 8, 128, mlp_dim, 128256, 8192, rope_base=500_000.0, rope_scaling=RopeScaling())
 
 
 def _gemma(shape: Shape) -> Shape:

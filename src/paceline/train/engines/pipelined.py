@@ -1,7 +1,6 @@
-"""A step as a pipeline. The parts are the embedding, each half of each layer, and the head."""
+"""The Engine whose step is a pipeline. The parts are the embedding, each half of each layer, and the head."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -21,8 +20,6 @@ from paceline.train.weights.inventory import part_names, weight_specs
 
 
 class PipelineEngine:
-    """An Engine that runs the decoder's parts in a Pipeline."""
-
     def __init__(self, config: Config, layout: Layout) -> None:
         devices = np.array(jax.devices()).reshape(layout.stages, *layout.mesh.values())
         # The same code runs on every stage's mesh, so it names the axes alone.
@@ -33,7 +30,7 @@ class PipelineEngine:
         tokens_bt = struct((layout.batch, config.seq_len), np.int32)
         self.pipeline = Pipeline(
             parts,
-            partial(_loss, decoder),
+            lambda last, targets_bt: decoder.head(weights=last[0], stream=last[1], targets_bt=targets_bt),
             self.by_part({name: struct(weight.size, np.float32) for name, weight in specs.items()}),
             (tokens_bt, tokens_bt),
             microbatches=layout.microbatches,
@@ -85,7 +82,3 @@ class PipelineEngine:
 def _with_weights(weights: Weights, stream: Stream) -> tuple[Weights, Stream]:
     """Pass the head's weights on to the loss, which is in the last stage and makes the logits a piece at a time."""
     return weights, stream
-
-
-def _loss(decoder: Decoder, last: tuple[Weights, Stream], targets_bt: Array) -> Array:
-    return decoder.head(*last, targets_bt)

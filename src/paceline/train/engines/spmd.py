@@ -1,4 +1,4 @@
-"""A step as one program on all the devices."""
+"""The Engine whose step is one program on all the devices, with gradients accumulated over the microbatches."""
 
 from typing import Any
 
@@ -14,23 +14,24 @@ from paceline.train.data import Tokens
 from paceline.train.engines.optimizer import MAX_NORM, adamw, moments_of, state_from_moments
 from paceline.train.layout import AXES, BATCH_AXES, Layout
 from paceline.train.model.decoder import Decoder
-from paceline.train.weights.arrays import Snapshot, Weights, struct_on_mesh
-from paceline.train.weights.inventory import is_trained, weight_specs
+from paceline.train.weights.arrays import Snapshot, Weights
+from paceline.train.weights.inventory import dtype_of, is_trained, weight_specs
 
 
 class SpmdEngine:
-    """An Engine whose step is one jitted program, with gradients accumulated over the microbatches."""
-
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
         self.mesh = mesh_of(np.array(jax.devices()).reshape(*layout.mesh.values()), AXES)
         self.decoder, self._optimizer = Decoder(config, self.mesh), adamw(config)
-        specs = weight_specs(config)
-        self.structs = {name: struct_on_mesh(name, weight, config, self.mesh) for name, weight in specs.items()}
+        self.structs = {
+            name: struct(weight.size, jnp.dtype(dtype_of(name, weight, config)), sharding(self.mesh, *weight.axes))
+            for name, weight in weight_specs(config).items()
+        }
         self._loss = jax.jit(lambda weights, tokens: jax.lax.map(lambda each: self.decoder.loss(weights, each), tokens))
 
     def load(self, snapshot: Snapshot, step: int) -> None:
-        self._trained, self._frozen = self._split_trained(snapshot.weights)
+        self._trained = {name: weight for name, weight in snapshot.weights.items() if is_trained(name, self.config)}
+        self._frozen = {name: weight for name, weight in snapshot.weights.items() if name not in self._trained}
         self._state = state_from_moments(self._optimizer, snapshot.mu, snapshot.nu, step=step, mesh=self.mesh)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, (self._trained, self._state))
         self._step = jax.jit(self.update, donate_argnums=(0, 1), out_shardings=(*shardings, sharding(self.mesh)))
@@ -71,7 +72,3 @@ class SpmdEngine:
         zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), trained))
         sums, _ = jax.lax.scan(lambda sums, each: (jax.tree.map(jnp.add, sums, of_one(each)), None), zeros, tokens_mbt)
         return sums  # type: ignore[no-any-return]
-
-    def _split_trained(self, weights: Weights) -> tuple[Weights, Weights]:
-        trained = {name: weight for name, weight in weights.items() if is_trained(name, self.config)}
-        return trained, {name: weight for name, weight in weights.items() if name not in trained}

@@ -5,6 +5,7 @@ q the queries of one block and one key/value head.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
@@ -38,15 +39,14 @@ def choose_kernel(config: Config) -> str:
 @jax.named_scope("attention_core")
 def attend(query_btnh: Array, key_bskh: Array, value_bskh: Array, *, config: Config, mesh: AnyMesh) -> Array:
     """Causal attention of the queries over the keys and values, within the model's window."""
-    kernel = {"blockwise": _blockwise, "cudnn": _cudnn, "transformer-engine": _transformer_engine}[
-        choose_kernel(config)
-    ]
+    kernels = {"blockwise": _blockwise, "cudnn": _cudnn, "transformer-engine": _transformer_engine}
     window = config.shape.window if (config.shape.window or math.inf) < query_btnh.shape[1] else None
-    # Sequences and heads are independent, so each device runs the kernel on its own.
-    local = spec(BATCH_AXES, None, "tensor", None)
-    on_each = jax.shard_map(partial(kernel, window=window), mesh=mesh, in_specs=local, out_specs=local, check_vma=False)
-    mixed_btnh: Array = (on_each if mesh.size > 1 else partial(kernel, window=window))(query_btnh, key_bskh, value_bskh)
-    return mixed_btnh
+    kernel: Callable[..., Array] = partial(kernels[choose_kernel(config)], window=window)
+    if mesh.size > 1:
+        # Sequences and heads are independent, so each device runs the kernel on its own.
+        local = spec(BATCH_AXES, None, "tensor", None)
+        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=local, out_specs=local, check_vma=False)
+    return kernel(query_btnh, key_bskh, value_bskh)
 
 
 def _cudnn(query: Array, key: Array, value: Array, *, window: int | None) -> Array:
@@ -85,13 +85,12 @@ def _blockwise(query_btnh: Array, key_bskh: Array, value_bskh: Array, *, window:
     for start in range(0, length, band):
         seen = slice(max(0, start - window + 1) if window else 0, start + band)
         block = partial(_block, key_bksh[:, :, seen], value_bksh[:, :, seen], window)
-        run = _in_blocks if length > MAX_STORED_LENGTH else _at_once
-        bands.append(run(block, query_bktgh[:, :, start : start + band], start - seen.start))
+        queries, first = query_bktgh[:, :, start : start + band], start - seen.start
+        if length > MAX_STORED_LENGTH:
+            bands.append(_in_blocks(block, queries, first))
+        else:
+            bands.append(block(queries, first + jnp.arange(queries.shape[2])))
     return jnp.concatenate(bands, axis=2).swapaxes(1, 2).reshape(batch, length, heads, features)
-
-
-def _at_once(block: "partial[Array]", query_bktgh: Array, first: int) -> Array:
-    return block(query_bktgh, first + jnp.arange(query_bktgh.shape[2]))
 
 
 def _in_blocks(block: "partial[Array]", query_bktgh: Array, first: int) -> Array:

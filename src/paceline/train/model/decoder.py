@@ -169,8 +169,7 @@ class Decoder:
         """Constrain activations to stay split by batch, so that it is the weights that travel."""
         if self.mesh.size == 1:
             return x_btf
-        constrained: Array = jax.lax.with_sharding_constraint(x_btf, sharding(self.mesh, BATCH_AXES, None, features))  # type: ignore[no-untyped-call, unused-ignore]
-        return constrained
+        return jax.lax.with_sharding_constraint(x_btf, sharding(self.mesh, BATCH_AXES, None, features))  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
 
 
 def _frequencies(shape: Shape) -> Any:

@@ -43,19 +43,11 @@ def mix_experts(
     imbalance_b = shape.experts * jnp.sum(chosen_btke.mean(axis=(1, 2)) * probs_bte.mean(axis=1), axis=-1)
     tokens, inward = spec(BATCH_AXES), spec("expert", None, "tensor")
     matrices = {"gate": inward, "up": inward, "down": spec("expert", "tensor", None)}
-    y_btd = jax.shard_map(
-        partial(_on_device, mlp, shape.experts),
-        mesh=mesh,
-        in_specs=(tokens, tokens, tokens, matrices),
-        out_specs=tokens,
-        check_vma=False,
-    )(
-        x_btd,
-        choice_btk,
-        share_btk / share_btk.sum(axis=-1, keepdims=True),
-        {name: layer[name].astype(x_btd.dtype) for name in matrices},
-    )
-    return y_btd, imbalance_b
+    in_specs, on_device = (tokens, tokens, tokens, matrices), partial(_on_device, mlp, shape.experts)
+    on_each = jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=tokens, check_vma=False)
+    share_btk /= share_btk.sum(axis=-1, keepdims=True)
+    weights = {name: layer[name].astype(x_btd.dtype) for name in matrices}
+    return on_each(x_btd, choice_btk, share_btk, weights), imbalance_b
 
 
 def _on_device(
@@ -108,8 +100,7 @@ _gather.defvjp(
 
 def _each_tile(axes: str, x_crf: Array, weight_efg: Array, tiles: Tiles, features: int) -> Array:
     def multiply(tile: Array, y_crg: Array) -> Array:
-        y_rg: Array = product(axes, x_crf[tile], weight_efg[tiles.expert_c[tile]])
-        return _set_row(y_crg, y_rg, tile, 0)
+        return _set_row(y_crg, product(axes, x_crf[tile], weight_efg[tiles.expert_c[tile]]), tile, 0)
 
     y_crg: Array = jax.lax.fori_loop(0, tiles.used, multiply, jnp.zeros((*x_crf.shape[:2], features), x_crf.dtype))
     return y_crg

@@ -1,4 +1,1 @@
-"""The weights: which there are, their first values, checkpoints, and import and export.
-
-The controller imports inventory.py and outputs.py, so neither they nor this file may import JAX.
-"""
+"""The weights: which there are, their first values and their files. The controller loads this file, so no JAX here."""

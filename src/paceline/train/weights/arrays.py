@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.sharding import Mesh
 
-from paceline.pipeline.arrays import from_host, is_addressable, sharding, struct
-from paceline.train.config import Config
-from paceline.train.weights.inventory import WeightSpec, dtype_of
+from paceline.pipeline.arrays import from_host, is_addressable
+from paceline.train.weights.inventory import WeightSpec
 
 Weights = dict[str, Array]
 
@@ -27,10 +25,6 @@ class Snapshot(NamedTuple):
     weights: Weights
     mu: Weights
     nu: Weights
-
-
-def struct_on_mesh(name: str, weight: WeightSpec, config: Config, mesh: Mesh) -> ShapeDtypeStruct:
-    return struct(weight.size, jnp.dtype(dtype_of(name, weight, config)), sharding(mesh, *weight.axes))
 
 
 def initialize(structs: Mapping[str, ShapeDtypeStruct], specs: Mapping[str, WeightSpec], seed: int) -> Weights:

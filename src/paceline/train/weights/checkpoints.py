@@ -14,7 +14,6 @@ from paceline.pipeline.arrays import mesh_of, sharding, spec
 from paceline.train.config import Config
 from paceline.train.errors import ConfigError, import_optional
 from paceline.train.weights.arrays import Snapshot
-from paceline.train.weights.inventory import is_trained
 from paceline.train.weights.outputs import check_same_run, run_identity, saved_steps
 
 _MAX_TO_KEEP = 3
@@ -24,7 +23,7 @@ class Checkpoints:
     """A run's checkpoint folder. `latest` is the steps that its newest checkpoint has done, or 0."""
 
     def __init__(self, config: Config, batch: int, text_fingerprint: str) -> None:
-        self._config, self._identity = config, run_identity(config, batch) | {"text": text_fingerprint}
+        self._identity = run_identity(config, batch) | {"text": text_fingerprint}
         self._folder = Path(str(config.checkpoint)).absolute()
         self._orbax = orbax = import_optional("orbax.checkpoint", option="checkpoint")
         self.latest = max(saved_steps(self._folder), default=0)
@@ -43,9 +42,8 @@ class Checkpoints:
         items = args.Composite(state=args.StandardSave(trained._asdict()), run=args.JsonSave(self._identity))
         self._manager.save(steps, args=items, force=True)
 
-    def restore(self, structs: Mapping[str, ShapeDtypeStruct]) -> Snapshot:
+    def restore(self, trained: Mapping[str, ShapeDtypeStruct]) -> Snapshot:
         """Read the latest checkpoint's trained weights and moments into these shardings."""
-        trained = {name: like for name, like in structs.items() if is_trained(name, self._config)}
         args = self._orbax.args
         request = args.Composite(state=args.StandardRestore(dict.fromkeys(Snapshot._fields, trained)))
         try:

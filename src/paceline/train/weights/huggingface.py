@@ -60,7 +60,6 @@ class StoredWeight(NamedTuple):
 
 
 def stored_as(name: str, shape: Shape) -> StoredWeight:
-    """Map one of our weights' names to transformers' keys and conventions."""
     layer, _, rest = name.partition(".") if name[0].isdigit() else ("", "", name)
     base, _, suffix = rest.partition(".")
     gpt_style = shape.traits.gpt_style

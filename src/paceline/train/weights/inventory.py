@@ -19,8 +19,6 @@ _SHARDED = ("fsdp", "expert")
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """One weight's size, sharding and initializer."""
-
     size: tuple[int, ...]
     # The mesh axes that each dimension is split over.
     axes: tuple[Axis, ...]
@@ -28,7 +26,6 @@ class WeightSpec:
 
 
 def weight_specs(config: Config) -> dict[str, WeightSpec]:
-    """All the model's weights, by name."""
     shape = config.shape
     vocab_axis = "tensor" if shape.vocab_size % config.tensor == 0 else None
     weights = {"embed": WeightSpec((shape.vocab_size, shape.width), (vocab_axis, _SHARDED))}
