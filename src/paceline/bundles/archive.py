@@ -1,7 +1,6 @@
 """A bundle as a file: a zip archive with an index, which docs/ci.md describes."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -17,6 +16,7 @@ from pydantic import Field, JsonValue, NonNegativeInt
 
 from paceline.records.base import Arm, Record
 from paceline.records.errors import InputError
+from paceline.stacks.cache import sha256_of
 
 FORMAT = 1
 INDEX = "bundle.json"
@@ -28,8 +28,6 @@ _DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError
 
 
 class BundledFile(Record, frozen=True):
-    """A file's entry in the index."""
-
     sha256: str
     size: NonNegativeInt
     executable: bool = False
@@ -116,7 +114,7 @@ def unpack(path: Path, bundle: Bundle, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with archive.open(member) as packed, target.open("xb") as unpacked:
                 shutil.copyfileobj(packed, unpacked, 1 << 20)
-            if _describe(target).sha256 != file.sha256:
+            if sha256_of(target, remember=False) != file.sha256:
                 raise ValueError(name)
             if file.executable:
                 target.chmod(0o755)
@@ -140,9 +138,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _describe(path: Path) -> BundledFile:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    status = path.stat()
+    digest, status = sha256_of(path, remember=False), path.stat()
     return BundledFile(sha256=digest, size=status.st_size, executable=bool(status.st_mode & 0o100))
 
 

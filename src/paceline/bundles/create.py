@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from paceline import __version__
 from paceline.agent.masking import Masker
@@ -74,9 +73,8 @@ def _started_runs(folder: RunFolder) -> tuple[list[Run], list[str]]:
     # Settings are decided once the nodes are known.
     if not (started := [run for run in runs if run.manifest.nodes]):
         raise InputError(f"{folder.path} never got its nodes, so there is nothing to pin. Run its spec again.")
-    return started, [
-        f"{run.manifest.workload} never started, and is left out." for run in runs if not run.manifest.nodes
-    ]
+    left_out = [run.manifest.workload for run in runs if not run.manifest.nodes]
+    return started, [f"{workload} never started, and is left out." for workload in left_out]
 
 
 def _with_named_python(spec: Spec) -> Spec:
@@ -85,12 +83,10 @@ def _with_named_python(spec: Spec) -> Spec:
     stacks = {arm: spec.stack(arm) for arm in ARMS}
     if not re.fullmatch(r".*/python[\d.]*", first) or any(s.image or s.python or s.packages for s in stacks.values()):
         return spec
-    named: dict[str, Any] = {
-        arm: stack.model_copy(update={"python": str(spec.folder / first)}) for arm, stack in stacks.items()
-    }
-    return spec.model_copy(
-        update={**named, "workload": spec.workload.model_copy(update={"command": ("python", *rest)})}
-    )
+    python = str(spec.folder / first)
+    changes: dict[str, object] = {arm: stack.model_copy(update={"python": python}) for arm, stack in stacks.items()}
+    changes["workload"] = spec.workload.model_copy(update={"command": ("python", *rest)})
+    return spec.model_copy(update=changes)
 
 
 def _relocator(scripts: WorkloadFiles, root: Path) -> Callable[[str], str]:
@@ -159,9 +155,8 @@ def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
     for source in (None, *(file for file in own if file.stat().st_size <= MAX_BYTES)):
         text = source.read_text(errors="replace") if source else bundle.model_dump_json()
         if (masked := mask(text)) != text:
-            name = next(
-                name for name in re.findall(r"<(\w+)>", masked) if masked.count(f"<{name}>") > text.count(f"<{name}>")
-            )
+            marks = re.findall(r"<(\w+)>", masked)
+            name = next(name for name in marks if masked.count(f"<{name}>") > text.count(f"<{name}>"))
             raise InputError(
                 f"{source or 'The spec'} holds the value of {name}, and a bundle is made to be passed on. "
                 "Read it from the environment instead."

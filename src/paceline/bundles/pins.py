@@ -26,7 +26,6 @@ from paceline.stacks.packages import copy_project, read_packages
 
 # What a shell may have exported that changes speed or results, and that no launch sets for itself.
 _TUNABLE = re.compile(r"(NCCL|RCCL|NVTE|HSA|XLA_PYTHON)_|JAX_(PLATFORMS|ENABLE_X64|DEFAULT_MATMUL_PRECISION)$")
-_NO_PYTHONPATH = {"PYTHONPATH": ""}
 _LIST_PACKAGES = """
 import importlib.metadata, json, platform
 found = {}
@@ -48,7 +47,7 @@ class InstalledPackages(NamedTuple):
 def installed_packages(stack: PreparedStack) -> InstalledPackages | None:
     """List the packages that a stack has now, or return None if its Python does not run."""
     try:
-        done = run_python(stack if stack.image else host_stack(stack.python), _LIST_PACKAGES, env=_NO_PYTHONPATH)
+        done = run_python(stack if stack.image else host_stack(stack.python), _LIST_PACKAGES, env={"PYTHONPATH": ""})
     except OSError:
         return None
     if done.returncode:
@@ -89,13 +88,11 @@ class Pins:
             changes["image"] = image = self._image(prepared.image, layered=bool(stack.packages or prepared.swaps))
             if stack.packages:
                 text = str(image_path(prepared.image.reference, self.folder) or image)
-                base = resolve_image(
-                    text, runtime=prepared.image.runtime, folder=self.folder, say=self.say, dry_run=False
-                )
+                runtime = prepared.image.runtime
+                base = resolve_image(text, runtime=runtime, folder=self.folder, say=self.say, dry_run=False)
                 before = _verified_packages(prepared.model_copy(update={"image": base.image}), ())
-                changes["packages"] = self._requirements(
-                    stack, prepared, _verified_packages(prepared, evidence), before.versions
-                )
+                now = _verified_packages(prepared, evidence)
+                changes["packages"] = self._requirements(stack, prepared, now, before.versions)
         elif stack.packages or not evidence or any("python" in (each.executable or "python") for each in evidence):
             now = _verified_packages(prepared, evidence)
             requirements = self._requirements(stack, prepared, now, {})
@@ -119,11 +116,8 @@ class Pins:
             return f"{scheme}://{parse_reference(image.reference).name}@{digest}"
         used = inspect(image.runtime, image.id)
         base = inspect(image.runtime, parse_reference(image.reference).local_name) if layered else used
-        if (
-            not used
-            or not base
-            or base["RootFS"]["Layers"] != used["RootFS"]["Layers"][: len(base["RootFS"]["Layers"])]
-        ):
+        base_layers = base["RootFS"]["Layers"] if base else []
+        if not used or not base or base_layers != used["RootFS"]["Layers"][: len(base_layers)]:
             raise InputError(
                 f"{image.runtime} no longer has {image.reference} as it ran ({short_id(image.id)}), and it has no "
                 "digest. Bundle the run on the machine that prepared it, before the image is removed or its name is "
@@ -151,9 +145,8 @@ class Pins:
             elif "://" in entry:
                 pins[package.name] = package.requirement
         if unbundled := sorted(name for name, pin in pins.items() if " @ file:" in pin):
-            self.notes.append(
-                f"Not in the bundle, as the spec's 'packages' does not name them: {', '.join(unbundled)}."
-            )
+            names = ", ".join(unbundled)
+            self.notes.append(f"Not in the bundle, as the spec's 'packages' does not name them: {names}.")
         return tuple(f"{pins[name]} --no-deps" for name in sorted(pins.keys() - unbundled))
 
     def _local_package(self, path: Path) -> str:

@@ -53,7 +53,8 @@ class WorkloadFiles:
         texts += _strings_in(spec.workload.per_gpu)
         in_container = any(stack.image for stack in stacks)
         for entry in ":".join(part.env.get("PYTHONPATH") or "" for part in parts).split(":"):
-            if (root := _normalised(self.folder / entry)).is_dir() and (self._inside(root) or not in_container):
+            root = _normalised(self.folder / entry)
+            if root.is_dir() and (root.is_relative_to(self.folder) or not in_container):
                 self._roots.append(root)
                 if root != self.folder and not _is_installed(root):
                     self.named.add(root)
@@ -64,20 +65,17 @@ class WorkloadFiles:
             for word in {text, text.partition("=")[2], *re.split("[=:,]", text), *_WORD.findall(text)} - {"", "/"}:
                 found = os.path.exists(path := _normalised(self.folder / word)) and path not in self._roots  # noqa: PTH110
                 # In a container, other absolute paths are the image's.
-                if found and (self._inside(path) or not in_container):
+                if found and (path.is_relative_to(self.folder) or not in_container):
                     self._add_found(path, allow_outside=word.startswith("..") or path.suffix in _SOURCES)
         while self._unread:
             self._follow_references(self._unread.pop())
-
-    def _inside(self, path: Path) -> bool:
-        return path.is_relative_to(self.folder)
 
     def _add_found(self, path: Path, *, allow_outside: bool) -> None:
         """Add a path that was found, or note that it is left out. `allow_outside` admits it from any folder."""
         if self.folder.is_relative_to(path) or any(map(path.is_relative_to, self.named - set(self._roots))):
             return
         files = None
-        if (allow_outside or self._inside(path)) and not _is_installed(path):
+        if (allow_outside or path.is_relative_to(self.folder)) and not _is_installed(path):
             files = _within_limits([path] if path.is_file() else _walk(path))
         if files is None:
             self.notes.append(f"{path} is not in the bundle. --include adds it.")

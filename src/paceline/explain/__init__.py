@@ -1,4 +1,1 @@
-"""Explains where a step's time went, and why two arms differ: traces of JAX's profiler in, profiles out.
-
-It launches nothing and needs no JAX.
-"""
+"""Explains from JAX's traces where a step's time went, and why two arms differ. It needs no launch and no JAX."""

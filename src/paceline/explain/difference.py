@@ -1,5 +1,7 @@
 """Explains the difference between two profiles."""
 
+from collections.abc import Iterable
+
 from paceline.records.profile import PART_NAMES, Profile, ProfileDifference, Shift
 
 # A few traced steps cannot tell a smaller change from noise.
@@ -11,21 +13,17 @@ def compare_profiles(baseline: Profile, candidate: Profile) -> ProfileDifference
     """Rank the parts and operations by how much of the step's change is theirs, and name the largest."""
     change = candidate.step_seconds - baseline.step_seconds
 
-    def ranked(shifts: list[Shift]) -> tuple[Shift, ...]:
+    def ranked(shifts: Iterable[Shift]) -> tuple[Shift, ...]:
         return tuple(sorted(shifts, key=lambda shift: -shift.seconds if change >= 0 else shift.seconds))
 
     parts = ranked(
-        [
-            Shift(name=name, part=part, baseline=baseline.parts[part], candidate=candidate.parts[part])
-            for part, name in PART_NAMES.items()
-        ]
+        Shift(name=name, part=part, baseline=baseline.parts[part], candidate=candidate.parts[part])
+        for part, name in PART_NAMES.items()
     )
     before, after = ({(op.name, op.part): op.seconds for op in each.operations} for each in (baseline, candidate))
     operations = ranked(
-        [
-            Shift(name=key[0], part=key[1], baseline=before.get(key, 0), candidate=after.get(key, 0))
-            for key in before | after
-        ]
+        Shift(name=key[0], part=key[1], baseline=before.get(key, 0), candidate=after.get(key, 0))
+        for key in before | after
     )
     sentence = f"Traced, a step takes {_ms(candidate.step_seconds)} against the baseline's {_ms(baseline.step_seconds)}"
     if abs(change) < _MIN_CHANGE * baseline.step_seconds:

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 
 # Each field is NAME=NUMBER:TYPE, with a star if it repeats. A map is a list of entries.
 _MESSAGES = {
@@ -26,7 +26,7 @@ _MESSAGES = {
 
 
 @cache
-def _pool() -> Any:
+def _classes() -> Any:
     file, field = descriptor_pb2.FileDescriptorProto(name="trace.proto"), descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
         described = file.message_type.add(name=name)
@@ -35,12 +35,9 @@ def _pool() -> Any:
             kind = kind.rstrip("*")
             typed = {"type_name": f".{kind}"} if kind in _MESSAGES else {"type": getattr(field, f"TYPE_{kind.upper()}")}
             described.field.add(name=field_name, number=int(number), label=label, **typed)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+    return message_factory.GetMessages([file])
 
 
-@cache
 def message(name: str) -> Any:
     """The protobuf class of one of these messages."""
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
+    return _classes()[name]

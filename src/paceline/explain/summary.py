@@ -64,9 +64,8 @@ def _summarise_device(trace: Trace, device: Device) -> tuple[RankProfile, list[O
 
     is_communication = np.array([each.part == "exposed_communication" for each in device.identities])[device.identity]
     computing, communicating = running(~is_communication), running(is_communication)
-    event_seconds = np.where(
-        is_communication, shares(lengths * (computing == 0), communicating), shares(lengths, computing)
-    )
+    exposed = np.where(computing == 0, lengths, 0)
+    event_seconds = np.where(is_communication, shares(exposed, communicating), shares(lengths, computing))
     totals = np.bincount(device.identity, event_seconds, minlength=len(device.identities)).tolist()
     operations = [
         Operation(name=name, part=part, seconds=seconds)

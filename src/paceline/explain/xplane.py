@@ -62,11 +62,9 @@ def read_trace(path: Path) -> Trace:
             space = message("Space").FromString(b"".join(_blocks(file)))
         planes = {plane.name: plane for plane in space.planes}
         program = dict(_modules(planes["/host:metadata"])) if "/host:metadata" in planes else {}
-        gpus = [
-            _PlaneReader(plane, program).device(at[1]) for name, plane in planes.items() if (at := _DEVICE.match(name))
-        ]
+        gpus = [(plane, match[1]) for name, plane in planes.items() if (match := _DEVICE.match(name))]
+        devices = [device for plane, name in gpus if (device := _PlaneReader(plane, program).device(name))]
         host = planes.get("/host:CPU")
-        devices = [each for each in gpus if each]
         if not devices and host and (cpu := _PlaneReader(host, program).device("CPU")):
             devices = [cpu]
     except (DecodeError, gzip.BadGzipFile, EOFError, zlib.error):

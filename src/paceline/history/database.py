@@ -7,7 +7,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -74,15 +74,12 @@ class History:
         values = selection.workload, selection.stack, _sortable_time(selection.since) if selection.since else ""
         query = f"SELECT {columns} FROM entries WHERE {where} ORDER BY time, id"
         try:
-            with self._index(self.folder / _INDEX) as index:
-                return index.execute(query, values).fetchall()
+            return self._query(self.folder / _INDEX, query, values)
         except sqlite3.Error:  # Damaged, locked or read-only: the entries still have the answer.
-            with self._index(":memory:") as index:
-                return index.execute(query, values).fetchall()
+            return self._query(":memory:", query, values)
 
-    @contextmanager
-    def _index(self, path: Path | str) -> Iterator[sqlite3.Connection]:
-        """Open an index, and bring it up to date with the entries' files."""
+    def _query(self, path: Path | str, query: str, values: tuple[str, ...]) -> list[Any]:
+        """Bring the index at `path` up to date with the entries' files, and run a query on it."""
         self.damaged = []
         with closing(sqlite3.connect(path, timeout=10)) as index, index:
             # The folder is listed under the lock, or an older listing could undo a newer one.
@@ -94,7 +91,7 @@ class History:
             index.executemany("DELETE FROM entries WHERE file = ? AND written = ?", known - files)
             marks = ", ".join("?" * (len(LISTED) + 3))
             index.executemany(f"INSERT INTO entries VALUES ({marks})", self._read(files - known))
-            yield index
+            return index.execute(query, values).fetchall()
 
     def _read(self, files: set[tuple[str, int]]) -> Iterator[tuple[Any, ...]]:
         """Yield the index's row for each of these files that can be read."""

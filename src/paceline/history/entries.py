@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from statistics import geometric_mean
+from typing import Any
 
 from paceline.records.base import Arm
 from paceline.records.evidence import Node
@@ -27,21 +28,19 @@ def entry_of(run: Run) -> Entry | None:
     if not result or not spec.history or manifest.kind == "profile":
         return None
     arm: Arm = "candidate" if isinstance(result, GateResult) else "baseline"
-    nodes = manifest.nodes
-    return Entry.model_validate(
-        {
-            "id": entry_id(manifest.started.timestamp(), manifest.workload, manifest.kind),
-            "time": manifest.started,
-            "workload": manifest.workload,
-            "stack": spec.history if isinstance(spec.history, str) else _stack_name(spec, run, arm),
-            "platform": platform_of(nodes),
-            "work": work_of(spec),
-            "nodes": [node.host for node in nodes],
-            "ran": dict(_stack_facts(spec, run, arm)),
-            "baseline_ran": dict(_stack_facts(spec, run, "baseline")) if arm == "candidate" else {},
-            "run": result.run,
-        }
-        | (_gate_fields(result) if isinstance(result, GateResult) else _run_fields(result))
+    figures = _gate_fields(result) if isinstance(result, GateResult) else _run_fields(result)
+    return Entry(
+        id=entry_id(manifest.started.timestamp(), manifest.workload, manifest.kind),
+        time=manifest.started,
+        workload=manifest.workload,
+        stack=spec.history if isinstance(spec.history, str) else _stack_name(spec, run, arm),
+        platform=platform_of(manifest.nodes),
+        work=work_of(spec),
+        nodes=tuple(node.host for node in manifest.nodes),
+        ran=dict(_stack_facts(spec, run, arm)),
+        baseline_ran=dict(_stack_facts(spec, run, "baseline")) if arm == "candidate" else {},
+        run=result.run,
+        **figures,
     )
 
 
@@ -59,8 +58,8 @@ def platform_of(nodes: Sequence[Node]) -> str:
     return f"{len(nodes)} x {len(gpus)} {gpus[0].name}" if gpus else f"{len(nodes)} x CPU"
 
 
-def _gate_fields(result: GateResult) -> dict[str, object]:
-    figures: dict[str, object] = {"verdict": str(result.verdict), "headline": result.headline, "unit": ""}
+def _gate_fields(result: GateResult) -> dict[str, Any]:
+    figures = {"verdict": str(result.verdict), "headline": result.headline, "unit": ""}
     if not result.measures or result.verdict == "invalid":
         return figures
     # Only the first row of the table of measures counts. Of a collective test, that is
@@ -77,7 +76,7 @@ def _gate_fields(result: GateResult) -> dict[str, object]:
     }
 
 
-def _run_fields(result: RunResult) -> dict[str, object]:
+def _run_fields(result: RunResult) -> dict[str, Any]:
     values = {
         "GB/s": result.sizes[-1].bus_gb_per_s if result.sizes else None,
         "tokens/s/device": result.tokens_per_s_per_device,

@@ -115,10 +115,8 @@ def _rccl_gate_entries(text: str, path: Path) -> Iterator[Entry]:
     dates = parse_times([(row["timestamp"], place) for place, row in records])
     nights: dict[tuple[object, ...], dict[str, tuple[Row, float | None, datetime]]] = {}
     for (_, row), value, time in zip(records, values, dates, strict=True):
-        key: tuple[object, ...] = (
-            row.get("run_id") or time,
-            *(row.get(name, "") for name in ("workload", "precision", "scale", "cluster")),
-        )
+        setup = (row.get(name, "") for name in ("workload", "precision", "scale", "cluster"))
+        key: tuple[object, ...] = (row.get("run_id") or time, *setup)
         arm = "baseline" if row.get("phase", "").lower() == "baseline" else "candidate"
         nights.setdefault(key, {})[arm] = row, value, time
     for key, phases in nights.items():

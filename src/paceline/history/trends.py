@@ -12,6 +12,8 @@ from paceline.records.history import Entry, Trend, TrendChange, TrendPoint
 from paceline.stacks.diff import diff_stacks
 from paceline.stats.changes import MIN_RUNS, LevelShift, fit_increments, fit_levels
 
+Basis = Literal["ratio", "chained", "raw", "baseline"]
+
 # A word for time, with no "per" or slash before it.
 _LESS_IS_BETTER = re.compile(
     r"^((?!/|per[\W_]).)*(?<![a-z])(m?s|us|secs?|seconds?|(run)?time|latency|duration|elapsed)(?![a-z])", re.I
@@ -61,12 +63,7 @@ def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
     return [after - before for before, after in pairwise(levels)]
 
 
-def _trend(
-    first: Entry,
-    basis: Literal["ratio", "chained", "raw", "baseline"],
-    runs: Sequence[Entry],
-    log_values: Sequence[float],
-) -> Trend:
+def _trend(first: Entry, basis: Basis, runs: Sequence[Entry], log_values: Sequence[float]) -> Trend:
     levels: Any = np.cumsum(log_values) if basis == "chained" else np.array(log_values)
     fit = None
     if len(runs) >= MIN_RUNS:
@@ -88,7 +85,7 @@ def _trend(
     )
 
 
-def _change(shift: LevelShift, runs: Sequence[Entry], basis: str) -> TrendChange:
+def _change(shift: LevelShift, runs: Sequence[Entry], basis: Basis) -> TrendChange:
     """Describe a shift, with what differs between the runs before and after it."""
     before, after = runs[max(0, shift.first - 1)], runs[shift.last]
     changed = [] if basis == "baseline" else list(_differences(before.ran, after.ran, ""))

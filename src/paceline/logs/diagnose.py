@@ -106,11 +106,10 @@ def _diagnose_job(job: Sequence[LogSigns], repeats: tuple[LogLine, ...], *, fail
 
 
 def _explanations(signs: LogSigns) -> Iterator[_Explanation]:
-    earlier: list[Occurrence] = []
-    for occurrence in signs.active.values():
-        if strength := _strength(occurrence, earlier, signs):
+    active = list(signs.active.values())
+    for index, occurrence in enumerate(active):
+        if strength := _strength(occurrence, active[:index], signs):
             yield _Explanation(strength, signs, occurrence)
-        earlier.append(occurrence)
     if not signs.first("cause", "symptom", "echo"):
         for occurrence in signs.survived.values():
             if occurrence.sign.kind == "cause":

@@ -6,7 +6,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
@@ -100,11 +100,9 @@ def _whole_lines(stream: BufferedReader) -> Iterator[bytearray]:
 
 def _fill(stream: BufferedReader, view: memoryview, filled: int) -> int:
     """Read on until `view` is full or the stream ends, and return how many bytes it holds."""
-    try:
+    with suppress(EOFError):  # A gzip file that is still being written is a log that is cut off.
         while filled < len(view) and (count := stream.readinto1(view[filled:])):
             filled += count
-    except EOFError:
-        pass  # A gzip file that is still being written is a log that is cut off.
     return filled
 
 

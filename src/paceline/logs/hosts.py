@@ -12,18 +12,15 @@ _TASK_LABEL = re.compile(r" *(\d{1,6}): ")
 _MPI_EXIT = re.compile(rf"noticed that process rank (?P<tasks>\d+) with PID \d+ on node {_HOST} exited")
 _TASK_EXIT = re.compile(rf"srun: error: {_HOST}: tasks? (?P<tasks>[\d,-]+): ")
 # Lines that carry the name of the host that printed them.
-_NAMES_HOST = tuple(
-    re.compile(pattern)
-    for pattern in (
-        rf"paceline: rank \d+ on {_HOST} ",
-        rf"(?<![\w.-]){_HOST}:\d+:\d+ \[\d+\] ",  # NCCL and RCCL
-        rf"\[{_HOST}:\d+ *:\d+(:\d+)?\]",  # UCX
-        rf"\[{_HOST}:\d{{4,}}\] (\*\*\*|Signal)",  # Open MPI
-        rf"^(\w{{3}} +\d+ [\d:]{{8}}|\d{{4}}-[\d-]+T\S+) {_HOST} kernel: ",  # syslog
-        rf"slurmstepd-{_HOST}: ",
-        rf"mlx5: {_HOST}: got completion",
-        rf"(?<![\w.-]){_HOST}: Test (NCCL|CUDA|HIP) failure",  # nccl-tests and rccl-tests
-    )
+_NAMES_HOST = (
+    re.compile(rf"paceline: rank \d+ on {_HOST} "),
+    re.compile(rf"(?<![\w.-]){_HOST}:\d+:\d+ \[\d+\] "),  # NCCL and RCCL
+    re.compile(rf"\[{_HOST}:\d+ *:\d+(:\d+)?\]"),  # UCX
+    re.compile(rf"\[{_HOST}:\d{{4,}}\] (\*\*\*|Signal)"),  # Open MPI
+    re.compile(rf"^(\w{{3}} +\d+ [\d:]{{8}}|\d{{4}}-[\d-]+T\S+) {_HOST} kernel: "),  # syslog
+    re.compile(rf"slurmstepd-{_HOST}: "),
+    re.compile(rf"mlx5: {_HOST}: got completion"),
+    re.compile(rf"(?<![\w.-]){_HOST}: Test (NCCL|CUDA|HIP) failure"),  # nccl-tests and rccl-tests
 )
 # A quick test that spares most lines those patterns.
 _MAY_NAME_HOST = re.compile(r"paceline: rank |:\d+ ?[\[:]\d|\] \*\*\*| kernel: |slurmstepd-|: Test |mlx5: ")

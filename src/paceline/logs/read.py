@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -12,7 +13,7 @@ from paceline.frameworks.registry import log_formats
 from paceline.logs.files import LogFile, NotTextError, find_logs
 from paceline.logs.repeats import Repeats
 from paceline.logs.scan import scan
-from paceline.logs.steps import Parsed, merge, parse_lines
+from paceline.logs.steps import Parsed, collect, parse_lines
 from paceline.logs.work import stated_work
 from paceline.records.errors import InputError
 from paceline.records.reading import Reading
@@ -34,18 +35,16 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
             "If the job failed before its first step, try `paceline diagnose`."
         )
     _check_one_job(path, parsed, parser.work)
-    merged: dict[int, Step] = {}
-    for step in (step for each in parsed.values() for step in each.steps):
-        merged[step.step] = merge(merged.get(step.step, step), step)
-    steps = tuple(merged[number] for number in sorted(merged))
-    rows = tuple(row for each in parsed.values() for row in each.sizes)
+    format_name = next(each.format for each in parsed.values() if each.format)
+    job = collect(format_name, chain.from_iterable(each.steps + each.sizes for each in parsed.values()))
+    steps, rows = job.steps, job.sizes
     dropped = find_dropped(steps)
     summary = summarise(steps, dropped)
     non_finite = (step.step for step in steps if step.loss is not None and not math.isfinite(step.loss))
     non_finite_step = next(non_finite, None)
     unsteady = _why_unsteady(steps, summary, non_finite_step)
     return Reading(
-        format=next(each.format for each in parsed.values() if each.format),
+        format=format_name,
         steps=steps,
         summary=Summary() if unsteady else summary,
         dropped=dropped,

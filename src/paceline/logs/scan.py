@@ -109,9 +109,8 @@ def _repeated_lines(block: bytearray, starts: Indices, ends: Indices) -> Iterato
         is_compared[others] = False
     compared = is_compared.nonzero()[0]
     alike: dict[bytes, list[int]] = defaultdict(list)
-    for index, start, end in zip(
-        *(each.tolist() for each in (compared, starts[compared], ends[compared])), strict=True
-    ):
+    columns = (column.tolist() for column in (compared, starts[compared], ends[compared]))
+    for index, start, end in zip(*columns, strict=True):
         alike[bytes(block[start:end].translate(None, _NUMERALS))].append(index)
     for indices in alike.values():
         groups = [represented[index] for index in indices if index in represented]
@@ -123,8 +122,9 @@ def _same_layout(block: bytearray, starts: Indices, lengths: Indices) -> Iterato
     """Large groups of lines that have the same letters in the same places."""
     # Lines are read in words of 8 bytes, which must not run past the block.
     usable = (lengths <= LINE_END_BYTES) & (starts + lengths + 8 <= len(block))
-    for group in _frequent_keys(lengths * usable):
-        if not (length := int(lengths[group[0]] * usable[group[0]])):
+    usable_lengths = np.where(usable, lengths, 0)
+    for group in _frequent_keys(usable_lengths):
+        if not (length := int(usable_lengths[group[0]])):
             continue
         width = -(-length // 8) * 8
         # An item starts at every byte, so that picking lines is one copy each.

@@ -37,11 +37,11 @@ def parse_lines(lines: Iterable[str], formats: Sequence[LogFormat]) -> Parsed:
         parsed_counts = Counter({each: len(list(each.parse(filter(finders[each], sample)))) for each in formats})
         best, count = parsed_counts.most_common(1)[0]
         if count:
-            return _collect(best.name, best.parse(filter(finders[best], chain(sample, matching))))
+            return collect(best.name, best.parse(filter(finders[best], chain(sample, matching))))
     return Parsed()
 
 
-def merge(first: Step, later: Step) -> Step:
+def _merge(first: Step, later: Step) -> Step:
     """Merge two reports of one step. The first wins, except that no rank's NaN loss is hidden."""
     if later.loss is not None and not math.isfinite(later.loss):
         first = replace(first, loss=later.loss)
@@ -51,7 +51,8 @@ def merge(first: Step, later: Step) -> Step:
     return replace(first, **missing) if missing else first
 
 
-def _collect(name: str, parts: Iterable[Step | Size]) -> Parsed:
+def collect(name: str, parts: Iterable[Step | Size]) -> Parsed:
+    """Gather the steps and rows of the format `name`, and merge the reports of each step."""
     steps: dict[int, Step] = {}
     sizes = []
     restarted = False
@@ -61,7 +62,7 @@ def _collect(name: str, parts: Iterable[Step | Size]) -> Parsed:
         elif part.step in steps:
             # Ranks that share a file may be a step or two apart.
             restarted |= len(steps) > 3 and part.step == next(iter(steps))
-            steps[part.step] = merge(steps[part.step], part)
+            steps[part.step] = _merge(steps[part.step], part)
         else:
             steps[part.step] = part
     return Parsed(name, tuple(steps[number] for number in sorted(steps)), tuple(sizes), restarted)

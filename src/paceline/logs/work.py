@@ -6,36 +6,30 @@ from collections.abc import Iterator
 _MAXTEXT = r"Config param {}: (\S+)"
 _MEGATRON = r"\s{} \.{{3,}} (\S+)"
 
-_STATEMENTS = (
-    ("model", _MAXTEXT.format("model_name")),
-    ("model", r"Building (\S+ \S+) with "),
-    ("parameters", r"number parameters: ([\d.]+ billion)"),
-    ("parameters", r"size: ([\d,]+) total parameters"),
-    ("layers", _MAXTEXT.format("base_num_decoder_layers")),
-    ("layers", _MEGATRON.format("num_layers")),
-    ("width", _MAXTEXT.format("base_emb_dim")),
-    ("width", _MEGATRON.format("hidden_size")),
-    ("MLP width", _MAXTEXT.format("base_mlp_dim")),
-    ("MLP width", _MEGATRON.format("ffn_hidden_size")),
-    ("experts", _MAXTEXT.format("num_experts")),
-    ("experts", _MEGATRON.format("num_experts")),
-    ("sequence length", _MAXTEXT.format("max_target_length")),
-    ("sequence length", _MEGATRON.format("seq_length")),
-    ("sequence length", r"initialized with .*sequence length (\d+)"),
-    ("batch per device", _MAXTEXT.format("per_device_batch_size")),
-    ("batch per device", r"initialized with local batch size (\d+)"),
-    ("global batch", _MAXTEXT.format("global_batch_size_to_train_on")),
-    ("global batch", _MEGATRON.format("global_batch_size")),
-    ("global batch", r"initialized with .*global batch size (\d+)"),
-    ("devices", r"Num_devices: (\d+), shape"),
-    ("devices", _MEGATRON.format("world_size")),
-    ("precision", _MAXTEXT.format("dtype")),
-    ("precision", _MEGATRON.format("params_dtype")),
-    ("quantization", _MAXTEXT.format("quantization")),
-    ("quantization", _MEGATRON.format("fp8")),
-    ("collective", r"# Collective test starting: (\w+)"),
-)
-_PATTERNS = tuple((name, re.compile(pattern)) for name, pattern in _STATEMENTS)
+_STATEMENTS = {
+    "model": [_MAXTEXT.format("model_name"), r"Building (\S+ \S+) with "],
+    "parameters": [r"number parameters: ([\d.]+ billion)", r"size: ([\d,]+) total parameters"],
+    "layers": [_MAXTEXT.format("base_num_decoder_layers"), _MEGATRON.format("num_layers")],
+    "width": [_MAXTEXT.format("base_emb_dim"), _MEGATRON.format("hidden_size")],
+    "MLP width": [_MAXTEXT.format("base_mlp_dim"), _MEGATRON.format("ffn_hidden_size")],
+    "experts": [_MAXTEXT.format("num_experts"), _MEGATRON.format("num_experts")],
+    "sequence length": [
+        _MAXTEXT.format("max_target_length"),
+        _MEGATRON.format("seq_length"),
+        r"initialized with .*sequence length (\d+)",
+    ],
+    "batch per device": [_MAXTEXT.format("per_device_batch_size"), r"initialized with local batch size (\d+)"],
+    "global batch": [
+        _MAXTEXT.format("global_batch_size_to_train_on"),
+        _MEGATRON.format("global_batch_size"),
+        r"initialized with .*global batch size (\d+)",
+    ],
+    "devices": [r"Num_devices: (\d+), shape", _MEGATRON.format("world_size")],
+    "precision": [_MAXTEXT.format("dtype"), _MEGATRON.format("params_dtype")],
+    "quantization": [_MAXTEXT.format("quantization"), _MEGATRON.format("fp8")],
+    "collective": [r"# Collective test starting: (\w+)"],
+}
+_PATTERNS = tuple((name, re.compile(each)) for name, patterns in _STATEMENTS.items() for each in patterns)
 # A quick test that spares most lines those patterns.
 _MAY_STATE_WORK = re.compile(
     r"Config param |Building |number parameters| total parameters| \.\.\.|initialized with|Num_devices|# Coll"

@@ -55,13 +55,8 @@ def interval_chart(result: GateResult) -> Chart | None:
 def run_charts(run: Run) -> list[Chart]:
     """Draw step time, loss, launch medians and bandwidth, as far as the run has them."""
     stalls = run.result.stalls if isinstance(run.result, GateResult) else ()
-    launches = run.launches
-    charts = (
-        _step_time_chart(launches, stalls),
-        _loss_chart(launches),
-        _launch_chart(launches),
-        _bandwidth_chart(launches),
-    )
+    charts = [_step_time_chart(run.launches, stalls)]
+    charts += [draw(run.launches) for draw in (_loss_chart, _launch_chart, _bandwidth_chart)]
     return [chart for chart in charts if chart]
 
 
@@ -162,10 +157,7 @@ def _by_arm(launches: Sequence[Launch], points: Callable[[Launch], Sequence[Poin
 
 
 def _draw_bands(axes: Axes, arms: dict[Arm, list[Point]]) -> None:
-    """Draw each arm's median as a line, in a band from least to greatest.
-
-    Neighbouring positions are pooled once there are too many, and the band keeps their extremes.
-    """
+    """Draw each arm's median in a band from least to greatest. Too many positions are pooled, keeping extremes."""
     for arm, points in arms.items():
         if not points:
             continue

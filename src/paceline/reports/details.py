@@ -1,7 +1,7 @@
 """The page's tables about a run's launches, stacks and processes, summarised to stay readable at any size."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from paceline.records.base import ARMS, Arm
 from paceline.records.evidence import Evidence, Node
@@ -19,23 +19,21 @@ _OBSERVED_BY = {"hook": "from inside the process", "proc": "through /proc", "sta
 
 
 def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
-    """Tabulate each launch's steps, speed, loss and outcome."""
     stalled = Counter(stall.launch for stall in stalls)
     rows = []
     for launch in launches:
         summary, failure = summarise(launch.steps, launch.dropped), launch.failure
         losses = [step.loss for step in launch.steps if step.loss is not None]
-        rows.append(
-            (
-                launch.name,
-                f"{summary.steady_steps:,} of {len(launch.steps):,}" if launch.steps else wording.MISSING,
-                wording.seconds(summary.step_seconds),
-                wording.number(losses[-1] if losses else None),
-                str(stalled[launch.name]),
-                wording.seconds(launch.wall_seconds or None),
-                f"{failure.kind}: {failure.detail}" if failure else " ".join(launch.problems) or "finished",
-            )
+        row = (
+            launch.name,
+            f"{summary.steady_steps:,} of {len(launch.steps):,}" if launch.steps else wording.MISSING,
+            wording.seconds(summary.step_seconds),
+            wording.number(losses[-1] if losses else None),
+            str(stalled[launch.name]),
+            wording.seconds(launch.wall_seconds or None),
+            f"{failure.kind}: {failure.detail}" if failure else " ".join(launch.problems) or "finished",
         )
+        rows.append(row)
     columns = ("Launch", "Scored steps", "Median step", "Last loss", "Stalls", "Wall time", "Outcome")
     return Table(columns, rows, numeric=columns[1:-1])
 
@@ -109,7 +107,7 @@ def evidence_tables(launches: Sequence[Launch]) -> dict[str, Table]:
     }
 
 
-def _process_facts(rank: Evidence) -> Iterator[tuple[str, str]]:
+def _process_facts(rank: Evidence) -> Facts:
     facts = {
         "observed": _OBSERVED_BY[rank.witness],
         "executable": rank.executable,

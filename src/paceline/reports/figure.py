@@ -22,8 +22,6 @@ _STYLE = {
 
 
 class Chart(NamedTuple):
-    """An inline SVG and its caption."""
-
     svg: str
     caption: str
 

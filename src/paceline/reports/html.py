@@ -7,6 +7,7 @@ from paceline.records.result import GateResult, RunResult
 from paceline.records.run import Run
 from paceline.reports import details, tables, wording
 from paceline.reports.profiles import profile_tables
+from paceline.reports.text import outcome
 
 TEMPLATES = Environment(
     loader=PackageLoader("paceline.reports"),
@@ -26,12 +27,13 @@ def render_report(run: Run) -> str:
     gate = result if isinstance(result, GateResult) else None
     stalls = gate.stalls if gate else ()
     diagnoses = (launch.failure.diagnosis for launch in launches if launch.failure)
+    unfinished = f"Unfinished: {wording.count(len(launches), 'launch')} and no result"
     return TEMPLATES.get_template("report.html").render(
         manifest=run.manifest,
         result=result,
         gate=gate,
-        title=_title(run),
-        tone=_header_class(result),
+        title=wording.headline(result) if result else unfinished,
+        tone=outcome(result) if result else "invalid",
         figures=wording.key_figures(result) if result else (),
         diagnosis=result.diagnosis if result else next(filter(None, diagnoses), None),
         interval=charts.interval_chart(gate) if gate else None,
@@ -50,15 +52,3 @@ def render_report(run: Run) -> str:
         evidence=details.evidence_tables(launches),
         spec=yaml.safe_dump(run.manifest.spec, sort_keys=False, allow_unicode=True),
     )
-
-
-def _title(run: Run) -> str:
-    if run.result:
-        return wording.headline(run.result)
-    return f"Unfinished: {wording.count(len(run.launches), 'launch')} and no result"
-
-
-def _header_class(result: GateResult | RunResult | None) -> str:
-    if isinstance(result, GateResult):
-        return result.verdict
-    return "pass" if result and result.ok else "invalid"

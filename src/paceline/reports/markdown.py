@@ -24,18 +24,11 @@ def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
     """Render a table of a suite's verdicts, then each workload's section for as long as there is room."""
     named = list(zip(names, suite.results, strict=True))
     rows = [
-        (
-            name,
-            result.verdict.value,
-            wording.MISSING if result.ratio is None else f"{result.ratio:.3f}",
-            wording.interval(result.interval) if result.interval else wording.MISSING,
-        )
+        (name, result.verdict.value, wording.ratio(result.ratio), wording.interval(result.interval))
         for name, result in named
     ]
     overview = Table(("Workload", "Verdict", "Ratio", "Interval"), rows, numeric=("Ratio", "Interval"))
-    text = _blocks(
-        [f"## {_escaped(suite.headline or suite.verdict.capitalize())}", _table(overview), _list(suite.notes)]
-    )
+    text = _blocks([f"## {_escaped(wording.headline(suite))}", _table(overview), _list(suite.notes)])
     for name, result in named:
         section = _blocks(_section("###", name, result))
         if len(text) + len(section) > _MAX_CHARACTERS:
@@ -71,9 +64,8 @@ def _facts(facts: Iterable[tuple[str, str]]) -> str:
 
 
 def _list(sentences: Sequence[str]) -> str:
-    return "\n".join(f"- {_escaped(sentence)}" for sentence in sentences[:MAX_SENTENCES]) + _omitted_note(
-        len(sentences)
-    )
+    shown = "\n".join(f"- {_escaped(sentence)}" for sentence in sentences[:MAX_SENTENCES])
+    return shown + _omitted_note(len(sentences))
 
 
 def _omitted_note(total: int) -> str:

@@ -50,8 +50,8 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
 
 def _message(name: str, result: GateResult | SuiteResult | RunResult) -> tuple[str, str]:
     if isinstance(result, SuiteResult):
-        headline = result.headline or result.verdict.capitalize()
         body = "\n".join(one_line(f"{each.workload}: {wording.headline(each)}") for each in result.results)
     else:
-        headline, body = wording.headline(result), plain_text(result)
-    return one_line(f"[Paceline] {name}: {headline}"), f"{body}\n\nRun folder: {one_line(str(result.run))}"
+        body = plain_text(result)
+    title = one_line(f"[Paceline] {name}: {wording.headline(result)}")
+    return title, f"{body}\n\nRun folder: {one_line(str(result.run))}"

@@ -25,8 +25,6 @@ _COLOURS = {"pass": "#1a7f37", "ok": "#1a7f37", "regression": "#c62828", "inconc
 
 
 class SeriesPage(NamedTuple):
-    """One series of the history, as its page shows it."""
-
     # Oldest first.
     entries: Sequence[Entry]
     trends: Sequence[Trend]
@@ -56,30 +54,29 @@ def write_site(entries: Sequence[Entry], out: Path) -> Path:
         # An earlier build may have the report of a run that has since been deleted.
         if copy.exists():
             reports.add(entry.id)
-    for name, text in site_files(series, reports):
+    for name, text in _site_files(series, reports):
         write_atomically(out / name, text)
     return out.absolute() / "index.html"
 
 
-def site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:
+def _site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:
     """Yield each file's path and text. `reports` has the entries whose page is at reports/ID.html."""
+    page, badge, index = map(TEMPLATES.get_template, ("series.html", "badge.svg", "site.html"))
     shared = {"wording": wording, "trend_wording": trends, "reports": reports}
     cells: dict[str, dict[tuple[str, str], list[SeriesPage]]] = {}
     for each in series:
         main_trend, last = each.trends[0], each.entries[-1]
         cells.setdefault(main_trend.workload, {}).setdefault((main_trend.stack, main_trend.platform), []).append(each)
         charts = [(trend, _chart(trend)) for trend in each.trends]
-        page = TEMPLATES.get_template("series.html")
         runs = each.entries[::-1][:LISTED_RUNS]
         text = page.render(main_trend=main_trend, charts=charts, runs=runs, name=each.name, **shared)
         yield f"series/{each.name}.html", text
         status = f"{last.verdict} {last.ratio - 1:+.1%}" if last.ratio else last.verdict
-        badge = TEMPLATES.get_template("badge.svg")
         colour = _COLOURS.get(last.verdict, "#7a3e9d")
         yield f"badges/{each.name}.svg", badge.render(label=main_trend.workload[:40], status=status, colour=colour)
     stacks = sorted({stack for row in cells.values() for stack in row})
     latest = max(each.entries[-1].time for each in series)
-    yield "index.html", TEMPLATES.get_template("site.html").render(cells=cells, stacks=stacks, latest=latest, **shared)
+    yield "index.html", index.render(cells=cells, stacks=stacks, latest=latest, **shared)
 
 
 def _chart(trend: Trend) -> Chart | None:

@@ -10,8 +10,6 @@ from paceline.reports import wording
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text cells, for any kind of report to draw."""
-
     columns: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     # The columns that hold figures.
@@ -25,7 +23,7 @@ def measures_table(measures: Sequence[Measure]) -> Table:
             wording.number(measure.baseline),
             wording.number(measure.candidate),
             measure.unit,
-            f"{measure.ratio:.3f}",
+            wording.ratio(measure.ratio),
             wording.interval(measure.interval),
             measure.verdict.value,
         )
@@ -36,7 +34,6 @@ def measures_table(measures: Sequence[Measure]) -> Table:
 
 
 def sizes_table(sizes: Sequence[Size]) -> Table:
-    """Tabulate a collective test's time and bandwidth for each message size."""
     columns = ("Bytes", "Time", "Bus GB/s", "Wrong values")
     rows = [
         (f"{size.bytes:,}", wording.seconds(size.seconds), wording.number(size.bus_gb_per_s), str(size.wrong))

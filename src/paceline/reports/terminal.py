@@ -14,6 +14,8 @@ from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.reports import wording
 from paceline.reports.tables import Table, differences_table, measures_table, sizes_table
 
+Block = list[RenderableType]
+
 _MAX_DIFFERENCES = 12
 _COLOURS = {
     Verdict.PASS: "green",
@@ -32,36 +34,33 @@ def gate_summary(result: GateResult) -> RenderableType:
     listed = _table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences")
     if (hidden := len(differences.rows) - _MAX_DIFFERENCES) > 0:
         listed.append(_text(f"  The report lists {hidden} more."))
-    return _blocks(
-        _headline_and_figures(result, _COLOURS[result.verdict]),
-        _table(measures),
-        _bullets("Reasons", result.reasons),
-        [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
-        listed,
-        _bullets("Notes", result.notes),
-        _report_path(result),
-    )
+    return _summary(result, _COLOURS[result.verdict], measures, listed)
 
 
 def run_summary(result: RunResult) -> RenderableType:
-    """Summarise a run of one arm."""
+    return _summary(result, "green" if result.ok else "red", sizes_table(result.sizes), [])
+
+
+def _summary(result: GateResult | RunResult, colour: str, table: Table, differences: Block) -> RenderableType:
+    opening: Block = [_text(wording.headline(result), f"bold {colour}")]
+    if figures := wording.key_figures(result):
+        opening.append(_labelled(figures))
     return _blocks(
-        _headline_and_figures(result, "green" if result.ok else "red"),
-        _table(sizes_table(result.sizes)),
+        opening,
+        _table(table),
         _bullets("Reasons", result.reasons),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
+        differences,
         _bullets("Notes", result.notes),
-        _report_path(result),
+        [_text(f"Report: {result.report}")] if result.report else [],
     )
 
 
 def tables_summary(headline: str, tables: Iterable[Table], closing_lines: Iterable[str]) -> RenderableType:
-    """Lay out a headline, tables and closing lines."""
     return _blocks([_text(headline, "bold")], *map(_table, tables), list(map(_text, closing_lines)))
 
 
 def diagnosis_summary(diagnosis: Diagnosis) -> RenderableType:
-    """Show a failure's cause, with its evidence and remedy."""
     if diagnosis.cause is None:
         return _text("No failure found.", "bold")
     rows = [
@@ -81,18 +80,7 @@ def _log_lines(label: str, lines: Sequence[LogLine]) -> Iterator[tuple[str, str]
         yield "" if index else label, f"{line.file}:{line.line}: {line.text}{times}"
 
 
-def _headline_and_figures(result: GateResult | RunResult, colour: str) -> list[RenderableType]:
-    block: list[RenderableType] = [_text(wording.headline(result), f"bold {colour}")]
-    if figures := wording.key_figures(result):
-        block.append(_labelled(figures))
-    return block
-
-
-def _report_path(result: GateResult | RunResult) -> list[RenderableType]:
-    return [_text(f"Report: {result.report}")] if result.report else []
-
-
-def _bullets(title: str, sentences: Sequence[str]) -> list[RenderableType]:
+def _bullets(title: str, sentences: Sequence[str]) -> Block:
     return [_text(title, "bold"), _labelled((("-", each) for each in sentences), gap=1)] if sentences else []
 
 
@@ -105,7 +93,7 @@ def _labelled(rows: Iterable[tuple[str, str]], *, gap: int = 2) -> RenderableTyp
     return Padding.indent(grid, 2)
 
 
-def _table(table: Table, *, title: str | None = None) -> list[RenderableType]:
+def _table(table: Table, *, title: str | None = None) -> Block:
     if not table.rows:
         return []
     drawn = rich.table.Table(box=None, pad_edge=False, header_style="dim")
@@ -117,7 +105,7 @@ def _table(table: Table, *, title: str | None = None) -> list[RenderableType]:
     return [_text(title, "bold"), indented] if title else [indented]
 
 
-def _blocks(*blocks: Sequence[RenderableType]) -> RenderableType:
+def _blocks(*blocks: Block) -> RenderableType:
     """Join the blocks that are not empty, with a blank line between them."""
     parts = [part for block in blocks if block for part in (Text(), *block)]
     return Group(*parts[1:])

@@ -26,7 +26,6 @@ def outcome(result: GateResult | SuiteResult | RunResult) -> Verdict:
 
 
 def diagnosis_facts(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
-    """The label and text of each part that a diagnosis has."""
     if not diagnosis:
         return []
     facts = {

@@ -32,7 +32,6 @@ def describe_sensitivity(trend: Trend) -> str:
 
 
 def trend_lines(trend: Trend) -> Iterator[str]:
-    """Yield the lines that describe a trend in a terminal."""
     yield f"{trend.workload}, {trend.stack}, {trend.platform}"
     yield f"  {wording.count(trend.runs, 'run')} in {trend.unit or 'no unit'}, {BASES[trend.basis]}"
     for change in trend.changes:
@@ -41,7 +40,5 @@ def trend_lines(trend: Trend) -> Iterator[str]:
             yield f"    {line}"
         if len(change.changed) > _MAX_DIFFERENCES:
             yield f"    and {len(change.changed) - _MAX_DIFFERENCES} more"
-    if trend.noise is not None and not trend.changes:
-        yield f"  No change found. {describe_sensitivity(trend)}"
-    else:
-        yield f"  {describe_sensitivity(trend)}"
+    no_change = "No change found. " if trend.noise is not None and not trend.changes else ""
+    yield f"  {no_change}{describe_sensitivity(trend)}"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from paceline.records.counts import count as count
-from paceline.records.result import GateResult, RunResult
+from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.spec.units import format_duration
 
 MISSING = "-"
@@ -18,7 +18,6 @@ def number(value: float | None) -> str:
 
 
 def seconds(value: float | None) -> str:
-    """Write a time with its unit, `ms` or `s`."""
     if value is None:
         return MISSING
     return f"{number(value * 1000)} ms" if value < 1 else f"{number(value)} s"
@@ -28,12 +27,15 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%"
 
 
-def interval(bounds: tuple[float, float]) -> str:
-    return f"{bounds[0]:.3f} to {bounds[1]:.3f}"
+def ratio(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3f}"
+
+
+def interval(bounds: tuple[float, float] | None) -> str:
+    return f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else MISSING
 
 
 def first_few(items: Sequence[str], limit: int = 8) -> str:
-    """List the first few items, and say how many more there are."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
@@ -52,9 +54,9 @@ def setting(value: str | None) -> str:
     return value or "(empty)"
 
 
-def headline(result: GateResult | RunResult) -> str:
+def headline(result: GateResult | SuiteResult | RunResult) -> str:
     """The line that opens a result's every report."""
-    if isinstance(result, GateResult):
+    if isinstance(result, GateResult | SuiteResult):
         return result.headline or result.verdict.capitalize()
     if not result.ok:
         return "Failed: the run cannot be trusted"
@@ -77,7 +79,6 @@ def _gate_figures(result: GateResult) -> dict[str, str | None]:
     only = result.measures[0] if len(result.measures) == 1 else None
     order = ", taking turns" if result.took_turns else ""
     took = f", in {format_duration(result.seconds)}" if result.seconds else ""
-    more = f"about {format_duration(result.more_seconds)} more" if result.more_seconds else None
     return {
         "Ratio": f"{result.ratio:.3f} (candidate's throughput over baseline's)",
         "Interval": interval(result.interval) if result.interval else "none yet",
@@ -85,7 +86,7 @@ def _gate_figures(result: GateResult) -> dict[str, str | None]:
         "Baseline": f"{number(only.baseline)} {only.unit} (median)" if only and only.baseline else None,
         "Candidate": f"{number(only.candidate)} {only.unit} (median)" if only and only.candidate else None,
         "Launches": f"{count(result.pairs, 'pair')}{order}{took}" if result.pairs else None,
-        "To settle it": more,
+        "To settle it": f"about {format_duration(result.more_seconds)} more" if result.more_seconds else None,
     }
 
 

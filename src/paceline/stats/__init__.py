@@ -1,4 +1,1 @@
-"""Pure statistics: steady state, pairs, the sequential test, loss curves, change points and noisy searches.
-
-Nothing here reads a file or knows of a launch's evidence. verdict/ builds a gate's result on these functions.
-"""
+"""Pure statistics, on which verdict/ builds a gate's result. Nothing here reads a file or a launch's evidence."""

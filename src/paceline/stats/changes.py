@@ -66,14 +66,14 @@ def fit_increments(increments: Any) -> SeriesFit:
     usual = np.abs(y - middle) <= 3.5 * _robust_noise(y - middle)
     noise = max(_MIN_NOISE, float(np.std(y[usual], ddof=1)))
     jumps = np.abs(y - middle) > _critical_value(count, int(usual.sum())) * noise
-    shifts, fitted = [LevelShift(at, at, float(y[at])) for at in np.flatnonzero(jumps).tolist()], y * jumps
-    rest = np.where(jumps, middle, y)
+    shifts = [LevelShift(at, at, float(y[at])) for at in np.flatnonzero(jumps).tolist()]
+    fitted, rest = np.where(jumps, y, 0), np.where(jumps, middle, y)
     totals = np.cumsum(rest[::-1])[::-1][: count - _SHORTEST_DRIFT + 1]
     scores = np.abs(totals) / np.sqrt(count - np.arange(len(totals))) / noise
     # Sums that overlap are far from independent tests.
     if scores[first := int(scores.argmax())] > _critical_value(2 * math.log(count), count):
         shifts.append(LevelShift(first, count - 1, float(totals[first])))
-        fitted[first:] += totals[first] / (count - first) * ~jumps[first:]
+        fitted[first:] += np.where(jumps[first:], 0, totals[first] / (count - first))
     return SeriesFit(sorted(shifts), np.cumsum(fitted), noise, (_critical_value(count, count) + 0.84) * noise)
 
 

@@ -102,8 +102,7 @@ def pairs_needed(pairs: Sequence[PairEstimate], rule: Rule) -> int:
     mean = fmean(pair.slowdown for pair in pairs)
     count = len(pairs) + 1
     while count < 10**6:
-        extended = replace(rule, room=count)
-        if _typical_verdict(mean, _bounds(pairs, extended, count), rule) != Verdict.INCONCLUSIVE:
+        if _typical_verdict(mean, _bounds(pairs, replace(rule, room=count), count), rule) != Verdict.INCONCLUSIVE:
             break
         count = math.ceil(count * 1.1)
     return count

@@ -26,7 +26,6 @@ class LossFinding:
 
 
 def first_non_finite(curve: Curve) -> int | None:
-    """The first step whose loss is NaN or infinite."""
     return next((step for step, loss in curve.items() if not math.isfinite(loss)), None)
 
 
@@ -65,8 +64,7 @@ def compare_losses(
         else:
             # One launch cannot show how much launches differ, so its steps stand in at the last look.
             gaps = [candidate[0][step] - baseline[0][step] for step in window]
-            clear = window is late or abs(gap) > 5 * stdev(gaps) / math.sqrt(len(gaps))
-            if clear:
+            if window is late or abs(gap) > 5 * stdev(gaps) / math.sqrt(len(gaps)):
                 findings.append(LossFinding(sentence, certain=last_look))
     return findings[0] if findings else None
 

@@ -1,7 +1,4 @@
-"""One launch of each arm, reduced to one observation.
-
-Everything is in log time, where positive means that the candidate is slower.
-"""
+"""Reduces one launch of each arm to one observation: in log time, and positive where the candidate is slower."""
 
 import math
 from collections.abc import Sequence

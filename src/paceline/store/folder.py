@@ -13,8 +13,6 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from paceline.records.base import Arm, Record
 from paceline.records.errors import InputError
 from paceline.records.launch import Launch
@@ -34,43 +32,21 @@ _TRIAL_BYTES = 1 << 20
 Stored = TypeVar("Stored", bound=Record)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
-    """The paths in one run's folder, and the reading and writing of its records."""
+    """The paths in one run's folder, and the reading and writing of its records. Equal paths are one folder."""
 
     path: Path
 
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def junit(self) -> Path:
-        return self.path / "junit.xml"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.md"
-
-    @property
-    def perf_csv(self) -> Path:
-        return self.path / "perf.csv"
-
-    @property
-    def results_csv(self) -> Path:
-        return self.path / "results.csv"
-
-    @property
-    def job_log(self) -> Path:
-        return self.path / "job.log"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def images(self) -> Path:
-        return self.path / ".images"
+    def __post_init__(self) -> None:
+        self.report = self.path / "report.html"
+        self.junit = self.path / "junit.xml"
+        self.summary = self.path / "summary.md"
+        self.perf_csv = self.path / "perf.csv"
+        self.results_csv = self.path / "results.csv"
+        self.job_log = self.path / "job.log"
+        self.lock = self.path / ".lock"
+        self.images = self.path / ".images"
 
     def members(self) -> tuple["RunFolder", ...]:
         """A suite's run folders, one for each workload, in order. Any other run has none."""
@@ -139,7 +115,7 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def discard_if_unused(self) -> None:
-        """Free the name again if nothing was ever submitted, launched or concluded."""
+        """Free the name again if nothing was ever submitted, launched or published."""
         for folder in (self, *self.members()):
             if folder.launch_count() or folder.has_result() or folder.job():
                 return
@@ -192,10 +168,8 @@ class RunFolder:
     def _own_result(self, manifest: Manifest) -> GateResult | RunResult | None:
         if not self.has_result():
             return None
-        file = self.path / "result.json"
-        if manifest.kind == "gate":
-            return self._relocated(read_record(GateResult, file))
-        return self._relocated(read_record(RunResult, file))
+        kind: type[GateResult | RunResult] = GateResult if manifest.kind == "gate" else RunResult
+        return self._relocated(read_record(kind, self.path / "result.json"))
 
     def _relocated(self, result: Stored) -> Stored:
         """Point a result at this folder, which may have been moved since it was written."""
@@ -226,7 +200,8 @@ def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
     for path in paths_to_try(out, workload):
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if _make_if_new(path / "launches"):
+            with suppress(FileExistsError):
+                (path / "launches").mkdir()
                 break
         except OSError as error:
             raise InputError(f"Cannot create {path}: {error.strerror}. Give --out a folder you can write to.") from None
@@ -255,14 +230,6 @@ def check_writable(folder: RunFolder) -> None:
         ) from None
 
 
-def _make_if_new(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
-
-
 def _file_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text)[:80]
 
@@ -274,7 +241,7 @@ def read_record(kind: type[Stored], file: Path) -> Stored:
         if kind is Manifest and data["format"] > FORMAT:
             raise InputError(f"{file} has format {data['format']}, and this Paceline reads up to {FORMAT}. Upgrade it.")
         return kind.model_validate(data)
-    except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{file} is damaged, or was not written by Paceline. Restore it from a copy.") from None
 
 

@@ -1,7 +1,6 @@
 """The folder of a bisection or a tuning: its state, and a run folder for each thing that it tried."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.records.errors import InputError
@@ -10,11 +9,15 @@ from paceline.store.files import write_atomically
 from paceline.store.folder import RunFolder, check_writable, create_run_folder, read_record
 
 
-@dataclass(frozen=True)
 class SearchFolder:
     """The paths in one search's folder, and the reading and writing of its state."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # This folder in the form that `lock.lock_folder` takes.
+        self.lockable = RunFolder(path)
+        # The tuning profile that a tuning writes.
+        self.profile = path / "profile.yaml"
 
     @classmethod
     def create(cls, out: Path | None, name: str) -> "SearchFolder":
@@ -23,16 +26,6 @@ class SearchFolder:
         check_writable(folder)
         (folder.path / "launches").rename(folder.path / "runs")
         return cls(folder.path)
-
-    @property
-    def lockable(self) -> RunFolder:
-        """This folder in the form that `lock.lock_folder` takes."""
-        return RunFolder(self.path)
-
-    @property
-    def profile(self) -> Path:
-        """The tuning profile that a tuning writes."""
-        return self.path / "profile.yaml"
 
     def next_run(self) -> Path:
         """The path for the next run, numbered after those that exist."""

@@ -9,10 +9,7 @@ from paceline.store.folder import RunFolder
 
 
 def find_traces(paths: Sequence[Path]) -> list[list[Path]]:
-    """Return one set of traces, or two to compare.
-
-    Each path is one set: a trace, or a folder with one for each process. A run folder may hold both sets.
-    """
+    """Return one set of traces, or two to compare. A trace or a folder is one set, but a run folder may hold two."""
     sets = [traces for path in paths for traces in _sets_in(path)]
     if len(sets) > 2:
         raise InputError(f"These hold {len(sets)} sets of traces. Give one, or two to compare: a folder is one set.")
