@@ -82,10 +82,7 @@ def finish(outcome: Result | Status, *, json: bool) -> NoReturn:
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    """Show progress on stderr.
-
-    A terminal shows the passing state beside a spinner. Elsewhere it becomes a plain line twice a minute.
-    """
+    """Show progress on stderr: the passing state beside a spinner or, without a terminal, twice a minute."""
     console = _console(stderr=True)
     last_line = time.monotonic()
 

@@ -79,9 +79,10 @@ def open_launcher(
     """Start the agents, check the nodes, and plan the arms for their GPUs. On leaving, no process is left."""
     spec, stacks, folder = workload
     with folder.work() as work, start_nodes(cluster_of(spec), lease, work, python=spec.cluster.python) as nodes:
-        checked = preflight(nodes, spec, stacks, work=work, say=progress.say)
-        if checked.bad_hosts:
-            raise BadNodes(" ".join(checked.problems), checked.bad_hosts)
+        checks = preflight(nodes, spec, stacks, work=work, say=progress.say)
+        if failed := [check for check in checks if check.status == "failed"]:
+            reasons = " ".join(f"Node {check.name} is not ready: {check.detail}." for check in failed)
+            raise BadNodes(reasons, [check.name for check in failed])
         plans = plan_arms(spec, stacks, nodes.machines[0].gpus)
         planned = {arm: plan.stack for arm, plan in plans.items()}
         folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))

@@ -56,10 +56,7 @@ def _timeline(live: LiveLaunch) -> PipelineTimeline | None:
 
 
 def _keep_slowest(merged: dict[int, Step], steps: Iterable[Step]) -> None:
-    """Merge in one rank's steps. A step is done when its slowest rank is.
-
-    Its loss is the first rank's, unless any rank's is not finite.
-    """
+    """Merge in one rank's steps, keeping the slowest time, and the first rank's loss unless any is not finite."""
     for step in steps:
         known = merged.setdefault(step.step, step)
         broken = step.loss is not None and not math.isfinite(step.loss)

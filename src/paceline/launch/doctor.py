@@ -7,14 +7,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 from paceline.clusters.local import LocalCluster
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.containers import pick_runtime
 from paceline.launch.nodes import lease_nodes, start_nodes
-from paceline.launch.preflight.checks import preflight
+from paceline.launch.preflight.checks import Check, CheckStatus, preflight
 from paceline.records.base import ARMS, Record
 from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
@@ -22,8 +21,6 @@ from paceline.records.progress import QUIET, Progress
 from paceline.spec.model import Spec
 from paceline.stacks.interpreters import failure_reason
 from paceline.stacks.prepare import prepare_arms
-
-CheckStatus = Literal["ok", "warning", "failed"]
 
 _JAX_PROBE = """
 import json, jax, jax.numpy as jnp, optax
@@ -33,12 +30,6 @@ print(json.dumps([jax.__version__, jax.default_backend(), jax.device_count(), ja
 _GIB = 2**30
 # A check of the nodes waits this long for them.
 _QUEUE_SECONDS = 100
-
-
-class Check(Record, frozen=True):
-    name: str
-    status: CheckStatus
-    detail: str
 
 
 class Checkup(Record, frozen=True):
@@ -62,9 +53,8 @@ def check_nodes(spec: Spec, progress: Progress) -> Checkup:
         lease_nodes(cluster, progress) as lease,
         start_nodes(cluster, lease, Path(work), python=spec.cluster.python) as nodes,
     ):
-        found = preflight(nodes, spec, stacks, work=Path(work), say=QUIET.say)
-    checks = tuple(Check(name=each.host, status=each.status, detail=each.detail) for each in found.checks)
-    return Checkup(ok=not found.bad_hosts, checks=checks)
+        checks = preflight(nodes, spec, stacks, work=Path(work), say=QUIET.say)
+    return Checkup(ok=all(check.status != "failed" for check in checks), checks=checks)
 
 
 def _checks() -> Iterator[tuple[str, CheckStatus, str]]:

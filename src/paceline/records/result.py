@@ -42,10 +42,7 @@ _CAUSE_OF_OLD_HEADLINE = {
 
 
 class Measure(Record, frozen=True):
-    """One figure, compared between the arms.
-
-    `ratio` is the candidate's throughput over the baseline's, and both medians are in `unit`.
-    """
+    """One figure in both arms. `ratio` is the candidate's throughput over the baseline's; medians are in `unit`."""
 
     name: str
     unit: str
@@ -129,10 +126,7 @@ class GateResult(Record, frozen=True):
 
 
 class SuiteResult(Record, frozen=True):
-    """The results of several workloads.
-
-    `verdict` is the first of regression, invalid, inconclusive and pass that occurs in `results`.
-    """
+    """Several workloads' results, with the first of regression, invalid, inconclusive and pass among them."""
 
     verdict: Verdict
     results: tuple[GateResult, ...]

@@ -46,10 +46,7 @@ class Attempt(Record, frozen=True):
 
 
 class BisectResult(Record, frozen=True):
-    """What a bisection found.
-
-    Unless it is `found`, `last_good` and `first_bad` are the narrowest bounds that are known, or null.
-    """
+    """What a bisection found. Unless it is `found`, the two labels are the narrowest known bounds, or null."""
 
     outcome: Literal["found", "inconclusive", "invalid"]
     headline: str

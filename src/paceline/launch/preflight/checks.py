@@ -4,31 +4,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
+from paceline.agent import protocol
 from paceline.agent.node import fingerprint
-from paceline.agent.protocol import (
-    CloseRequest,
-    ConnectReply,
-    ConnectRequest,
-    ListenReply,
-    ListenRequest,
-    SurveyReply,
-    SurveyRequest,
-)
 from paceline.agent.requests import CONNECT_SECONDS
 from paceline.containers.mounts import parse_mounts
 from paceline.containers.runtimes import PROBES
 from paceline.launch.nodes import SILENCE_SECONDS, Nodes
+from paceline.launch.preflight import problems
 from paceline.launch.preflight.checker import NodeChecker
 from paceline.launch.preflight.images import distribute_image
-from paceline.launch.preflight.problems import (
-    NodeProblem,
-    describe_survey,
-    gpu_mismatches,
-    low_limits,
-    peers_of,
-    resource_shortages,
-    unreachable_nodes,
-)
+from paceline.launch.preflight.problems import NodeProblem
 from paceline.records.base import Arm, Record, Say
 from paceline.records.evidence import Node
 from paceline.records.stack import PreparedStack
@@ -38,34 +23,20 @@ from paceline.stacks.images.tools import ENGINES, short_id
 SETUP_SECONDS = 600
 _PROBE_SECONDS = 15
 
+CheckStatus = Literal["ok", "warning", "failed"]
 
-class NodeCheck(Record, frozen=True):
-    host: str
-    status: Literal["ok", "warning", "failed"]
+
+class Check(Record, frozen=True):
+    # A node's host, or for `doctor` a part of this machine.
+    name: str
+    status: CheckStatus
     # What is wrong with it, or else what it has.
     detail: str
 
-    @property
-    def line(self) -> str:
-        return f"{self.host}: {self.status}: {self.detail}"
 
-
-class Preflight(Record, frozen=True):
-    checks: tuple[NodeCheck, ...]
-
-    @property
-    def bad_hosts(self) -> tuple[str, ...]:
-        return tuple(check.host for check in self.checks if check.status == "failed")
-
-    @property
-    def problems(self) -> tuple[str, ...]:
-        """A sentence for each bad node."""
-        return tuple(
-            f"Node {each.host} is not ready: {each.detail}." for each in self.checks if each.status == "failed"
-        )
-
-
-def preflight(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], *, work: Path, say: Say) -> Preflight:
+def preflight(
+    nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], *, work: Path, say: Say
+) -> tuple[Check, ...]:
     """Run the setup commands, and check each node's hardware, container runtime, network and images.
 
     Images travel last, and only if all nodes are healthy: nobody should wait for a pull to hear of a bad node.
@@ -91,23 +62,23 @@ def preflight(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], *, 
     checks = tuple(_check(machine, checker.problems[node], facts[node]) for node, machine in enumerate(nodes.machines))
     for check in checks:
         if nodes.remote or check.status != "ok":
-            say(check.line)
-    return Preflight(checks=checks)
+            say(f"{check.name}: {check.status}: {check.detail}")
+    return checks
 
 
-def _check(machine: Node, problems: list[NodeProblem], facts: list[str]) -> NodeCheck:
-    if fatal := [problem.text.rstrip(".") for problem in problems if problem.fatal]:
-        return NodeCheck(host=machine.host, status="failed", detail="; ".join(fatal))
-    detail = "; ".join([*(problem.text for problem in problems), ", ".join(facts)])
-    return NodeCheck(host=machine.host, status="warning" if problems else "ok", detail=detail)
+def _check(machine: Node, found: list[NodeProblem], facts: list[str]) -> Check:
+    if fatal := [problem.text.rstrip(".") for problem in found if problem.fatal]:
+        return Check(name=machine.host, status="failed", detail="; ".join(fatal))
+    detail = "; ".join([*(problem.text for problem in found), ", ".join(facts)])
+    return Check(name=machine.host, status="warning" if found else "ok", detail=detail)
 
 
 def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack], work: Path) -> list[list[str]]:
     """Check each node's GPUs, disks, limits and shared files. Returns a few words on each node."""
     nodes, remote = checker.nodes, checker.nodes.remote
     paths = dict(_needed_paths(spec, stacks)) if remote else {}
-    request = SurveyRequest(kind="survey", work=str(work), paths=list(paths))
-    surveys: dict[int, SurveyReply] = checker.ask_all(
+    request = protocol.SurveyRequest(kind="survey", work=str(work), paths=list(paths))
+    surveys: dict[int, protocol.SurveyReply] = checker.ask_all(
         "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS
     )
     # Docker's engine sets a container's limits, whatever the user's are.
@@ -117,17 +88,17 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
     for node, survey in surveys.items():
         # Setup may have loaded the GPUs' driver.
         machines[node] = machine = Node.model_validate({**survey["machine"], "host": machines[node].host})
-        facts[node].append(describe_survey(machine, survey))
-        checker.add(node, *resource_shortages(machine, survey, exclusive=remote))
+        facts[node].append(problems.describe_survey(machine, survey))
+        checker.add(node, *problems.resource_shortages(machine, survey, exclusive=remote))
         if user_limits_apply:
-            checker.add(node, *low_limits(survey, spec.workload.limits, together=not nodes.one_machine))
+            checker.add(node, *problems.low_limits(survey, spec.workload.limits, together=not nodes.one_machine))
         for path, found in survey["fingerprints"].items():
             if found is None:
                 checker.add(node, NodeProblem(f"it has no {path}, which must be on a file system that the nodes share"))
             elif paths[path] not in (None, found):
                 checker.add(node, NodeProblem(f"its {path} is not the image that was prepared"))
     nodes.machines = tuple(machines)
-    for node, problem in gpu_mismatches(machines, spec.cluster.gpus if remote else None):
+    for node, problem in problems.gpu_mismatches(machines, spec.cluster.gpus if remote else None):
         checker.add(node, problem)
     return facts
 
@@ -147,20 +118,20 @@ def _needed_paths(spec: Spec, stacks: Mapping[Arm, PreparedStack]) -> Iterator[t
 def _check_network(checker: NodeChecker) -> None:
     """Have each node open a port for a moment, and connect to some of the others'."""
     coordinator = checker.nodes.coordinator_host
-    listen = ListenRequest(kind="listen", coordinator=coordinator)
-    ports: dict[int, ListenReply] = checker.ask_all(
+    listen = protocol.ListenRequest(kind="listen", coordinator=coordinator)
+    ports: dict[int, protocol.ListenReply] = checker.ask_all(
         f"it has no route to {coordinator}", listen, seconds=SILENCE_SECONDS
     )
     listening = sorted(ports)
     calls = {
-        node: ConnectRequest(kind="connect", peers=[(peer, ports[peer]) for peer in peers])
+        node: protocol.ConnectRequest(kind="connect", peers=[(peer, ports[peer]) for peer in peers])
         for node in listening
-        if (peers := peers_of(node, listening))
+        if (peers := problems.peers_of(node, listening))
     }
-    replies: dict[int, ConnectReply] = checker.ask(
+    replies: dict[int, protocol.ConnectReply] = checker.ask(
         "it could not call the other nodes", calls, seconds=3 * CONNECT_SECONDS
     )
-    checker.ask_all("it could not close its port", CloseRequest(kind="close"), seconds=SILENCE_SECONDS)
+    checker.ask_all("it could not close its port", protocol.CloseRequest(kind="close"), seconds=SILENCE_SECONDS)
     unreached = {(node, peer): why for node in sorted(replies) for peer, why in replies[node]["unreached"]}
-    for node, problem in unreachable_nodes(unreached, [machine.host for machine in checker.nodes.machines]):
+    for node, problem in problems.unreachable_nodes(unreached, [machine.host for machine in checker.nodes.machines]):
         checker.add(node, problem)
