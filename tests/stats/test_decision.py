@@ -48,6 +48,27 @@ def test_consecutive_slow_steps_are_one_stall():
     assert (estimate.slowdown, estimate.candidate_stalls, estimate.stalled) == (0, (2, 8), 5)
 
 
+@pytest.mark.parametrize(
+    ("typical", "stall", "verdict"),
+    [(0.65, 1.5, "pass"), (1, 2, "regression"), (0.98, 3, "regression"), (0.2, 30, "regression")],
+)
+def test_stalls_count_unless_the_other_steps_more_than_pay_for_them(typical, stall, verdict):
+    pairs = [estimate_pair([1] * 30, [typical] * 29 + [stall])] * 12
+    assert decide(pairs, Rule(0.02, room=20)).verdict == verdict
+
+
+def test_a_gain_that_may_be_chance_does_not_pay_for_stalls():
+    pairs = [estimate_pair([1] * 30, [typical] * 29 + [2]) for typical in (0.8, 1.1)] * 6
+    assert decide(pairs, Rule(0.02, room=20)).verdict == "regression"
+
+
+@given(st.floats(0.05, 1), st.integers(1, 6), st.floats(1.021, 5))
+def test_fast_steps_never_excuse_stalls_that_make_the_whole_slower(typical, stalls, total):
+    stall = (30 * total - (30 - stalls) * typical) / stalls
+    pairs = [estimate_pair([1] * 30, [typical] * (30 - stalls) + [stall] * stalls)] * 12
+    assert decide(pairs, Rule(0.02, room=20)).verdict == "regression"
+
+
 def test_two_pairs_give_no_interval_while_there_is_room_for_more():
     pairs = [PairEstimate(0.5, 0)] * 2
     assert decide(pairs, Rule(0.02, room=10)).interval is None

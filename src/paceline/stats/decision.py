@@ -82,7 +82,9 @@ def decide(pairs: Sequence[PairEstimate], rule: Rule) -> Decision:
     bounds = _bounds(pairs, rule, len(pairs))
     typical = _typical_verdict(mean, bounds, rule)
     stalls = _stalls(pairs)
-    stalls_matter = stalls.share >= rule.threshold / 2
+    # Faster steps pay for stalls, but only by as much as the interval proves.
+    proven_speedup = max(1, _ratio(bounds[1])) if bounds else 1
+    stalls_matter = (1 - stalls.share) * proven_speedup <= 1 - rule.threshold / 2
     verdict = typical
     if stalls_matter and stalls.z >= STALL_Z:
         verdict = Verdict.REGRESSION
