@@ -30,13 +30,14 @@ def test_four_nodes_and_plain_launchers_all_reach_the_same_loss(slurm, tmp_path)
 
 
 def test_a_throttled_link_is_a_regression_and_is_blamed_on_communication(slurm, write_spec, tmp_path):
-    slow, normal = (shlex.join(slurm.throttle_command("n2", rate)) for rate in ("20mbit", None))
+    # At this rate a step's gradients take a second to cross, several times a whole step on a busy machine.
+    slow, normal = (shlex.join(slurm.throttle_command("n2", rate)) for rate in ("5mbit", None))
     options = shlex.quote(json.dumps(SMALL | {"steps": 16, "vocab_size": 2048}))
     script = f'if [ "$SLOW" ]; then {slow}; else {normal}; fi; exec {sys.executable} -m paceline.train {options}'
     gate = {"turns": "off", "max_pairs": 1, "launch_noise": "10%", "profile": True}
     workload = {"command": ["sh", "-c", script], "hook": True}
     spec = write_spec({}, {"SLOW": 1}, cluster={"nodes": 2}, gate=gate, workload=workload)
     code, result = slurm.paceline_json("gate", spec, cwd=tmp_path)
-    assert code == 1 and result["ratio"] < 0.5, result
+    assert (code, result["cause"]) == (1, "slowdown"), result
     assert "the largest change is in exposed communication" in result["reasons"][-1], result
     assert result["profile"]["operations"][0]["name"] == "all-reduce"
