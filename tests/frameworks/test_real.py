@@ -41,7 +41,8 @@ def gate_maxtext(out, *settings):
 
 def test_maxtext_takes_turns_and_a_slower_candidate_fails(tmp_path):
     code, result, launches = gate_maxtext(tmp_path / "run", "candidate.options.base_mlp_dim=4096")
-    assert (code, result["cause"], result["took_turns"]) == (1, "slowdown", True), result
+    assert (code, result["verdict"], result["took_turns"]) == (1, "regression", True), result
+    assert result["ratio"] < 0.7
     assert {(each.clock, len(each.steps), each.steps[-1].batch) for each in launches} == {("hook", 24, 256)}
 
 

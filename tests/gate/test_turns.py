@@ -29,7 +29,8 @@ def test_arms_never_run_at_once_and_each_turn_drops_its_first_step(run_gate, spe
 
 def test_the_hooks_clock_outranks_the_programs(run_gate, spec_for):
     result = run_gate(spec_for({"SLEEP": 0.005}, {"SLEEP": 0.03, "SECONDS_PER_STEP": 0.5}, hook=True))
-    assert (result.verdict, result.cause) == ("regression", "slowdown")
+    assert result.verdict == "regression"
+    assert result.ratio < 0.6
 
 
 def test_running_out_of_memory_while_sharing_falls_back_to_alternating(run_gate, spec_for, tmp_path):

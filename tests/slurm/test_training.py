@@ -38,6 +38,6 @@ def test_a_throttled_link_is_a_regression_and_is_blamed_on_communication(slurm, 
     workload = {"command": ["sh", "-c", script], "hook": True}
     spec = write_spec({}, {"SLOW": 1}, cluster={"nodes": 2}, gate=gate, workload=workload)
     code, result = slurm.paceline_json("gate", spec, cwd=tmp_path)
-    assert (code, result["cause"]) == (1, "slowdown"), result
+    assert code == 1 and result["ratio"] < 0.5, result
     assert "the largest change is in exposed communication" in result["reasons"][-1], result
     assert result["profile"]["operations"][0]["name"] == "all-reduce"
