@@ -3,9 +3,10 @@
 from typing import Literal
 
 from paceline.records.base import Arm, Record
+from paceline.records.costs import CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.evidence import Evidence
-from paceline.records.steps import Dropped, Size, Step
+from paceline.records.steps import Dropped, Rounding, Size, Step
 
 # Rank, kind, stage, microbatch, and the seconds at which it starts and ends.
 OpRow = tuple[int, str, int, int, float, float]
@@ -39,9 +40,21 @@ class Launch(Record, frozen=True):
     clock: Literal["hook", "log"] = "log"
     wall_seconds: float = 0
     format: str | None = None
+    # Those of the slowest rank, with the first rank's losses.
     steps: tuple[Step, ...] = ()
+    # By step, wherever another rank's loss is higher.
+    highest_losses: dict[int, float] = {}
+    # How many ranks, or node logs, have steps.
+    logging_ranks: int | None = None
+    rounding: Rounding = Rounding()
+    # Whether Paceline had it run more steps than its workload has.
+    lengthened: bool = False
     sizes: tuple[Size, ...] = ()
     dropped: tuple[Dropped, ...] = ()
+    # Each on its worst rank. `startup` is the time to the first step.
+    costs: dict[CostName, float] = {}
+    # Whether it found its programs in a compile cache.
+    warm_cache: bool = False
     evidence: tuple[Evidence, ...] = ()
     # Why its numbers cannot be trusted.
     problems: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from paceline.records.base import Loss, Record
+from paceline.records.costs import Cost, CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.profile import ProfileDifference
 from paceline.records.steps import Size
@@ -25,10 +26,16 @@ class Cause(StrEnum):
     """What made a verdict `regression`."""
 
     SLOWDOWN = auto()  # The typical step is slower.
-    STALLS = auto()
+    STALLS = auto()  # Some steps are: pauses, or a slow stretch.
     LOSS = auto()  # A NaN, a diverging loss, or wrong values from a collective.
     CRASH = auto()
     HANG = auto()
+    # A cost that grew by more than gate.max_growth allows.
+    STARTUP = auto()
+    COMPILE = auto()
+    RECOMPILES = auto()
+    MEMORY = auto()
+    HOST_MEMORY = auto()
 
 
 # The headlines of results that were stored without a cause.
@@ -42,16 +49,22 @@ _CAUSE_OF_OLD_HEADLINE = {
 
 
 class Measure(Record, frozen=True):
-    """One figure in both arms. `ratio` is the candidate's throughput over the baseline's; medians are in `unit`."""
+    """One figure in both arms. `ratio` is the candidate's sustained throughput over the baseline's."""
 
     name: str
     unit: str
     ratio: float
     interval: tuple[float, float]
     verdict: Verdict
+    # Medians of the steps, in `unit`.
     baseline: float | None = None
     candidate: float | None = None
     pair_ratios: tuple[float, ...] = ()
+    # Work over elapsed time, in `unit`. These and `typical_ratio` are None in results that judged the typical step.
+    sustained_baseline: float | None = None
+    sustained_candidate: float | None = None
+    # `ratio` without the pauses.
+    typical_ratio: float | None = None
 
 
 class LaunchNoise(Record, frozen=True):
@@ -79,6 +92,15 @@ class Stall(Record, frozen=True):
     step: int
 
 
+class Finding(Record, frozen=True):
+    """Something that explains a result, with its place in the user's own code if that is known."""
+
+    kind: str
+    text: str
+    file: str | None = None
+    line: int | None = None
+
+
 class GateResult(Record, frozen=True):
     """A gate's verdict and its grounds.
 
@@ -90,9 +112,14 @@ class GateResult(Record, frozen=True):
     cause: Cause | None = None
     ratio: float | None = None
     interval: tuple[float, float] | None = None
+    # The chance that an interval like this one holds the true ratio.
+    confidence: float | None = None
     reasons: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     measures: tuple[Measure, ...] = ()
+    costs: tuple[Cost, ...] = ()
+    # The weightiest first.
+    findings: tuple[Finding, ...] = ()
     # The conclusion in one line.
     headline: str = ""
     tolerance: float = 0.02
@@ -143,8 +170,13 @@ class RunResult(Record, frozen=True):
     """The figures of one arm alone. If `ok` is false, `reasons` say why they cannot be trusted."""
 
     ok: bool
+    # Medians of the steady steps.
     tokens_per_s_per_device: float | None = None
     step_seconds: float | None = None
+    # Work over elapsed time, pauses included.
+    sustained_tokens_per_s_per_device: float | None = None
+    sustained_step_seconds: float | None = None
+    costs: dict[CostName, float] = {}
     first_loss: Loss = None
     last_loss: Loss = None
     first_eval_loss: Loss = None

@@ -18,6 +18,8 @@ class Step:
     batch: float | None = None
     # On held-out data.
     eval_loss: Loss = None
+    # When it was logged, in seconds after the first step: by the line's timestamp, or by Paceline's clock.
+    time: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,18 @@ class Dropped:
 
 
 class Summary(Record, frozen=True):
-    """Medians over the steady steps."""
+    """Medians over the steady steps, and the sustained figures: work over elapsed time, pauses included."""
 
     step_seconds: float | None = None
     tokens_per_s_per_device: float | None = None
     tflops_per_device: float | None = None
     steady_steps: int = 0
+    sustained_step_seconds: float | None = None
+    sustained_tokens_per_s_per_device: float | None = None
+
+
+class Rounding(Record, frozen=True):
+    """The most by which printing can have shifted a log's figures, as a share of each. None if it has no such figure."""
+
+    seconds: float | None = None
+    tokens_per_s_per_device: float | None = None

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from paceline.records.base import Arm
+from paceline.records.costs import CostName
 from paceline.spec.cluster import AnyClusterSpec, Line, LocalSpec
 from paceline.spec.notify import Notifications
 from paceline.spec.stack import Stack
-from paceline.spec.values import Duration, Fraction
+from paceline.spec.values import Duration, Fraction, Growth
 from paceline.spec.workload import Workload
 
 
@@ -30,6 +31,9 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     start_timeout: Duration | None = None
     hang_timeout: Duration | None = None
     max_pairs: int = Field(default=64, ge=1, le=64)
+    # By how much each cost may grow, and by how much the loss may differ at any step.
+    max_growth: dict[CostName, Growth] = {}
+    loss_tolerance: Fraction | None = None
     # After a pass, go on until a gain of the tolerance is shown or ruled out.
     settle_gain: bool = False
     # After a regression, trace both arms and say where the time went.

@@ -43,6 +43,19 @@ def parse_fraction(value: object) -> float:
     return fraction
 
 
+def parse_growth(value: object) -> float:
+    """Read by how much something may grow. Unlike other fractions it may be `0%`, or `100%` and more."""
+    text = str(value).strip()
+    if whole := re.fullmatch(r"(0+(?:[.,]0*)?) *%?|([1-9]\d{2,5}(?:\.\d*)?) *%", text):
+        return float(whole[2] or 0) / 100
+    try:
+        return parse_fraction(value)
+    except ValueError as error:
+        if "out of range" in str(error):
+            raise ValueError(f"{text} is out of range. Give a percentage from 0% up, such as 25%.") from None
+        raise
+
+
 def parse_duration(value: object) -> float:
     """Read `90s`, `1h30m`, `2 hours` or `1:30:00`, in seconds. A bare number is seconds."""
     text = str(value).strip().lower()

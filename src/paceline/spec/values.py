@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, ValidationInfo
 
-from paceline.spec.units import parse_duration, parse_fraction
+from paceline.spec.units import parse_duration, parse_fraction, parse_growth
 from paceline.spec.xla_flags import parse_flags
 
 _FLAG_WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
@@ -77,6 +77,7 @@ def _program(name: str, info: ValidationInfo) -> str:
 # Without its unit, a half or more would not be read back.
 _AS_TYPED = PlainSerializer(lambda fraction: fraction if fraction < 0.5 else f"{100 * fraction}%", when_used="json")
 Fraction = Annotated[float, BeforeValidator(parse_fraction), _AS_TYPED]
+Growth = Annotated[float, BeforeValidator(parse_growth), _AS_TYPED]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 # In both, null removes the entry.
 Env = Annotated[dict[str, str | None], BeforeValidator(_texts)]
