@@ -1,0 +1,76 @@
+"""Ratios, costs and steps in plain words, the same in every headline and report."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from paceline.records.costs import UNITS, CostName
+
+COST_LABELS: dict[CostName, str] = {
+    "startup": "Start-up",
+    "compile": "Compile time",
+    "recompiles": "Recompiles",
+    "memory": "Device memory",
+    "host_memory": "Host memory",
+}
+
+
+def change(ratio: float) -> str:
+    """Word a ratio of throughputs: `8% slower`, `200 times slower`, `2.1 times as fast` or `the same`."""
+    if round(ratio, 3) == 1:
+        return "the same"
+    return "".join(_size_and_words(ratio))
+
+
+def span(low: float, high: float) -> str:
+    """Word an interval of ratios, to stand after `change`: `6 to 10%`, or `1% slower to 2% faster`."""
+    (low_size, low_words), (high_size, high_words) = _size_and_words(low), _size_and_words(high)
+    if low_words != high_words:
+        return f"{low_size}{low_words} to {high_size}{high_words}"
+    least, most = (high_size, low_size) if high < 1 else (low_size, high_size)
+    return f"{least} to {most}{'%' if low_words.startswith('%') else ' times'}"
+
+
+def _size_and_words(ratio: float) -> tuple[str, str]:
+    if ratio >= 2:
+        return size(ratio), " times as fast"
+    if ratio <= 0.5:
+        return size(1 / ratio), " times slower"
+    return size(100 * abs(ratio - 1)), "% faster" if ratio >= 1 else "% slower"
+
+
+def size(value: float) -> str:
+    """Write a percentage or a factor: with one decimal under 10, and else whole."""
+    return f"{value:.1f}".removesuffix(".0") if value < 10 else f"{value:,.0f}"
+
+
+def confidence(level: float) -> str:
+    """Word how sure an interval is, rounded down."""
+    return f"{math.floor(100 * level + 1e-9)}% confidence"
+
+
+def cost_figure(name: CostName, value: float) -> str:
+    """Write a cost with its unit, such as `3.2 s` or `612 MB`."""
+    if UNITS[name] == "s":
+        return f"{value:.2f} s" if value < 1 else f"{size(value)} s"
+    if UNITS[name] == "bytes":
+        factor, unit = next((each for each in ((1e9, "GB"), (1e6, "MB")) if value >= each[0]), (1e3, "kB"))
+        return f"{value / factor:.4g} {unit}" if value >= 999 * factor else f"{value / factor:.3g} {unit}"
+    return f"{value:g}"
+
+
+def first_few(items: Sequence[str], limit: int = 8) -> str:
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def ranges(numbers: Iterable[int], limit: int = 12) -> str:
+    """Write numbers as ranges, such as `0-3, 7`."""
+    runs = groupby(enumerate(sorted(set(numbers))), key=lambda item: item[1] - item[0])
+    spans = ([value for _, value in run] for _, run in runs)
+    return first_few([f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in spans], limit=limit)
+
+
+def ordinal(number: int) -> str:
+    suffix = "th" if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{suffix}"
