@@ -49,7 +49,7 @@ def test_a_log_past_its_size_keeps_its_end(tmp_path, monkeypatch):
 def test_lines_survive_colours_carriage_returns_stray_bytes_and_great_length(tmp_path):
     (tmp_path / "out").write_bytes(b"\x1b[32mgreen\x1b[0m\r\n50%\r\xff\n" + b"x" * 5_000_000 + b"\nlast")
     with (tmp_path / "out").open("rb") as file:
-        green, bar, stray, long, last = capture.read_lines(file.fileno())
+        green, bar, stray, long, last = capture.Pipes([file.fileno()])
     assert (green, bar, stray, last) == ("green", "50%", "\ufffd", "last")
     assert len(long) < 100_000
 

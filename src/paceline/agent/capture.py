@@ -1,10 +1,12 @@
 """A rank's output, written to a log that stays small however much the rank prints."""
 
+import fcntl
 import os
 import re
+import select
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 MAX_LINE = 16_384
@@ -14,20 +16,67 @@ MAX_SHAPES = 20_000
 # Past this size only step lines and the last lines are kept.
 MAX_BYTES = 32 << 20
 TAIL_LINES = 1000
+REST_SECONDS = 0.25
+PIPE_BYTES = 1 << 20
 
 _NUMBERS = re.compile(r"\d[\da-fx]*")
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
-def read_lines(descriptor: int) -> Iterator[str]:
-    """Yield lines as they arrive, without colour codes. Only the start of an endless one is held."""
-    pending = b""
-    while block := os.read(descriptor, 1 << 16):
-        *lines, pending = (pending + block.replace(b"\r", b"\n")).split(b"\n")
-        pending = pending[: 2 * MAX_LINE]
-        yield from (_text(line) for line in lines if line)
-    if pending:
-        yield _text(pending)
+class Pipes:
+    """A rank's stdout and stderr, read as lines in the order of their arrival."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        # The unfinished line of each open pipe.
+        self._pending = dict.fromkeys(descriptors, b"")
+        self._may_rest = {descriptor for descriptor in descriptors if _enlarge(descriptor)}
+        self._resting: int | None = None
+        self._current = -1
+        for descriptor in descriptors:
+            os.set_blocking(descriptor, False)
+
+    def rest(self) -> None:
+        """Leave the pipe of the last line alone for a moment, or until the other has something.
+
+        Waking up for each step's line would take more time from the workload than all else.
+        """
+        if self._current in self._may_rest:
+            self._resting = self._current
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield lines without colour codes. Only the start of an endless one is held."""
+        while self._pending:
+            resting, self._resting = self._resting, None
+            poll = select.poll()
+            for descriptor in self._pending.keys() - {resting}:
+                poll.register(descriptor, select.POLLIN)
+            ready = [descriptor for descriptor, _ in poll.poll(None if resting is None else 1000 * REST_SECONDS)]
+            for descriptor in ready if resting is None else (resting, *ready):
+                if descriptor in self._pending:
+                    yield from self._read(descriptor)
+
+    def _read(self, descriptor: int) -> Iterator[str]:
+        try:
+            block = os.read(descriptor, PIPE_BYTES)
+        except BlockingIOError:
+            return
+        self._current = descriptor
+        *lines, pending = (self._pending.pop(descriptor) + (block or b"\n").replace(b"\r", b"\n")).split(b"\n")
+        if block:
+            self._pending[descriptor] = pending[: 2 * MAX_LINE]
+        yield from (_text(line[: 2 * MAX_LINE]) for line in lines if line)
+        # A rank that prints this much could fill its pipe, and would then wait.
+        if len(block) > PIPE_BYTES // 16:
+            self._may_rest.discard(descriptor)
+            self._resting = None
+
+
+def _enlarge(pipe: int) -> bool:
+    try:
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    except OSError:  # The user's share of pipe memory is used up.
+        return False
+    return True
 
 
 def _text(line: bytes) -> str:

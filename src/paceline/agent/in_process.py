@@ -21,7 +21,7 @@ _PACKAGES = re.compile(
 _DEFAULT_MEMORY_FRACTION = 0.75
 
 
-def _running_jax() -> Any:
+def running_jax() -> Any:
     """Return the JAX module if it has devices already. Asking it for them would otherwise claim a GPU."""
     started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", lambda: True)
     return sys.modules.get("jax") if started() else None
@@ -36,7 +36,7 @@ def describe_process(env_names: Sequence[str], libraries: Sequence[str]) -> Proc
         libraries=mapped_libraries(os.getpid(), libraries),
         versions=_versions(),
     )
-    if jax := _running_jax():
+    if jax := running_jax():
         info["devices"] = [device.device_kind for device in jax.local_devices()]
         info["platform"] = jax.default_backend()
         info["global_devices"] = jax.device_count()
@@ -59,7 +59,7 @@ def _versions() -> dict[str, str]:
 
 def drain() -> None:
     """Wait until the devices have done all the work that was dispatched."""
-    if jax := _running_jax():
+    if jax := running_jax():
         jax.block_until_ready(jax.live_arrays())
 
 
@@ -69,7 +69,7 @@ def tracer(folder: str, steps: int) -> Iterator[None]:
     Between two drains, the devices run exactly as many steps as are logged.
     """
     yield from [None] * (STEPS_BEFORE_TRACE - 1)
-    if not (jax := _running_jax()):
+    if not (jax := running_jax()):
         return
     settings = {}
     if hasattr(jax.profiler, "ProfileOptions"):
@@ -93,7 +93,7 @@ def peak_host_bytes() -> int:
 
 def peak_device_share() -> float:
     """Return the largest share of a GPU's memory that this process holds or has held."""
-    jax = _running_jax()
+    jax = running_jax()
     if not jax or jax.default_backend() == "cpu":
         return 0.0
     return max((device_share(device.memory_stats()) for device in jax.local_devices()), default=0.0)

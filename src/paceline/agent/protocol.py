@@ -1,7 +1,7 @@
 """The messages between the controller, the agents and the hooks: one JSON object a line.
 
     controller --Command--> agent --HookSettings, Turn--> hook
-    controller <--Event---- agent <--HookHello, HookEvent-- hook
+    controller <--Event---- agent <--HookHello, HookParked, and in a file HookTick, HookUsage-- hook
 
 The end of an agent's input tells it to end everything and clean up.
 """
@@ -14,6 +14,8 @@ from typing import IO, Any, Literal, TypedDict
 # The packages that join the path of a workload that needs them.
 CARRIED = ("train", "pipeline")
 SOCKET_NAME = "agent.sock"
+# Of the file, beside a rank's marker, that its hook appends to. Unlike a socket, a file wakes nobody at each step.
+TICKS_SUFFIX = ".ticks"
 STEPS_BEFORE_TRACE = 4
 # The name of the span around traced steps, before their number.
 TRACED_STEPS = "paceline: steps"
@@ -23,9 +25,11 @@ STOP_SECONDS = 45
 # Ignored by default, so it can be sent to every process of a rank, Python or not.
 STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
-def write_message(stream: IO[str], message: Mapping[str, object]) -> None:
-    stream.write(json.dumps(message, separators=(",", ":")) + "\n")
+
+def write_message(stream: IO[str], *messages: Mapping[str, object]) -> None:
+    stream.write("".join(_encode(message) + "\n" for message in messages))
     stream.flush()
 
 
@@ -148,8 +152,9 @@ class RankPlan(TypedDict):
     # Variables and libraries to report besides the usual ones.
     env_names: list[str]
     libraries: list[str]
-    # Whether the hook times steps, and how many it runs before it first parks.
-    timed: bool
+    # The folders that the spec puts on Python's path, of which to report whether they were imported from.
+    source_trees: list[str]
+    # How many steps it runs before it first parks.
     steps: int | None
     # The folder for a trace, and its number of steps.
     trace: tuple[str, int] | None
@@ -215,15 +220,39 @@ class Turn(TypedDict):
 
 
 class HookSettings(Turn):
+    # False if another process of the rank stepped first.
     timed: bool
 
 
 class HookTick(TypedDict):
-    """One step, on the hook's clock. `seconds` is None for the first step after a pause."""
+    """One step, on the hook's clock, which stands still while the process is parked."""
 
     event: Literal["tick"]
     step: int
-    seconds: float | None
+    # Since the step before. For the first step, since the rank was started.
+    seconds: float
+    # For the first step of a turn: how long the devices went on working before the pause. It is not in `seconds`.
+    drained: float | None
+    # How many programs were compiled since the step before.
+    compiles: int
+
+
+class SourceUse(TypedDict):
+    imported: bool
+    # The file that Python took in place of one of the tree's modules.
+    hidden_by: str | None
+
+
+class HookUsage(TypedDict):
+    """What the process has used so far. Each replaces the one before."""
+
+    event: Literal["usage"]
+    # None unless JAX has compiled something.
+    compile_seconds: float | None
+    warm_cache: bool
+    device_bytes: int
+    host_bytes: int
+    sources: dict[str, SourceUse]
 
 
 class HookParked(TypedDict):
@@ -232,9 +261,6 @@ class HookParked(TypedDict):
     event: Literal["parked"]
     host_bytes: int
     device_share: float
-
-
-HookEvent = HookTick | HookParked
 
 
 # From an agent to the controller.
@@ -287,10 +313,22 @@ class StepLine(FromRank):
     text: str
     step: int | None
     progress: bool
+    # When the agent read it, in seconds since the rank was started.
+    time: float
 
 
 class Tick(HookTick, FromRank):
     """A hook's tick, passed on."""
+
+
+class Usage(HookUsage, FromRank):
+    """A hook's usage, passed on."""
+
+
+class Busy(FromRank):
+    """Says that a rank which has not stepped yet is computing."""
+
+    event: Literal["busy"]
 
 
 class Parked(HookParked, FromRank):
@@ -313,8 +351,10 @@ class Exit(FromRank):
     log_error: str | None
     # After a hang: the main thread's frames, innermost first.
     stack: list[str]
+    # The peak memory of its largest process, as seen from outside.
+    host_bytes: int
 
 
-RankEvent = StepLine | Tick | Parked | Exit
+RankEvent = StepLine | Tick | Usage | Busy | Parked | Exit
 NodeEvent = Hello | Heartbeat | FreePort | Response | AgentError
 Event = NodeEvent | RankEvent

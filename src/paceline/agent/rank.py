@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import IO
 
 from . import reaper, tree
-from .capture import MAX_LINE, RankLog, read_lines
+from .capture import MAX_LINE, Pipes, RankLog
 from .masking import Masker
 from .process_info import mapped_libraries, relevant_env
-from .protocol import STACK_SIGNAL, Event, Exit, FromRank, ProcessInfo, RankPlan, StepLine
+from .protocol import STACK_SIGNAL, TICKS_SUFFIX, Busy, Event, Exit, FromRank, ProcessInfo, RankPlan, StepLine
 
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _CPU_FALLBACK = re.compile(r"[Ff]alling back to (?:cpu|CPU)")
@@ -26,6 +26,9 @@ _CONTAINER_TOOLS = re.compile(r"docker|podman|conmon|runc|crun|starter|apptainer
 _THREAD = re.compile(r"(Current t|T)hread 0x.*most recent call first")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _STACK_SECONDS = 0.3
+# A rank that uses this share of a core is computing.
+_BUSY_SHARE = 0.2
+_FOR_THE_HOOK = ("patterns", "env_names", "libraries", "source_trees", "trace")
 # Sources of evidence, from the weakest to the strongest. A Python without JAX may only be relaying its child's lines.
 _STARTED, _BEFORE_STEPS, _PYTHON, _STEPPING, _JAX = range(5)
 
@@ -50,12 +53,17 @@ class Rank:
         # Not None once stacks have been asked for.
         self._stack: list[str] | None = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._host_bytes = 0
+        self._ticks, self._ticks_read, self._ticks_lock = self._marker.with_suffix(TICKS_SUFFIX), 0, threading.Lock()
         self.hook: IO[str] | None = None
         self.thread = threading.Thread(target=self._supervise, daemon=True)
 
     def start(self) -> None:
         plan = self.plan
-        self._marker.write_text(json.dumps({key: plan[key] for key in ("patterns", "env_names", "libraries", "trace")}))
+        self._started = time.monotonic()
+        settings = {key: value for key, value in plan.items() if key in _FOR_THE_HOOK}
+        self._marker.write_text(json.dumps(settings | {"started": self._started}))
+        self._ticks.touch()
         self._log = RankLog(Path(plan["log"]))
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
         self._evidence = ProcessInfo(witness="start", env=relevant_env(env, plan["env_names"]))
@@ -102,6 +110,16 @@ class Rank:
         if not self._stepping.is_set() and self._process:
             threading.Thread(target=self._inspect, args=(_STEPPING,), daemon=True).start()
 
+    def pass_on_ticks(self) -> None:
+        """Send what the hook has appended to its file since the last time."""
+        with self._ticks_lock, suppress(FileNotFoundError), self._ticks.open("rb") as file:
+            file.seek(self._ticks_read)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._ticks_read += len(line)
+                    with suppress(ValueError):  # A full disk cut it short.
+                        self._send(json.loads(line) | self.sender)
+
     def add_hook_evidence(self, evidence: ProcessInfo) -> None:
         self._add_evidence(evidence, _JAX if evidence.get("platform") else _PYTHON)
 
@@ -120,12 +138,12 @@ class Rank:
     def _supervise(self) -> None:
         process = self._process
         assert process
-        helpers = [threading.Thread(target=self._read, args=(pipe,)) for pipe in (process.stdout, process.stderr)]
-        helpers.append(threading.Thread(target=self._inspect_until_first_step))
+        helpers = [threading.Thread(target=task, daemon=True) for task in (self._read, self._inspect_until_first_step)]
         for helper in helpers:
-            helper.daemon = True
             helper.start()
-        code = process.wait()
+        _, status, usage = os.wait4(process.pid, 0)
+        code = process.returncode = os.waitstatus_to_exitcode(status)
+        self._host_bytes = max(self._host_bytes, usage.ru_maxrss * 1024)
         self._stepping.set()
         reaper.end_rank(process.pid, str(self._marker), self.plan["cleanup"])
         reaper.unregister(self._marker)
@@ -141,6 +159,8 @@ class Rank:
 
     def _finish(self, code: int, outcome: str) -> None:
         self._log.close(f"{self._name} {outcome}")
+        self.pass_on_ticks()
+        self._ticks.unlink(missing_ok=True)
         with self._lock:
             evidence = self._evidence | ProcessInfo(libraries=list(self._libraries.values()))
         evidence["env"] = {name: self._mask(value) for name, value in evidence["env"].items()}
@@ -156,12 +176,19 @@ class Rank:
             cpu_fallback=self._fallback,
             log_error=self._log.error.strerror if self._log.error else None,
             stack=self._stack or [],
+            host_bytes=self._host_bytes,
         )
         self._send(event)
 
-    def _read(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            for raw in read_lines(pipe.fileno()):
+    def _read(self) -> None:
+        assert self._process
+        stdout, stderr = self._process.stdout, self._process.stderr
+        assert stdout
+        assert stderr
+        with stdout, stderr:
+            pipes = Pipes([stdout.fileno(), stderr.fileno()])
+            for raw in pipes:
+                now = time.monotonic() - self._started
                 line = self._mask(raw)[:MAX_LINE]
                 match = next(filter(None, (pattern.search(line) for pattern in self._patterns)), None)
                 self._log.write(line, always=bool(match) or self._note_frame(line))
@@ -170,9 +197,14 @@ class Rank:
                     # Without a step group, as in a collective test, each line is progress.
                     progress = step is not None or "step" not in match.re.groupindex
                     number = int(step) if step else None
-                    self._send(StepLine(**self.sender, event="line", text=line, step=number, progress=progress))
-                    if progress:
+                    self._send(
+                        StepLine(**self.sender, event="line", text=line, step=number, progress=progress, time=now)
+                    )
+                    if progress and not self._stepping.is_set():
                         self._stepping.set()
+                    # The hook has a clock of its own.
+                    if self.hook:
+                        pipes.rest()
                 elif "CCL version" in line and len(self._banners) < 8 and (banner := _BANNER.search(line)):
                     self._banners.add(banner[0])
                 elif "alling back to" in line and _CPU_FALLBACK.search(line):
@@ -190,9 +222,13 @@ class Rank:
 
     def _inspect_until_first_step(self) -> None:
         """Gather evidence ever less often, since a short program may print only as it exits."""
-        pause = 0.02
+        pause, cpu_seconds = 0.02, 0.0
         while not self._stepping.wait(pause):
             self._inspect(_BEFORE_STEPS, max_age=pause / 2)
+            if pause > 1:
+                before, cpu_seconds = cpu_seconds, sum(process.cpu_seconds for process in self._members(pause / 2))
+                if before and cpu_seconds - before > _BUSY_SHARE * pause:
+                    self._send(Busy(**self.sender, event="busy"))
             pause = min(pause * 1.6, 10)
         self._inspect(_STEPPING)
 
@@ -205,6 +241,8 @@ class Rank:
             return
         # Wrappers come first and may change the environment, so the one that trains is at the end of a chain.
         main = max(leaves, key=lambda process: process.pages)
+        # A container's processes are not the agent's children, so their peak is never reported to it.
+        self._host_bytes = max(self._host_bytes, main.pages * resource.getpagesize())
         evidence = ProcessInfo(witness="proc", env=relevant_env(main.env, self.plan["env_names"]), libraries=[])
         for process in processes:
             with suppress(OSError):  # It has just exited.

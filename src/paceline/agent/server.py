@@ -40,12 +40,15 @@ class Agent:
         """Send an event. Steps travel in batches: waking the controller for each would take time from the workload."""
         with self._lock:
             self._pending.append(event)
-        if event["event"] not in ("line", "tick"):
+        if event["event"] not in ("line", "tick", "usage"):
             self._flush()
 
     def send_batches(self) -> None:
         while True:
             time.sleep(_BATCH_SECONDS)
+            for rank in list(self.ranks.values()):
+                if rank.hook:
+                    rank.pass_on_ticks()
             self._flush()
 
     def send_heartbeats(self) -> None:
@@ -65,8 +68,8 @@ class Agent:
     def _flush(self) -> None:
         with self._lock, suppress(BrokenPipeError):  # The end of input follows.
             events, self._pending = self._pending, []
-            for event in events:
-                write_message(sys.stdout, event)
+            if events:
+                write_message(sys.stdout, *events)
 
     def handle(self, command: protocol.Command) -> None:
         if command["op"] == "port":
@@ -107,12 +110,13 @@ class Agent:
             rank.add_hook_evidence(hello["evidence"])
             with connection.makefile("w") as replies:
                 # The first process to step is the one that trains. A later one is relaying its lines.
-                timed = rank.plan["timed"] and rank.hook is None
+                timed = rank.hook is None
                 write_message(replies, protocol.HookSettings(timed=timed, steps=rank.plan["steps"]))
                 if timed:
                     rank.hook = replies
                 for line in lines:
-                    event: protocol.Tick | protocol.Parked = json.loads(line) | rank.sender
+                    rank.pass_on_ticks()
+                    event: protocol.Parked = json.loads(line) | rank.sender
                     self.send(event)
 
     def end_all(self) -> None:

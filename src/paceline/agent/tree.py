@@ -23,6 +23,7 @@ class Process:
     name: str
     state: str
     pages: int
+    cpu_seconds: float
     environ: bytes
 
     @cached_property
@@ -80,7 +81,9 @@ def _read(pid: int) -> Process | None:
             environ = Path(f"/proc/{pid}/environ").read_bytes()
     except (OSError, IndexError):  # gone
         return None
-    return Process(pid, int(fields[1]), int(fields[3]), name, fields[0], int(fields[21]), environ)
+    # Its own, and that of the children that it has waited for.
+    cpu_seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return Process(pid, int(fields[1]), int(fields[3]), name, fields[0], int(fields[21]), cpu_seconds, environ)
 
 
 def signal_all(processes: Iterable[Process], number: int) -> None:

@@ -1,6 +1,8 @@
 """Step 4: runs pairs of launches until the verdict is clear or the budget is spent."""
 
 import itertools
+import math
+import shlex
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,6 +12,7 @@ from paceline.history.entries import platform_of, work_of
 from paceline.history.noise import noise_from_history
 from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
+from paceline.launch.length import choose_steps, lengthen
 from paceline.launch.nodes import NodeLost
 from paceline.launch.turns import PairRunner
 from paceline.logs.diagnose import diagnose_failure
@@ -22,11 +25,20 @@ from paceline.reports import wording
 from paceline.spec.units import format_duration
 from paceline.stacks.diff import diff_stacks
 from paceline.stacks.swap import prove
-from paceline.stats.decision import DEFAULT_LAUNCH_NOISE, ENOUGH_PAIRS, LOOKS, Rule
+from paceline.stats.decision import (
+    CEILING,
+    CEILING_IN_TURNS,
+    DEFAULT_LAUNCH_NOISE,
+    ENOUGH_PAIRS,
+    LOOKS,
+    MAX_PAIRS,
+    Rule,
+)
 from paceline.stats.loss import first_non_finite
-from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Pair, complete_pairs
+from paceline.verdict.objections import candidate_failures
 from paceline.verdict.results import inconclusive, invalid, with_reason
 from paceline.verdict.validity import changed_versions, check_validity
 
@@ -43,11 +55,16 @@ class GateLoop:
         self._changed_options = {change.name for change in diff_stacks(*options)}
         self._same_work = self._changed_options <= plan.framework.neutral_options
         kept = complete_pairs(earlier)
-        self._launches = [launch for pair in kept for launch in pair]
+        # A crash of the candidate is not forgotten, unless the cluster caused it.
+        crashes = [launch for launch in candidate_failures(earlier) if not blames_cluster(launch)]
+        paired = [launch for pair in kept for launch in pair]
+        self._launches = [launch for launch in earlier if any(launch is each for each in (*paired, *crashes))]
         self._notes: list[str] = []
+        self._length_is_chosen = False
         # Of each complete pair.
         self._pair_seconds = [_seconds(pair) for pair in kept]
         self._first_attempt = max((launch.pair + 1 for launch in earlier), default=0)
+        self._earlier_seconds = sum(self._pair_seconds)
         if kept:
             hosts = ", ".join(dict.fromkeys(each.host for launch in self._launches for each in launch.evidence))
             self._note(
@@ -65,7 +82,7 @@ class GateLoop:
         context = {
             "resumable": result.resumable or bool(cluster_failed),
             "tolerance": self._gate.tolerance,
-            "seconds": time.monotonic() - started,
+            "seconds": self._earlier_seconds + time.monotonic() - started,
             "differences": find_differences(self._launcher.plans, self._launches),
             "notes": self._all_notes(result),
         }
@@ -74,9 +91,14 @@ class GateLoop:
     def _loop(self) -> GateResult:
         runner = PairRunner(self._launcher, turns=self._gate.turns, note=self._note)
         # An earlier controller may have ended between its last pair and the verdict.
-        if self._launches and (result := self._check_validity() or self._early_verdict(self._gate.max_pairs)):
+        if self._launches and (result := self._check_validity()):
             return result
+        if self._pair_seconds and (result := self._early_verdict(self._gate.max_pairs)):
+            return result
+        if len(self._pair_seconds) >= self._gate.max_pairs:
+            return self._final_verdict()
         for attempt in itertools.count(self._first_attempt):
+            self._choose_length()
             done, started = len(self._pair_seconds), time.monotonic()
             # Whichever arm starts first tends to differ a little, so they change places.
             order = ARMS[::-1] if done % 2 or self._unconfirmed_failure() else ARMS
@@ -98,6 +120,19 @@ class GateLoop:
             elif time.monotonic() >= self._launcher.deadline:
                 break
         return self._final_verdict()
+
+    def _choose_length(self) -> None:
+        """Give the launches after the first pair the length that its noise calls for."""
+        pairs = complete_pairs(self._launches)
+        if not pairs or self._length_is_chosen:
+            return
+        self._length_is_chosen = True
+        left = self._launcher.deadline - time.monotonic()
+        if steps := choose_steps(self._launcher.plans, pairs, same_work=self._same_work, seconds=left):
+            self._launcher.plans = {arm: lengthen(plan, steps) for arm, plan in self._launcher.plans.items()}
+            self._note(
+                f"After the first pair, launches have {steps} steps, as that cuts the noise sooner than more launches."
+            )
 
     def _check_validity(self) -> GateResult | None:
         """Return a final verdict if a failure or the evidence decides, and None if timing may."""
@@ -121,6 +156,8 @@ class GateLoop:
     def _early_verdict(self, room: int) -> GateResult | None:
         """Return the verdict if it is clear already, and the rule allows a look after this many pairs."""
         result = self._judge(room)
+        if result.verdict == Verdict.INVALID:
+            return result
         if result.verdict == Verdict.INCONCLUSIVE or len(self._pair_seconds) not in LOOKS:
             return None
         low, high = result.interval or (1, 1)
@@ -132,30 +169,53 @@ class GateLoop:
         budget = format_duration(self._gate.budget)
         if failed := self._unconfirmed_failure():
             reason = f"The budget of {budget} ended before it could be tried again."
-            return inconclusive(
-                "the candidate failed once", describe_failure(failed), reason, diagnosis=diagnosis_of(failed)
-            )
+            reasons = describe_failure(failed), reason, self._how_to_go_on(self._gate.budget)
+            return inconclusive("the candidate failed once", *reasons, diagnosis=diagnosis_of(failed))
         if not self._pair_seconds:
             last = self._launches[-1]
             reached = f"step {last.steps[-1].step}" if last.steps else "no step"
             reason = f"The budget of {budget} ended with the {last.arm} at {reached}, before one pair had finished."
             remedy = f"Give it at least twice the time ({format_duration(2 * self._gate.budget)}), or fewer steps."
-            return inconclusive("nothing was measured", reason, remedy)
+            return inconclusive("nothing was measured", reason, remedy, self._how_to_go_on(2 * self._gate.budget))
         result = self._judge(room=len(self._pair_seconds))
-        if not result.more_pairs:
+        if not (more_pairs := result.more_pairs):
             return result
-        more = result.more_pairs * self._next_pair_seconds()
-        total = format_duration(sum(self._pair_seconds) + more + self._next_pair_seconds())
-        advice = f"About {format_duration(more)} more would settle it, which is a budget of {total}."
-        return with_reason(result, advice + pair_limit_remark(result)).model_copy(update={"more_seconds": more})
+        more = more_pairs * self._next_pair_seconds()
+        result = with_reason(result, f"About {format_duration(more)} more would settle it.{pair_limit_remark(result)}")
+        if result.pairs < MAX_PAIRS:
+            # The forecast is rough, the first launches compile again, and a gate stops as soon as it can.
+            pairs = min(2 * more_pairs, MAX_PAIRS - result.pairs)
+            result = with_reason(result, self._how_to_go_on(pairs * self._next_pair_seconds() + self._pair_seconds[0]))
+        return result.model_copy(update={"more_seconds": more})
+
+    def _how_to_go_on(self, seconds: float) -> str:
+        path = self._launcher.folder.path
+        run = path.parent.parent if path.parent.name == "workloads" else path
+        command = f"paceline gate --resume {shlex.quote(str(run))} --set gate.budget={math.ceil(seconds / 60)}m"
+        if self._gate.max_pairs < MAX_PAIRS:
+            command += f" --set gate.max_pairs={MAX_PAIRS}"
+        return f"To go on: {command}"
 
     def _judge(self, room: int) -> GateResult:
         """Judge the complete pairs, given `room` for so many in all, and tell of the outcome."""
-        pairs, fallback = complete_pairs(self._launches), DEFAULT_LAUNCH_NOISE
-        if room < ENOUGH_PAIRS and self._gate.launch_noise is None:
-            fallback = self._noise_from_history.get(pairs[-1].baseline.took_turns, fallback)
-        rule = Rule(self._gate.tolerance, room, self._gate.launch_noise, fallback=fallback)
-        result = judge(pairs, rule, same_work=self._same_work)
+        gate, pairs, fallback = self._gate, complete_pairs(self._launches), DEFAULT_LAUNCH_NOISE
+        in_turns = all(pair.baseline.took_turns for pair in pairs)
+        ceiling = CEILING_IN_TURNS if in_turns else CEILING
+        if (
+            len(pairs) < ENOUGH_PAIRS
+            and gate.launch_noise is None
+            and (known := self._noise_from_history.get(in_turns))
+        ):
+            fallback, ceiling = known, max(3 * known.value, ceiling / 2)
+        rule = Rule(gate.tolerance, room, gate.launch_noise, fallback=fallback, ceiling=ceiling)
+        result = judge(
+            pairs,
+            rule,
+            same_work=self._same_work,
+            launches=self._launches,
+            max_growth=gate.max_growth,
+            loss_tolerance=gate.loss_tolerance,
+        )
         self._say(_progress_line(result))
         return result
 
@@ -197,7 +257,7 @@ class GateLoop:
                 f"The arms do different work ({names}), so tokens/s is compared and the loss need only be sane."
             )
         failures = [describe_failure(launch) for launch in self._launches if is_failure(launch)]
-        notes += [failure for failure in failures if failure not in result.reasons]
+        notes += [failure for failure in failures if not any(failure in reason for reason in result.reasons)]
         return tuple(dict.fromkeys(notes))
 
 

@@ -1,4 +1,4 @@
-"""Steps 1 and 2 for a gate that was cut short: checks that it can go on, and prepares its stacks again."""
+"""Steps 1 and 2 for a gate that was cut short or inconclusive: checks that it can go on, and prepares it again."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import InputError
+from paceline.records.result import GateResult, Result, Verdict
 from paceline.records.stack import PreparedStack
 from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
@@ -17,7 +18,7 @@ from paceline.store.folder import RunFolder, check_writable
 from paceline.store.lock import lock_folder
 
 # What says where and when it runs, but not what is measured.
-_MAY_CHANGE = ("gate.budget", "notify", *(f"cluster.{key}" for key in PLACEMENT_KEYS))
+_MAY_CHANGE = ("gate.budget", "gate.max_pairs", "notify", *(f"cluster.{key}" for key in PLACEMENT_KEYS))
 
 
 @contextmanager
@@ -52,10 +53,14 @@ def _unfinished(folder: RunFolder) -> list[RunFolder]:
     members = folder.members() or (folder,)
     if members[0].manifest().kind != "gate":
         raise InputError(f"{folder.path} holds a single launch, which has no pairs to go on from. Run it again.")
-    if unfinished := [each for each in members if getattr(each.result(), "resumable", True)]:
+    if unfinished := [each for each in members if _can_go_on(each.result())]:
         return unfinished
     shown = f"paceline report {shlex.quote(str(folder.path))}"
     raise InputError(f"{folder.path} has finished, and is never overwritten. `{shown}` shows its result.")
+
+
+def _can_go_on(result: Result | None) -> bool:
+    return not isinstance(result, GateResult) or result.resumable or result.verdict == Verdict.INCONCLUSIVE
 
 
 def _prepare(folder: RunFolder, loaded: LoadedSpec, say: Say) -> PreparedWorkload:

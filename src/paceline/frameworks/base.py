@@ -101,6 +101,8 @@ class Framework:
     requires: tuple[str, ...] = ()
     # How many steps a complete launch logs.
     expected_steps: Callable[[Workload], int | None] = lambda workload: None
+    # Whether more `steps` only add to a launch's end, so that Paceline may choose them if the spec does not.
+    extensible: bool = False
     # Paceline's own count for forward and backward, without rematerialisation.
     flops_per_token: Callable[[Workload], float | None] = lambda workload: None
     # Options that leave the data, the weights and the precision alone: arms that differ only in these

@@ -109,6 +109,7 @@ FRAMEWORK = Framework(
     carried=True,
     requires=("jax", "numpy", "optax"),
     expected_steps=_expected_steps,
+    extensible=True,
     flops_per_token=_flops_per_token,
     neutral_options=frozenset({"steps", *LAYOUT_OPTIONS}),
     solo_options=frozenset({"checkpoint", "export", "eval_every", "eval_data"}),

@@ -1,34 +1,38 @@
 """From what the ranks reported to the record of a launch."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from statistics import median
 
 from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems
-from paceline.launch.live import LiveLaunch
+from paceline.launch.live import LiveLaunch, RankState, Ticks
+from paceline.logs.ranks import merge_ranks
 from paceline.logs.steps import Parsed, parse_lines
+from paceline.records.costs import CostName
 from paceline.records.launch import Launch, PipelineTimeline
-from paceline.records.steps import Dropped, Step
-from paceline.stats.steady import cost, find_dropped
+from paceline.records.steps import Dropped, Rounding, Size, Step
+from paceline.stats.clock import on_clock
+from paceline.stats.steady import find_dropped, scored_steps, warm_up_seconds
 
 
 def collect(live: LiveLaunch) -> Launch:
     """Make the record of a launch that has ended."""
-    fullest, logged = Parsed(), []
-    merged: dict[int, Step] = {}
-    for rank in live.ranks:
-        parsed = parse_lines(rank.lines, live.plan.formats)
-        fullest = max(fullest, parsed, key=lambda each: len(each.steps) + len(each.sizes))
-        logged.append(len(parsed.steps))
-        _keep_slowest(merged, parsed.steps)
-    steps = tuple(merged[number] for number in sorted(merged))
-    hooked = all(rank.ticks for rank in live.ranks)
-    if hooked:
-        steps, dropped = _on_hook_clock(steps, live)
-    else:
-        dropped = find_dropped(steps)
+    hooked = live.plan.hooked and all(rank.ticks for rank in live.ranks)
+    logged: list[int] = []
+    rows: list[tuple[Size, ...]] = []
+
+    def each_rank() -> Iterator[Parsed]:
+        for rank in live.ranks:
+            parsed = _parse_rank(rank, live, hooked=hooked)
+            logged.append(len(parsed.steps))
+            rows.append(parsed.sizes)
+            yield parsed
+
+    job = merge_ranks(each_rank())
+    dropped = _dropped(job.steps, live.warm_up_until)
     failure = diagnose_launch(live)
     launch = Launch(
         name=live.name,
@@ -37,10 +41,16 @@ def collect(live: LiveLaunch) -> Launch:
         took_turns=live.shared,
         clock="hook" if hooked else "log",
         wall_seconds=(live.ended or live.started) - live.started,
-        format=fullest.format,
-        steps=steps,
-        sizes=fullest.sizes,
+        format=job.format,
+        steps=job.steps,
+        highest_losses=job.highest_losses,
+        logging_ranks=sum(map(bool, logged)),
+        rounding=Rounding() if hooked else job.rounding,
+        lengthened=live.plan.lengthened,
+        sizes=max(rows, key=len),
         dropped=dropped,
+        costs=_costs(live.ranks, job.steps, dropped),
+        warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
         evidence=tuple(rank.evidence for rank in live.ranks if rank.evidence),
         failure=failure,
         timeline=_timeline(live),
@@ -55,42 +65,60 @@ def _timeline(live: LiveLaunch) -> PipelineTimeline | None:
         return None
 
 
-def _keep_slowest(merged: dict[int, Step], steps: Iterable[Step]) -> None:
-    """Merge in one rank's steps, keeping the slowest time, and the first rank's loss unless any is not finite."""
-    for step in steps:
-        known = merged.setdefault(step.step, step)
-        broken = step.loss is not None and not math.isfinite(step.loss)
-        loss = step.loss if broken or known.loss is None else known.loss
-        slowest = max(known, step, key=lambda each: cost(each) or 0)
-        merged[step.step] = slowest if slowest.loss == loss else replace(slowest, loss=loss)
+def _parse_rank(rank: RankState, live: LiveLaunch, *, hooked: bool) -> Parsed:
+    """Read one rank's steps, with the hook's times if it saw them all, and else with the agent's."""
+    parsed = parse_lines(rank.lines, live.plan.formats, rank.line_times)
+    times = _hook_times(rank.ticks)
+    if not hooked and not all(step.step in times for step in parsed.steps):
+        return parsed
+    steps = tuple(replace(step, time=times.get(step.step)) for step in parsed.steps)
+    if hooked:
+        # The framework's own clock runs on while it is parked, so only the work of a step is taken from it.
+        seconds = {after: (times[after] - times[before]) / (after - before) for before, after in pairwise(times)}
+        steps = on_clock(steps, seconds)
+    return replace(parsed, steps=steps)
 
 
-def _on_hook_clock(logged: Sequence[Step], live: LiveLaunch) -> tuple[tuple[Step, ...], tuple[Dropped, ...]]:
-    """Time the steps by the hook, and say which are dropped.
+def _hook_times(ticks: Ticks) -> dict[int, float]:
+    """Return when each step would have been logged had the rank never parked, in seconds after the first.
 
-    The framework's own clock runs on while it is parked, so only the work of a step is taken from it.
+    A turn's first step is the devices' work before the pause and the host's after it. Without the pause the two
+    may have overlapped, and they are taken to by as much as such steps are typically longer than the others.
     """
-    seconds = {number: time for number, time in live.slowest.items() if live.timed[number] == len(live.ranks)}
-    tokens, tflops = _work_per_step(logged, "tokens_per_s_per_device"), _work_per_step(logged, "tflops_per_device")
-    steps = tuple(
-        replace(
-            step,
-            seconds=(time := seconds.get(step.step)),
-            tokens_per_s_per_device=tokens / time if tokens and time else None,
-            tflops_per_device=tflops / time if tflops and time else None,
-        )
-        for step in logged
-    )
-    reasons: Mapping[int, str] = {
-        **{drop.step: drop.reason for drop in find_dropped(steps)},
-        **{step.step: "first step of a turn" for step in steps if step.seconds is None and live.first_parked},
-        **{step.step: "warm-up" for step in steps if step.step <= (live.warm_up_until or steps[0].step)},
-    }
-    return steps, tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
+    later = list(zip(ticks.steps, ticks.seconds, strict=True))[1:]
+    opening = [seconds + ticks.drained[step] for step, seconds in later if step in ticks.drained]
+    inner = [seconds for step, seconds in later if step not in ticks.drained]
+    overlap = max(0, median(opening) - median(inner)) if opening and inner else 0
+    times, now = dict.fromkeys(ticks.steps[:1], 0.0), 0.0
+    for step, seconds in later:
+        drained = ticks.drained.get(step, 0)
+        now += max(1e-7, seconds + drained - min(overlap, drained, seconds))
+        times[step] = round(now, 7)
+    return times
 
 
-def _work_per_step(steps: Sequence[Step], rate: str) -> float | None:
-    """Multiply a rate by its step's seconds, in the late step in which rounding them matters least."""
-    pairs = [(getattr(step, rate), step.seconds) for step in steps[len(steps) // 2 :]]
-    known = [(value, time) for value, time in pairs if value and time and math.isfinite(value * time)]
-    return math.prod(max(known, key=min)) if known else None
+def _dropped(steps: Sequence[Step], parked_after: int | None) -> tuple[Dropped, ...]:
+    """Find the steps that are not steady. Until a launch first parks, the other arm may be starting."""
+    reasons = {drop.step: drop.reason for drop in find_dropped(steps)}
+    if parked_after is not None:
+        reasons |= {step.step: "warm-up" for step in steps if step.step <= parked_after}
+    return tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
+
+
+def _costs(ranks: Sequence[RankState], steps: Sequence[Step], dropped: Sequence[Dropped]) -> dict[CostName, float]:
+    """Take each cost from its worst rank. One that no rank could measure is left out."""
+    costs: dict[CostName, float] = {}
+    if starts := [rank.startup for rank in ranks if rank.startup is not None]:
+        costs["startup"] = max(starts) + warm_up_seconds(steps, dropped)
+    usages = [rank.usage for rank in ranks if rank.usage]
+    if compiling := [usage["compile_seconds"] for usage in usages if usage["compile_seconds"] is not None]:
+        costs["compile"] = max(compiling)
+        if scored := scored_steps(steps, dropped):
+            late = ([n for step, n in rank.ticks.compiles.items() if step >= scored[0].step] for rank in ranks)
+            costs["recompiles"] = max(map(sum, late))
+    if device_bytes := max((usage["device_bytes"] for usage in usages), default=0):
+        costs["memory"] = device_bytes
+    seen = [rank.exit["host_bytes"] for rank in ranks if rank.exit]
+    if host_bytes := max([0, *seen, *(usage["host_bytes"] for usage in usages)]):
+        costs["host_memory"] = host_bytes
+    return costs

@@ -3,17 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from paceline.launch.live import LiveLaunch
-from paceline.launch.plan import ArmPlan
+from paceline.launch.plan import ArmPlan, source_trees
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
+from paceline.records.phrases import ranges
 from paceline.records.stack import Setting
 from paceline.spec.values import normalise_flags
 from paceline.spec.xla_flags import parse_flags, split_flags
 
+# Ranks that do not wait for each other may end this much earlier without a fault.
+_EARLY_EXIT_SECONDS = 2
+
 
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
-    problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live)]
+    problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *_wrong_source(live)]
     for setting in live.plan.stack.settings:
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
@@ -36,11 +40,43 @@ def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> It
     expected = plan.framework.expected_steps(plan.workload)
     if expected and launch.steps and len(launch.steps) < expected:
         yield f"The {arm} logged {len(launch.steps)} of its {expected} steps."
-    # Some frameworks log on one rank only. A rank that logs at all must log everything.
+    # Some frameworks log on one rank, or one a node. A rank that logs at all must log everything.
+    all_log = plan.framework.name == "builtin" or 2 * sum(map(bool, logged)) > len(logged)
+    first_step = min((rank.startup for rank in live.ranks if rank.startup), default=0)
     for rank, count in zip(live.ranks, logged, strict=True):
-        if count < len(launch.steps) and (count or plan.framework.name == "builtin"):
+        if count < len(launch.steps) and (count or all_log):
             yield f"In the {arm}, {rank.name} logged {count} of {len(launch.steps)} steps."
             break
+        if launch.steps and not count and rank.ended - live.started < first_step - _EARLY_EXIT_SECONDS:
+            yield f"In the {arm}, {rank.name} exited before the first step, so it never trained."
+            break
+    if untimed := [step.step for step in launch.steps[1:] if launch.clock == "hook" and step.seconds is None]:
+        yield (
+            f"The hook did not time the {arm}'s step {ranges(untimed)}. "
+            "Each step must be logged from Python's main thread, and the node's temporary folder must have room."
+        )
+
+
+def _wrong_source(live: LiveLaunch) -> Iterator[str]:
+    """Yield a problem if a folder that only this arm has on its PYTHONPATH is not where its code came from."""
+    spec, arm = live.plan.spec, live.plan.arm
+    others = source_trees(spec, "candidate" if arm == "baseline" else "baseline")
+    own = [tree for tree in source_trees(spec, arm) if tree not in others]
+    for rank in live.ranks:
+        uses = {tree: rank.usage["sources"][tree] for tree in own if rank.usage}
+        for tree, use in uses.items():
+            if use["hidden_by"]:
+                yield (
+                    f"The {arm}'s source tree {tree} never arrived: Python found {use['hidden_by']} first, so both "
+                    "arms may have run the same source. A script's own folder comes before PYTHONPATH."
+                )
+                return
+        if arm == "candidate" and uses and not any(use["imported"] for use in uses.values()):
+            yield (
+                f"The candidate's source tree {own[0]} never arrived: {rank.name} imported nothing from it, so both "
+                "arms may have run the same source. Check the path, and that the command does not name another copy."
+            )
+            return
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import time
 import zlib
-from collections import Counter
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paceline.agent.protocol import Exit, Parked, ProcessInfo, RankEvent
+from paceline.agent.protocol import Exit, Parked, ProcessInfo, RankEvent, Tick, Usage
 from paceline.launch.plan import ArmPlan, RankSlot
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Failure
@@ -33,15 +33,43 @@ class PackedLines:
         yield from self._recent
 
 
+class Ticks:
+    """A rank's steps on the hook's clock, in columns for the same reason."""
+
+    def __init__(self) -> None:
+        self.steps, self.seconds = array("q"), array("d")
+        # By step, for the first steps of turns and for the steps that compiled.
+        self.drained: dict[int, float] = {}
+        self.compiles: dict[int, int] = {}
+
+    def append(self, tick: Tick) -> None:
+        self.steps.append(tick["step"])
+        self.seconds.append(tick["seconds"])
+        if tick["drained"] is not None:
+            self.drained[tick["step"]] = tick["drained"]
+        if tick["compiles"]:
+            self.compiles[tick["step"]] = tick["compiles"]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+
 @dataclass
 class RankState:
     slot: RankSlot
     lines: PackedLines = field(default_factory=PackedLines)
-    # How many steps the hook has reported.
-    ticks: int = 0
+    # When each line was read, in seconds since the rank was started.
+    line_times: "array[float]" = field(default_factory=lambda: array("d"))
+    ticks: Ticks = field(default_factory=Ticks)
+    usage: Usage | None = None
+    # Seconds from its start to its first step.
+    startup: float | None = None
+    # When it was last seen computing before its first step.
+    last_busy: float | None = None
     step: int | None = None
     parked: Parked | None = None
     exit: Exit | None = None
+    ended: float = 0
     evidence: Evidence | None = None
 
     @property
@@ -67,9 +95,6 @@ class LiveLaunch:
         self.waits = 0
         self.longest_wait = 0.0
         self.step: int | None = None
-        # By step, on the hook's clock: the slowest rank's seconds, and how many ranks timed it.
-        self.slowest: dict[int, float] = {}
-        self.timed: Counter[int] = Counter()
         self.first_parked: float | None = None
         self.failure: Failure | None = None
         self.failed_at = 0.0
@@ -91,18 +116,23 @@ class LiveLaunch:
         was_running = rank.running
         if event["event"] == "line":
             rank.lines.append(event["text"])
+            rank.line_times.append(event["time"])
             if event["progress"]:
+                rank.startup = min(event["time"], rank.startup or event["time"])
                 self._progress(rank, event["step"])
         elif event["event"] == "tick":
-            rank.ticks += 1
-            if event["seconds"]:
-                self.timed[event["step"]] += 1
-                self.slowest[event["step"]] = max(event["seconds"], self.slowest.get(event["step"], 0))
             self._progress(rank, event["step"])
+            if not rank.ticks:
+                rank.startup = min(event["seconds"], rank.startup or event["seconds"])
+            rank.ticks.append(event)
+        elif event["event"] == "usage":
+            rank.usage = event
+        elif event["event"] == "busy":
+            rank.last_busy = time.monotonic()
         elif event["event"] == "parked":
             rank.parked = event
             if self.first_parked is None:
-                self.first_parked, self.warm_up_until = time.monotonic(), rank.step
+                self.first_parked, self.warm_up_until = time.monotonic(), rank.ticks.steps[-1] if rank.ticks else None
         else:
             self._exited(rank, event)
         if was_running and not rank.running:
@@ -114,7 +144,7 @@ class LiveLaunch:
         )
         # Only the record is kept, as it shares what a thousand ranks have in common.
         event["evidence"] = ProcessInfo()
-        rank.exit = event
+        rank.exit, rank.ended = event, time.monotonic()
         self.alive -= 1
         self.ended = None if self.alive else time.monotonic()
         if event["code"] and not event["stopped"]:
@@ -135,6 +165,7 @@ class LiveLaunch:
             cpu_fallback=None,
             log_error=None,
             stack=[],
+            host_bytes=0,
         )
         self.handle(unknown)
 
@@ -154,6 +185,10 @@ class LiveLaunch:
         if step is not None and step == rank.step:
             return
         now = time.monotonic()
+        # Each step comes as a line and as a tick, in batches, and either may be first.
+        if step is not None and rank.ticks and rank.step is not None and step < rank.step:
+            self.last_progress = now
+            return
         wait = now - self.last_progress
         if self.startup is None:
             self.startup = wait

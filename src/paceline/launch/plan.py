@@ -31,6 +31,8 @@ class ArmPlan:
     stack: PreparedStack
     # Patterns for the names of libraries whose mapping must be reported.
     libraries: tuple[str, ...] = ()
+    # Whether its workload has been given more steps than the spec's.
+    lengthened: bool = False
 
     @property
     def formats(self) -> tuple[LogFormat, ...]:
@@ -92,7 +94,15 @@ def _profile_options(spec: Spec, arm: Arm) -> Options:
     return profile.options if profile else {}
 
 
+def source_trees(spec: Spec, arm: Arm) -> list[str]:
+    """List the folders of an arm's PYTHONPATH, as its processes will find them."""
+    path = spec.stack(arm).env.get("PYTHONPATH") or ""
+    return [str(spec.folder / entry) for entry in path.split(":") if entry]
+
+
 def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
+    # A limit on either needs more than the first launch to be decided.
+    cold = plan.spec.gate.max_growth.keys() & {"compile", "startup"}
     return Placement(
         python=plan.stack.python,
         cluster=plan.spec.cluster,
@@ -102,7 +112,7 @@ def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
         coordinator_port=slot.coordinator_port,
         output=slot.work / slot.launch,
         # Shared by the nodes: only rank 0 writes it, and ranks that disagree about a hit can deadlock.
-        compile_cache=slot.work / f"{plan.arm}-cache",
+        compile_cache=slot.work / f"{slot.launch if cold else plan.arm}-cache",
     )
 
 
@@ -151,7 +161,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
         patterns=[log_format.pattern for log_format in plan.formats],
         env_names=[setting.name for setting in plan.stack.settings if setting.kind == "env"],
         libraries=list(plan.libraries),
-        timed=plan.hooked,
+        source_trees=source_trees(plan.spec, plan.arm),
         steps=steps,
         trace=(str(slot.trace), trace) if trace else None,
     )

@@ -57,6 +57,8 @@ def train_as_task(spec: Spec, task: LauncherTask, say: Say) -> RunResult:
         ok=all(step.loss is not None and math.isfinite(step.loss) for step in steps),
         tokens_per_s_per_device=summary.tokens_per_s_per_device,
         step_seconds=summary.step_seconds,
+        sustained_tokens_per_s_per_device=summary.sustained_tokens_per_s_per_device,
+        sustained_step_seconds=summary.sustained_step_seconds,
         first_loss=steps[0].loss,
         last_loss=steps[-1].loss,
     )

@@ -10,15 +10,15 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
+from paceline.verdict.failures import ran_out_while_sharing
 
 WARM_UP_STEPS = 3
-# A turn's first step is not timed. With one fixed length, a periodic stall could always fall on it.
+# Two lengths, so that a turn's first step, which is timed less exactly, is another one in each pair.
 TURN_STEPS = (4, 5)
 # Of a device's or a node's memory, for both arms together.
 MEMORY_SHARE = 0.9
 # How long after the first rank parks the others have to show that they have the hook.
 _HOOK_SECONDS = 10
-_OUT_OF_MEMORY = ("gpu-oom", "host-oom")
 
 
 class PairRunner:
@@ -112,7 +112,7 @@ class PairRunner:
                 # Sharing may have caused it, so the next pair shows whether it recurs alone.
                 self._failures += 1
                 self._retry_alone = True
-                if failure.diagnosis and failure.diagnosis.cause in _OUT_OF_MEMORY:
+                if ran_out_while_sharing(launch):
                     self._stop_sharing(f"the {launch.arm} ran out of memory while sharing")
                 elif self._failures > 1:
                     self._stop_sharing("launches kept failing while sharing")

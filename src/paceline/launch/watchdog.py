@@ -1,11 +1,16 @@
 """How long a running launch may go without a step before it counts as hung."""
 
+import time
 from dataclasses import dataclass
 
 from paceline.launch.live import LiveLaunch
 from paceline.spec.model import Gate
 
 LONGEST_START = 3600
+# Ranks that compute before their first step get this many times as long. A collective that hangs computes too.
+BUSY_FACTOR = 5
+# An agent looks at least twice in this time.
+_BUSY_SECONDS = 25
 
 
 @dataclass
@@ -28,8 +33,11 @@ class Watchdog:
         if launch.startup is None:
             if self.gate.start_timeout:
                 return self.gate.start_timeout
+            if self.longest_start is None:
+                return LONGEST_START
             # One arm may compile or autotune for much longer than the other.
-            return LONGEST_START if self.longest_start is None else max(3 * least, 10 * self.longest_start)
+            limit = max(min(4 * least, 180), 10 * self.longest_start)
+            return max(limit, min(BUSY_FACTOR * limit, LONGEST_START)) if _computes(launch) else limit
         if self.gate.hang_timeout:
             return self.gate.hang_timeout
         if launch.traced or any(map(launch.plan.workload.options.get, launch.plan.framework.solo_options)):
@@ -37,3 +45,8 @@ class Watchdog:
         # Until the pace shows, the next step may compile again, or sit in a buffer.
         unsure = 2 * launch.startup if launch.waits < 2 else 0
         return max(least, 10 * max(self.longest_wait, launch.longest_wait), unsure)
+
+
+def _computes(launch: LiveLaunch) -> bool:
+    recently = time.monotonic() - _BUSY_SECONDS
+    return any(rank.last_busy and rank.last_busy > recently for rank in launch.ranks if rank.running)

@@ -1,5 +1,6 @@
 """The gate's verdict, from logs that were made elsewhere."""
 
+import math
 import os
 import shutil
 import sys
@@ -7,19 +8,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from paceline.logs.diagnose import diagnose
+from paceline.logs.files import find_logs
 from paceline.logs.read import read_log
 from paceline.records.base import ARMS, Arm
+from paceline.records.costs import CostName
 from paceline.records.errors import InputError
 from paceline.records.launch import Failure, Launch
 from paceline.records.reading import Reading
 from paceline.records.result import GateResult
+from paceline.records.steps import Dropped, Step
 from paceline.spec.units import parse_fraction
 from paceline.stats.decision import Rule
-from paceline.stats.steady import median_of, steady_steps
+from paceline.stats.steady import cost, median_of, scored_steps, warm_up_seconds
 from paceline.verdict.failures import describe_failure, diagnosis_of
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Pair
@@ -36,6 +41,8 @@ _UNPROVEN = "Logs do not show that the arms had the same nodes or the intended s
 class _LoggedLaunch(NamedTuple):
     launch: Launch
     reading: Reading
+    # Whether the scheduler ended it.
+    cut_short: bool
 
 
 def compare(
@@ -55,19 +62,20 @@ def compare(
     paths = {"baseline": _paths("baseline", baseline), "candidate": _paths("candidate", candidate)}
     if sum(names.count("-") for names in paths.values()) > 1:
         raise InputError("Standard input can be read only once. Give the other logs as files.")
+    _check_distinct(paths["baseline"], paths["candidate"])
     logs = [_read(arm, index, path) for arm in ARMS for index, path in enumerate(paths[arm])]
-    logs = [_LoggedLaunch(_excuse_teardown(launch, logs[0].launch), reading) for launch, reading in logs]
+    logs = [log._replace(launch=_excuse_teardown(log.launch, logs[0].launch)) for log in logs]
     result = _judge_logs(logs, limit, noise, different_work)
-    notes = [note for launch, reading in logs for note in (*_describe_dropped(launch), *reading.notes)]
-    failures = [describe_failure(launch) for launch, _ in logs if launch.failure]
-    notes += [failure for failure in failures if failure not in result.reasons]
+    notes = [note for launch, reading, _ in logs for note in (*_describe_dropped(launch), *reading.notes)]
+    failures = [describe_failure(launch) for launch, *_ in logs if launch.failure]
+    notes = [note for note in (*notes, *failures) if not any(note in reason for reason in result.reasons)]
     return result.model_copy(update={"tolerance": limit, "notes": (*dict.fromkeys(notes), _UNPROVEN)})
 
 
 def _judge_logs(
     logs: Sequence[_LoggedLaunch], tolerance: float, noise: float | None, different_work: bool
 ) -> GateResult:
-    launches = [launch for launch, _ in logs]
+    launches = [log.launch for log in logs]
     if result := check_validity(launches, same_work=not different_work, same_length=False):
         return result
     finished = [[launch for launch in launches if launch.arm == arm and not launch.failure] for arm in ARMS]
@@ -81,7 +89,7 @@ def _judge_logs(
         return invalid("these logs cannot be compared", *problems)
     count = min(map(len, finished))
     pairs = [Pair(*(_pooled(arm[index::count]) for arm in finished)) for index in range(count)]
-    result = judge(pairs, Rule(tolerance, count, noise), same_work=not different_work)
+    result = judge(pairs, Rule(tolerance, count, noise), same_work=not different_work, launches=launches)
     if not result.more_pairs:
         return result
     advice = f"About {result.more_pairs} more launches of each arm would settle it.{pair_limit_remark(result)}"
@@ -102,6 +110,20 @@ def _paths(arm: Arm, logs: Logs) -> list[str]:
     if len({Path(path).resolve() for path in paths}) < len(paths):
         raise InputError(f"A log of the {arm} is given twice, and would count as two launches. Give each once.")
     return paths
+
+
+def _check_distinct(baseline: Sequence[str], candidate: Sequence[str]) -> None:
+    """Refuse a file that is in both arms, under whichever name, and alone or in a folder."""
+
+    def identities(paths: Sequence[str]) -> dict[tuple[int, int], str]:
+        logs = [log for path in paths for log in find_logs(path) if log.path.is_file()]
+        return {((status := log.path.stat()).st_dev, status.st_ino): log.name for log in logs}
+
+    first, second = identities(baseline), identities(candidate)
+    if shared := first.keys() & second.keys():
+        raise InputError(
+            f"{second[min(shared)]} is given as both arms, which could only pass. Give each arm its own log."
+        )
 
 
 @contextmanager
@@ -149,7 +171,7 @@ def _read(arm: Arm, index: int, path: str) -> _LoggedLaunch:
     in_steps = diagnosis.cause == "nan-loss" and reading.non_finite_step is not None
     crashed = diagnosis.cause not in _NOT_CRASHES and not in_steps
     failure = Failure(kind="crash", detail=f"its cause is {diagnosis.cause}", diagnosis=diagnosis) if crashed else None
-    problems: tuple[str, ...] = ()
+    problems = () if failure else reading.problems
     if diagnosis.cause == "cpu-fallback":
         failure, problems = None, (f"The {arm} fell back to the CPU in {path}. {diagnosis.remedy}",)
     launch = Launch(
@@ -160,16 +182,27 @@ def _read(arm: Arm, index: int, path: str) -> _LoggedLaunch:
         steps=reading.steps,
         sizes=reading.rows,
         dropped=reading.dropped,
+        highest_losses=reading.highest_losses,
+        logging_ranks=reading.logging_ranks,
+        rounding=reading.rounding,
+        costs=_logged_costs(reading),
         problems=problems,
         failure=failure,
     )
-    return _LoggedLaunch(launch, reading)
+    return _LoggedLaunch(launch, reading, cut_short=diagnosis.cause is not None)
+
+
+def _logged_costs(reading: Reading) -> dict[CostName, float]:
+    """A log shows of its start-up only the first step's seconds, which hold the compiling, and the warm-up."""
+    if not reading.steps or reading.steps[0].seconds is None or not math.isfinite(reading.steps[0].seconds):
+        return {}
+    return {"startup": reading.steps[0].seconds + warm_up_seconds(reading.steps, reading.dropped)}
 
 
 def _mismatches(logs: Sequence[_LoggedLaunch], different_work: bool) -> Iterator[str]:
     """Yield the ways in which the logs' stated work or their lengths differ."""
-    (first, stated), *others = [(launch, reading) for launch, reading in logs if not launch.failure]
-    for launch, reading in others:
+    (first, stated, _), *others = [log for log in logs if not log.launch.failure]
+    for launch, reading, cut_short in others:
         if different_work and launch.arm != first.arm:
             first, stated = launch, reading
         facts = [{"format": each.format, **each.work} for each in (stated, reading)]
@@ -178,7 +211,9 @@ def _mismatches(logs: Sequence[_LoggedLaunch], different_work: bool) -> Iterator
                 values = f"{facts[0][name]} in {first.name} and {facts[1][name]} in {launch.name}"
                 yield f"The work differs: {name} is {values}. If that is meant, pass --different-work."
         short, long = sorted((first, launch), key=lambda each: len(each.steps))
-        if len(short.steps) < len(long.steps) / 2:
+        # What the candidate would have done in the baseline's last steps is unknown.
+        lacking = len(first.steps) - len(launch.steps) if launch.arm != first.arm and not cut_short else 0
+        if len(short.steps) < len(long.steps) / 2 or lacking > max(2, 0.02 * len(first.steps)):
             counts = f"{short.name} has {len(short.steps)} and {long.name} has {len(long.steps)}"
             yield f"Steps are missing: {counts}. Check that the job ran to its end, or cut the longer log."
 
@@ -189,17 +224,32 @@ def _pooled(launches: Sequence[Launch]) -> Launch:
         by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
         sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
         return launches[0].model_copy(update={"sizes": sizes})
-    steps = tuple(
-        replace(
-            alike[0],
-            # No launch's divergence is hidden.
-            loss=max((step.loss for step in alike if step.loss is not None), default=None),
-            seconds=median_of(step.seconds for step in alike),
-            tokens_per_s_per_device=median_of(step.tokens_per_s_per_device for step in alike),
-        )
-        for alike in zip(*(steady_steps(launch.steps, launch.dropped) for launch in launches), strict=False)
+    # Means, since a median would hide pauses that come at other steps in each launch.
+    starts = [next(iter(scored_steps(launch.steps, launch.dropped)), launch.steps[0]) for launch in launches]
+    warm_up = max(launch.steps.index(start) for launch, start in zip(launches, starts, strict=True))
+    steps = tuple(map(_mean_step, zip(*(launch.steps for launch in launches), strict=False)))
+    dropped = [Dropped(step.step, "warm-up") for step in steps[:warm_up]]
+    dropped += [Dropped(step.step, "no timing") for step in steps[warm_up:] if not cost(step)]
+    highest: dict[int, float] = {}
+    for number, loss in (each for launch in launches for each in launch.highest_losses.items()):
+        highest[number] = max(loss, highest.get(number, loss))
+    return launches[0].model_copy(update={"steps": steps, "dropped": tuple(dropped), "highest_losses": highest})
+
+
+def _mean_step(alike: Sequence[Step]) -> Step:
+    def mean(values: Sequence[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return fmean(known) if len(known) == len(values) else None
+
+    per_token = mean([1 / rate if (rate := step.tokens_per_s_per_device) else None for step in alike])
+    return replace(
+        alike[0],
+        # No launch's divergence is hidden.
+        loss=max((step.loss for step in alike if step.loss is not None), default=None),
+        seconds=mean([step.seconds for step in alike]),
+        tokens_per_s_per_device=1 / per_token if per_token else None,
+        time=mean([step.time for step in alike]),
     )
-    return launches[0].model_copy(update={"steps": steps, "dropped": ()})
 
 
 def _describe_dropped(launch: Launch) -> Iterator[str]:

@@ -1,16 +1,18 @@
 """Finds logs, and reads them in blocks of whole lines."""
 
+import bz2
 import gzip
+import lzma
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from paceline.records.errors import InputError
 
@@ -21,9 +23,17 @@ LINE_END_BYTES = 1 << 14
 
 # Found in folders beside logs, and apt to quote error messages.
 _NOT_LOGS = re.compile(
-    r"\.(jsonl?|html|md|csv|xml|svg|ya?ml|toml|ipynb|py|sh|sbatch|slurm|pb|env|diff|patch)(\.gz)?$", re.I
+    r"\.(jsonl?|html|md|csv|xml|svg|ya?ml|toml|ipynb|py|sh|sbatch|slurm|pb|env|diff|patch)(\.(gz|xz|bz2))?$",
+    re.I,
 )
 _NOT_TEXT = re.compile("[\0-\7\16-\32\34-\37\ufffd]")
+
+# By a compressed file's first bytes.
+_OPENERS: dict[bytes, Callable[[BufferedReader], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    b"BZh": bz2.open,
+}
 
 
 class NotTextError(InputError):
@@ -32,7 +42,7 @@ class NotTextError(InputError):
 
 @dataclass(frozen=True)
 class LogFile:
-    """A log to read, plain or gzipped. The path `-` is standard input."""
+    """A log to read, plain or compressed. The path `-` is standard input."""
 
     path: Path
     # Whether it was found in a folder, not named by the user.
@@ -69,16 +79,20 @@ def read_blocks(log: LogFile) -> Iterator[bytearray]:
         with ExitStack() as stack:
             stdin = log.path == Path("-")
             stream = cast(BufferedReader, sys.stdin.buffer if stdin else stack.enter_context(log.path.open("rb")))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = cast(BufferedReader, stack.enter_context(gzip.GzipFile(fileobj=stream)))
+            if opener := next((each for magic, each in _OPENERS.items() if stream.peek(8).startswith(magic)), None):
+                stream = stack.enter_context(opener(stream))
             for index, block in enumerate(_whole_lines(stream)):
                 if index == 0:
                     _check_text(log, bytes(block[: 1 << 16]))
                 yield block
     except (gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{log.name} is a damaged gzip file ({error}). Copy it again.") from error
+    except lzma.LZMAError as error:
+        raise InputError(f"{log.name} is a damaged xz file ({error}). Copy it again.") from error
     except OSError as error:
-        raise InputError(f"cannot read {log.name}: {error.strerror}. Give a log file, a folder or -.") from error
+        raise InputError(
+            f"cannot read {log.name}: {error.strerror or error}. Give a log file, a folder or -."
+        ) from error
 
 
 def _whole_lines(stream: BufferedReader) -> Iterator[bytearray]:
@@ -100,7 +114,7 @@ def _whole_lines(stream: BufferedReader) -> Iterator[bytearray]:
 
 def _fill(stream: BufferedReader, view: memoryview, filled: int) -> int:
     """Read on until `view` is full or the stream ends, and return how many bytes it holds."""
-    with suppress(EOFError):  # A gzip file that is still being written is a log that is cut off.
+    with suppress(EOFError):  # A compressed file that is still being written is a log that is cut off.
         while filled < len(view) and (count := stream.readinto1(view[filled:])):
             filled += count
     return filled
@@ -111,6 +125,6 @@ def _check_text(log: LogFile, head: bytes) -> None:
     text = re.sub(b"\0{64,}", b"", head).decode(errors="replace")
     if len(_NOT_TEXT.findall(text)) > 0.4 * len(text):
         raise NotTextError(
-            f"{log.name} is binary. Paceline looks for a job's output as UTF-8 text, plain or gzipped. "
+            f"{log.name} is binary. Paceline looks for a job's output as UTF-8 text: plain, .gz, .xz or .bz2. "
             "Unpack an archive first, and convert UTF-16 with `iconv -f utf-16 -t utf-8`."
         )

@@ -5,15 +5,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from statistics import median
 
 from paceline.frameworks.registry import log_formats
 from paceline.logs.files import LogFile, NotTextError, find_logs
+from paceline.logs.ranks import merge_ranks
 from paceline.logs.repeats import Repeats
 from paceline.logs.scan import scan
-from paceline.logs.steps import Parsed, collect, parse_lines
+from paceline.logs.steps import Parsed, parse_lines
 from paceline.logs.work import stated_work
 from paceline.records.errors import InputError
 from paceline.records.reading import Reading
@@ -21,10 +21,13 @@ from paceline.records.steps import Size, Step, Summary
 from paceline.stats.steady import cost, find_dropped, median_of, summarise
 
 _MAX_NODE_DIFFERENCE = 0.02
+# Nodes that are ended together may still be this many steps apart.
+_MAX_STEPS_APART = 2
+_NAMED_LIKE_A_LOG = re.compile(r"\.(log|out|err|txt)(\.\w+)?$", re.I)
 
 
 def read_log(path: str | os.PathLike[str]) -> Reading:
-    """Read one job: a log, a gzipped log, a folder of its nodes' logs, or `-` for standard input."""
+    """Read one job: a log, a compressed log, a folder of its nodes' logs, or `-` for standard input."""
     parser = _JobParser()
     parsed = {log: each for log in find_logs(path) if (each := parser.parse(log)).format}
     if not parsed:
@@ -36,7 +39,9 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         )
     _check_one_job(path, parsed, parser.work)
     format_name = next(each.format for each in parsed.values() if each.format)
-    job = collect(format_name, chain.from_iterable(each.steps + each.sizes for each in parsed.values()))
+    job = merge_ranks(parsed.values())
+    logged = dict(_steps_by_rank(parsed))
+    problems = (*parser.problems, *_short_ranks(logged))
     steps, rows = job.steps, job.sizes
     dropped = find_dropped(steps)
     summary = summarise(steps, dropped)
@@ -54,7 +59,11 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         rows=rows,
         work={name: " and ".join(values) for name, values in parser.work.items()},
         repeats=parser.repeats.floods(),
-        notes=(*parser.notes, *_speed_notes(parsed)),
+        notes=(*problems, *parser.notes, *_speed_notes(parsed)),
+        highest_losses=job.highest_losses,
+        logging_ranks=len(logged),
+        rounding=job.rounding,
+        problems=problems,
     )
 
 
@@ -67,17 +76,20 @@ class _JobParser:
         # The values of each name, and the log that first stated each.
         self.work: dict[str, dict[str, str]] = defaultdict(dict)
         self.notes: list[str] = []
+        self.problems: list[str] = []
         self._finders = [re.compile(each.pattern).search for each in log_formats()]
 
     def parse(self, log: LogFile) -> Parsed:
         try:
             parsed = parse_lines(self._step_lines(log), log_formats())
-        except NotTextError:
-            if log.in_folder:
-                return Parsed()
-            raise
+        except NotTextError as error:
+            if not log.in_folder:
+                raise
+            if _NAMED_LIKE_A_LOG.search(log.name):
+                self.problems.append(str(error))
+            return Parsed()
         if parsed.restarted:
-            self.notes.append(
+            self.problems.append(
                 f"{log.name} goes through its steps more than once, as joined logs and restarted jobs do. "
                 "The first report of each step is used."
             )
@@ -126,6 +138,22 @@ def _check_one_job(path: object, parsed: dict[LogFile, Parsed], work: dict[str, 
             raise InputError(f"{path} holds more than one job: {name} is {found}. Give the logs of one job at a time.")
 
 
+def _steps_by_rank(parsed: dict[LogFile, Parsed]) -> Iterator[tuple[str, int]]:
+    """Yield the name and the number of steps of each log or, where a launcher labelled its lines, of each rank."""
+    for log, each in parsed.items():
+        if len(each.labelled) > 1:
+            yield from ((f"rank {rank} in {log.name}", count) for rank, count in each.labelled.items())
+        elif each.steps:
+            yield log.name, len(each.steps)
+
+
+def _short_ranks(logged: dict[str, int]) -> Iterator[str]:
+    if logged:
+        short, full = min(logged, key=logged.__getitem__), max(logged, key=logged.__getitem__)
+        if logged[short] < logged[full] - _MAX_STEPS_APART:
+            yield f"Steps are missing: {short} has {logged[short]}, and {full} has {logged[full]}."
+
+
 def _speed_notes(parsed: dict[LogFile, Parsed]) -> Iterator[str]:
     """Yield a note if the logs disagree about speed, as the nodes of one job step together."""
     costs = {log.name: typical for log, each in parsed.items() if (typical := median_of(map(cost, each.steps)))}
@@ -133,8 +161,8 @@ def _speed_notes(parsed: dict[LogFile, Parsed]) -> Iterator[str]:
         fast, slow = min(costs, key=costs.__getitem__), max(costs, key=costs.__getitem__)
         if (excess := costs[slow] / costs[fast] - 1) > _MAX_NODE_DIFFERENCE:
             yield (
-                f"Steps take {excess:.0%} longer in {slow} than in {fast}. They were read as nodes of one job; "
-                "if they are different jobs, read each alone."
+                f"Steps take {excess:.0%} longer in {slow} than in {fast}. They were read as nodes of one job, "
+                "which has the slower one's speed; if they are different jobs, read each alone."
             )
 
 

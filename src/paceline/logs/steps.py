@@ -2,18 +2,24 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
-from itertools import chain, islice
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import chain, islice, repeat
 
 from paceline.frameworks.base import LogFormat
 from paceline.logs.scan import plain
-from paceline.records.steps import Size, Step
+from paceline.logs.stamps import Timestamps, rank_label, rounding_of
+from paceline.records.steps import Rounding, Size, Step
+from paceline.stats.steady import cost
 
 # The format is chosen from this many matching lines; the rest stream through its parser.
 _SAMPLE_LINES = 200
-_FIELDS = tuple(field.name for field in fields(Step))
+# Rounding is judged from this many of the last steps.
+_LATE_STEPS = 30
+# Of ranks that share a file, a later one's figures replace the first's if they are this much slower.
+_SLOWER = 1.02
+_FIELDS = tuple(each.name for each in fields(Step))
 
 
 @dataclass(frozen=True)
@@ -27,42 +33,109 @@ class Parsed:
     sizes: tuple[Size, ...] = ()
     # Whether the first step came again after later ones.
     restarted: bool = False
+    # By step, wherever a rank's loss is higher than that in `steps`.
+    highest_losses: dict[int, float] = field(default_factory=dict)
+    # How many steps each rank reported, if a launcher labelled their lines.
+    labelled: Counter[str] = field(default_factory=Counter)
+    rounding: Rounding = field(default_factory=Rounding)
 
 
-def parse_lines(lines: Iterable[str], formats: Sequence[LogFormat]) -> Parsed:
-    """Read the lines in the format that explains most of them. Of equals, the first format wins."""
+def parse_lines(lines: Iterable[str], formats: Sequence[LogFormat], times: Iterable[float] | None = None) -> Parsed:
+    """Read the lines in the format that explains most of them. Of equals, the first format wins.
+
+    `times` are when each line arrived. Without them, the lines' own timestamps are used.
+    """
     finders = {each: re.compile(each.pattern).search for each in formats}
-    matching = (line for line in map(plain, lines) if any(find(line) for find in finders.values()))
+    timed = zip(map(plain, lines), repeat(None) if times is None else times, strict=False)
+    matching = ((line, time) for line, time in timed if any(find(line) for find in finders.values()))
     while sample := list(islice(matching, _SAMPLE_LINES)):
-        parsed_counts = Counter({each: len(list(each.parse(filter(finders[each], sample)))) for each in formats})
+        texts = [line for line, _ in sample]
+        parsed_counts = Counter({each: len(list(each.parse(filter(finders[each], texts)))) for each in formats})
         best, count = parsed_counts.most_common(1)[0]
         if count:
-            return collect(best.name, best.parse(filter(finders[best], chain(sample, matching))))
+            return _LogParser(best).parse(chain(sample, matching))
     return Parsed()
 
 
-def _merge(first: Step, later: Step) -> Step:
-    """Merge two reports of one step. The first wins, except that no rank's NaN loss is hidden."""
-    if later.loss is not None and not math.isfinite(later.loss):
-        first = replace(first, loss=later.loss)
+def fill_in(step: Step, other: Step) -> Step:
+    """Complete a step from another report of it. The first wins, except that no rank's NaN loss is hidden."""
+    if other.loss is not None and not math.isfinite(other.loss):
+        step = replace(step, loss=other.loss)
     missing = {
-        name: value for name in _FIELDS if getattr(first, name) is None and (value := getattr(later, name)) is not None
+        name: value for name in _FIELDS if getattr(step, name) is None and (value := getattr(other, name)) is not None
     }
-    return replace(first, **missing) if missing else first
+    return replace(step, **missing) if missing else step
 
 
-def collect(name: str, parts: Iterable[Step | Size]) -> Parsed:
-    """Gather the steps and rows of the format `name`, and merge the reports of each step."""
-    steps: dict[int, Step] = {}
-    sizes = []
-    restarted = False
-    for part in parts:
-        if isinstance(part, Size):
-            sizes.append(part)
-        elif part.step in steps:
-            # Ranks that share a file may be a step or two apart.
-            restarted |= len(steps) > 3 and part.step == next(iter(steps))
-            steps[part.step] = _merge(steps[part.step], part)
-        else:
-            steps[part.step] = part
-    return Parsed(name, tuple(steps[number] for number in sorted(steps)), tuple(sizes), restarted)
+class _LogParser:
+    """Runs a format's parser over one log, and merges the reports of each step."""
+
+    def __init__(self, log_format: LogFormat) -> None:
+        self._format = log_format
+        self._steps: dict[int, Step] = {}
+        self._times: dict[int, float] = {}
+        self._highest: dict[int, float] = {}
+        self._restarted = False
+        # The line that the format's parser is at.
+        self._line = ""
+        self._time: float | None = None
+
+    def parse(self, lines: Iterable[tuple[str, float | None]]) -> Parsed:
+        sizes = []
+        labelled: Counter[str] = Counter()
+        late: deque[tuple[Step, str]] = deque(maxlen=_LATE_STEPS)
+        for part in self._format.parse(self._follow(lines)):
+            if isinstance(part, Size):
+                sizes.append(part)
+                continue
+            self._add(part)
+            if cost(part):
+                late.append((part, self._line))
+                if label := rank_label(self._line):
+                    labelled[label] += 1
+        steps = tuple(self._timed_steps())
+        rounding = Rounding(**{name: _rounding(name, late) for name in Rounding.model_fields})
+        return Parsed(self._format.name, steps, tuple(sizes), self._restarted, self._highest, labelled, rounding)
+
+    def _follow(self, lines: Iterable[tuple[str, float | None]]) -> Iterator[str]:
+        """Yield the format's lines, and note each one and its time."""
+        find, timestamps = re.compile(self._format.pattern).search, Timestamps()
+        for line, time in lines:
+            if found := find(line):
+                self._line, self._time = line, timestamps.read(line[: found.start()]) if time is None else time
+                yield line
+
+    def _add(self, report: Step) -> None:
+        number = report.step
+        known = self._steps.setdefault(number, report)
+        # Ranks that share a file may be a step or two apart.
+        self._restarted |= known is not report and len(self._steps) > 3 and number == next(iter(self._steps))
+        counts = known is report or not self._restarted
+        if counts and self._time is not None:
+            self._times[number] = max(self._time, self._times.get(number, self._time))
+        if known is report:
+            return
+        merged = fill_in(known, report)
+        if counts and (cost(report) or 0) > _SLOWER * (cost(merged) or math.inf):
+            merged = replace(fill_in(report, merged), loss=merged.loss)
+        if report.loss is not None and merged.loss is not None and report.loss > self._highest.get(number, merged.loss):
+            self._highest[number] = report.loss
+        self._steps[number] = merged
+
+    def _timed_steps(self) -> Iterator[Step]:
+        start = self._times[min(self._times)] if self._times else 0
+        for number in sorted(self._steps):
+            step = self._steps.pop(number)
+            yield replace(step, time=round(self._times[number] - start, 7)) if number in self._times else step
+
+
+def _rounding(name: str, late: Sequence[tuple[Step, str]]) -> float | None:
+    """Bound what rounding does to a figure's mean. Figures that scatter over several printed values average it out."""
+    shares = [share for step, line in late if (share := rounding_of(getattr(step, name), line))]
+    if not shares:
+        return None
+    values = Counter(getattr(step, name) for step, _ in late)
+    if sum(count for _, count in values.most_common(2)) < 0.8 * len(late):
+        return 0
+    # Python leaves out trailing zeros, so some lines show more digits than others.
+    return sorted(shares)[len(shares) // 4]

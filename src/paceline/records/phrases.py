@@ -22,20 +22,24 @@ def change(ratio: float) -> str:
     return "".join(_size_and_words(ratio))
 
 
-def span(low: float, high: float) -> str:
-    """Word an interval of ratios, to stand after `change`: `6 to 10%`, or `1% slower to 2% faster`."""
-    (low_size, low_words), (high_size, high_words) = _size_and_words(low), _size_and_words(high)
-    if low_words != high_words:
-        return f"{low_size}{low_words} to {high_size}{high_words}"
-    least, most = (high_size, low_size) if high < 1 else (low_size, high_size)
-    return f"{least} to {most}{'%' if low_words.startswith('%') else ' times'}"
+def span(low: float, high: float, *, around: float | None = None) -> str:
+    """Word an interval of ratios, to stand after the `change` of `around`: `6 to 10%`, or `1% slower to 2% faster`."""
+    factors = _is_factor(around or math.sqrt(low * high))
+    if low < 1 <= high:
+        return f"{''.join(_size_and_words(low))} to {''.join(_size_and_words(high))}"
+    least, most = (high, low) if high < 1 else (low, high)
+    if factors:
+        return f"{size(max(least, 1 / least))} to {size(max(most, 1 / most))} times"
+    return f"{size(100 * abs(least - 1))} to {size(100 * abs(most - 1))}%"
+
+
+def _is_factor(ratio: float) -> bool:
+    return not 0.5 < ratio < 2
 
 
 def _size_and_words(ratio: float) -> tuple[str, str]:
-    if ratio >= 2:
-        return size(ratio), " times as fast"
-    if ratio <= 0.5:
-        return size(1 / ratio), " times slower"
+    if _is_factor(ratio):
+        return (size(ratio), " times as fast") if ratio > 1 else (size(1 / ratio), " times slower")
     return size(100 * abs(ratio - 1)), "% faster" if ratio >= 1 else "% slower"
 
 

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from paceline.records.base import Record
 from paceline.records.diagnosis import LogLine
-from paceline.records.steps import Dropped, Size, Step, Summary
+from paceline.records.steps import Dropped, Rounding, Size, Step, Summary
 
 
 class Reading(Record, frozen=True):
@@ -22,6 +22,12 @@ class Reading(Record, frozen=True):
     sizes: tuple[Size, ...] = ()
     # Every cycle's rows, in order.
     rows: tuple[Size, ...] = Field(default=(), exclude=True, repr=False)
+    # For a verdict, as in a Launch.
+    highest_losses: dict[int, float] = Field(default={}, exclude=True, repr=False)
+    logging_ranks: int = Field(default=1, exclude=True, repr=False)
+    rounding: Rounding = Field(default=Rounding(), exclude=True, repr=False)
+    # Those of the notes that say why it may not be one whole job.
+    problems: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     # What the log says about the model and the batch. A name that it does not state is absent.
     work: dict[str, str] = {}
     repeats: tuple[LogLine, ...] = ()

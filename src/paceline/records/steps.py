@@ -52,7 +52,7 @@ class Summary(Record, frozen=True):
 
 
 class Rounding(Record, frozen=True):
-    """The most by which printing can have shifted a log's figures, as a share of each. None if it has no such figure."""
+    """The most by which printing can have shifted a log's figures, as a share of each. None if it lacks one."""
 
     seconds: float | None = None
     tokens_per_s_per_device: float | None = None

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from scipy.special import ndtri, stdtrit
 
 from paceline.records.result import LaunchNoise, Verdict
 from paceline.stats.pair import PairEstimate, sample_variance
+from paceline.stats.slowdown import Estimate, Pattern, stepwise_estimate, total_estimate
 
 # Every look spends some of the error rates, so looks thin out.
 LOOKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64)
@@ -20,7 +22,14 @@ DEFAULT_LAUNCH_NOISE = LaunchNoise(value=0.01, source="default")
 TAILS = (0.0005, 0.005)
 LAST_LOOK_TAILS = (0.0005, 0.015)
 ONLY_LOOK_TAILS = (0.008, 0.045)
-STALL_Z = 3.3
+# Student's t is widest with few pairs, so that is where most of the false alarms are spent.
+EARLY_ALARMS = {3: 0.0015, 4: 0.0015, 5: 0.001}
+# The total times, and the ceiling on the noise, are second ways to an alarm. Each gets this much at a look.
+SECOND_ALARM = 0.0002
+# Launches on the same nodes are taken never to differ by more than this, in turns and one after the other.
+CEILING_IN_TURNS, CEILING = 0.05, 0.1
+# The total is preferred once it differs from the stepwise estimate by so many standard errors.
+_DIFFERS = 3.5
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Rule:
     measures: int = 1
     # Assumed where there is no `launch_noise`, and no room to measure it.
     fallback: LaunchNoise = DEFAULT_LAUNCH_NOISE
+    # A launch noise that is surely too large. An effect that stands out even from that needs no more pairs.
+    ceiling: float | None = None
 
     @property
     def threshold(self) -> float:
@@ -49,17 +60,24 @@ class Rule:
             return LaunchNoise(value=self.launch_noise, source="spec")
         return self.fallback if self.room < ENOUGH_PAIRS else None
 
+    def tails(self, pairs: int) -> tuple[float, float]:
+        """The chances of a false alarm and of a wrong pass that the look at so many pairs may take."""
+        if self.room == 1:
+            alarm, miss = ONLY_LOOK_TAILS
+        else:
+            alarm, miss = LAST_LOOK_TAILS if pairs >= self.room else TAILS
+            alarm = EARLY_ALARMS.get(pairs, alarm)
+        return alarm / self.measures, miss
 
-@dataclass(frozen=True)
-class Stalls:
-    """How many stalls each arm had alone, in all pairs."""
 
-    candidate: int
-    baseline: int
-    # What they cost the candidate beyond the baseline, as a share of its time.
-    share: float
-    # How sure it is that the candidate has more.
-    z: float
+class Bounds(NamedTuple):
+    """A slowdown in log time, with its confidence bounds."""
+
+    mean: float
+    low: float
+    high: float
+    error: float
+    noise: LaunchNoise
 
 
 @dataclass(frozen=True)
@@ -70,91 +88,117 @@ class Decision:
     ratio: float
     # None while there are too few pairs for one.
     interval: tuple[float, float] | None
+    confidence: float
     launch_noise: LaunchNoise
-    stalls: Stalls
-    # The stalls decided the verdict, or held back a pass.
-    by_stalls: bool = False
+    pattern: Pattern
+    # Whether the figures are those of the total times, as pauses at random steps matter.
+    by_total: bool = False
+    # The lowest ratio that such pauses leave possible.
+    worst_total: float | None = None
 
 
 def decide(pairs: Sequence[PairEstimate], rule: Rule) -> Decision:
-    """Judge the pairs so far, by their typical step and by their stalls."""
-    mean = fmean(pair.slowdown for pair in pairs)
-    bounds = _bounds(pairs, rule, len(pairs))
-    typical = _typical_verdict(mean, bounds, rule)
-    stalls = _stalls(pairs)
-    # Faster steps pay for stalls, but only by as much as the interval proves.
-    proven_speedup = max(1, _ratio(bounds[1])) if bounds else 1
-    stalls_matter = (1 - stalls.share) * proven_speedup <= 1 - rule.threshold / 2
-    verdict = typical
-    if stalls_matter and stalls.z >= STALL_Z:
-        verdict = Verdict.REGRESSION
-    elif stalls_matter and stalls.z >= 1 and typical == Verdict.PASS:
-        verdict = Verdict.INCONCLUSIVE
-    measured = LaunchNoise(value=math.sqrt(_pair_variance(pairs, None)), source="measured")
-    interval = (_ratio(bounds[1]), _ratio(bounds[0])) if bounds else None
-    noise = rule.assumed_noise(len(pairs)) or measured
-    return Decision(verdict, _ratio(mean), interval, noise, stalls, by_stalls=verdict != typical)
+    """Judge the pairs so far."""
+    return _Evidence(pairs).decide(rule, len(pairs))
 
 
-def pairs_needed(pairs: Sequence[PairEstimate], rule: Rule) -> int:
-    """Forecast how many pairs in all would give a verdict, if the next ones look like these."""
-    decision = decide(pairs, rule)
-    if decision.by_stalls:
-        return max(len(pairs) + 1, math.ceil(len(pairs) * (STALL_Z / decision.stalls.z) ** 2))
-    mean = fmean(pair.slowdown for pair in pairs)
-    count = len(pairs) + 1
+def pairs_needed(pairs: Sequence[PairEstimate], rule: Rule) -> int | None:
+    """Forecast how many pairs in all would give a verdict, if the next ones look like these. None if none would."""
+    evidence, count = _Evidence(pairs), len(pairs) + 1
     while count < 10**6:
-        if _typical_verdict(mean, _bounds(pairs, replace(rule, room=count), count), rule) != Verdict.INCONCLUSIVE:
-            break
+        if evidence.decide(replace(rule, room=count), count).verdict != Verdict.INCONCLUSIVE:
+            return count
         count = math.ceil(count * 1.1)
-    return count
+    return None if evidence.doubt else count
 
 
-def _typical_verdict(mean: float, bounds: tuple[float, float] | None, rule: Rule) -> Verdict:
-    """The verdict on the typical step, stalls aside."""
+class _Evidence:
+    """Both estimates of some pairs, which can be judged as if there were more like them."""
+
+    def __init__(self, pairs: Sequence[PairEstimate]) -> None:
+        self._pairs = len(pairs)
+        self._total = total_estimate(pairs)
+        stepwise, self._pattern = stepwise_estimate(pairs)
+        # With one or two pairs, nothing is known to recur.
+        self._stepwise = stepwise if len(pairs) > 2 else self._total
+        self._step_noise = fmean(pair.step_noise for pair in pairs)
+        self.doubt = max(pair.doubt for pair in pairs)
+
+    def decide(self, rule: Rule, count: int) -> Decision:
+        alarm, miss = rule.tails(count)
+        stepwise = self._bounds(self._stepwise, rule, count, (alarm, miss))
+        if not stepwise:
+            noise = LaunchNoise(value=math.sqrt(max(self._total.between, self._total.within)), source="measured")
+            return Decision(Verdict.INCONCLUSIVE, _ratio(self._stepwise.mean), None, 0, noise, self._pattern)
+        total = stepwise
+        if self._stepwise is not self._total:
+            total = self._bounds(self._total, rule, count, (SECOND_ALARM / rule.measures, miss)) or stepwise
+        verdict, chosen = self._combine(stepwise, total, rule)
+        return Decision(
+            verdict=verdict,
+            ratio=_ratio(chosen.mean),
+            interval=(_ratio(chosen.high), _ratio(chosen.low)),
+            confidence=1 - alarm - miss,
+            launch_noise=chosen.noise,
+            pattern=self._pattern,
+            by_total=chosen is not stepwise,
+            worst_total=_ratio(total.high),
+        )
+
+    def _combine(self, stepwise: Bounds, total: Bounds, rule: Rule) -> tuple[Verdict, Bounds]:
+        """Give the stepwise verdict, unless pauses at random steps stand out from the machine's own."""
+        verdict, of_total = _verdict(stepwise, rule), _verdict(total, rule)
+        if verdict == of_total:
+            return verdict, total if self._totals_differ() else stepwise
+        if of_total == Verdict.REGRESSION:
+            return of_total, total
+        lost = total.mean > stepwise.mean and total.mean - total.error > rule.threshold / 2
+        if verdict == Verdict.PASS and lost:
+            return Verdict.INCONCLUSIVE, total
+        if verdict == Verdict.REGRESSION and total.mean + total.error < 0:
+            return (of_total if self._totals_differ() else Verdict.INCONCLUSIVE), total
+        return verdict, stepwise
+
+    def _totals_differ(self) -> bool:
+        gaps = [whole - steps for whole, steps in zip(self._total.by_pair, self._stepwise.by_pair, strict=True)]
+        gap = abs(self._total.mean - self._stepwise.mean)
+        return self._pairs >= ENOUGH_PAIRS and gap > max(0.005, _DIFFERS * math.sqrt(sample_variance(gaps) / len(gaps)))
+
+    def _bounds(self, estimate: Estimate, rule: Rule, count: int, tails: tuple[float, float]) -> Bounds | None:
+        """Bound the slowdown at `count` pairs like these. Returns None if that is too few."""
+        if assumed := rule.assumed_noise(count):
+            return self._around(estimate, assumed, count, [-float(ndtri(tail)) for tail in tails])
+        own = None
+        if count > 2:
+            # A forecast from too few pairs to show their launch noise keeps the assumed one.
+            noise = rule.assumed_noise(1) if self._pairs < 3 else None
+            freedom = count - 1 - estimate.trimmed * count // self._pairs
+            own = self._around(estimate, noise, count, [-float(stdtrit(freedom, tail)) for tail in tails])
+        if rule.ceiling and count < ENOUGH_PAIRS and not (own and _verdict(own, rule) != Verdict.INCONCLUSIVE):
+            ceiling = rule.ceiling if rule.ceiling < CEILING else max(rule.ceiling, 3 * self._step_noise)
+            noise = LaunchNoise(value=ceiling, source="default")
+            quantiles = [-float(ndtri(tail)) for tail in (SECOND_ALARM / rule.measures, SECOND_ALARM)]
+            at_worst = self._around(estimate, noise, count, quantiles)
+            if _verdict(at_worst, rule) != Verdict.INCONCLUSIVE:
+                return at_worst
+        return own
+
+    def _around(self, estimate: Estimate, assumed: LaunchNoise | None, count: int, widths: Sequence[float]) -> Bounds:
+        """Lay so many standard errors below and above. A few pairs can agree by luck, so their steps set a floor."""
+        variance = max(estimate.between, estimate.within + (assumed.value**2 if assumed else 0))
+        error = math.sqrt(variance / count)
+        below, above = (math.hypot(width * error, self.doubt) for width in widths)
+        noise = assumed or LaunchNoise(value=math.sqrt(variance), source="measured")
+        return Bounds(estimate.mean, estimate.mean - below, estimate.mean + above, error, noise)
+
+
+def _verdict(bounds: Bounds, rule: Rule) -> Verdict:
     # Rounding must not pass a slowdown of exactly the tolerance.
-    if bounds and bounds[1] < rule.threshold - 1e-6:
+    if bounds.high < rule.threshold - 1e-6:
         return Verdict.PASS
-    if bounds and bounds[0] > 0 and mean >= 0.75 * rule.threshold:
+    if bounds.low > 0 and bounds.mean >= 0.75 * rule.threshold:
         return Verdict.REGRESSION
     return Verdict.INCONCLUSIVE
-
-
-def _pair_variance(pairs: Sequence[PairEstimate], assumed: LaunchNoise | None) -> float:
-    """The variance of one pair. A few pairs can agree by luck, so their steps set a floor."""
-    between = sample_variance([pair.slowdown for pair in pairs])
-    return max(between, fmean(pair.variance for pair in pairs) + (assumed.value**2 if assumed else 0))
-
-
-def _bounds(pairs: Sequence[PairEstimate], rule: Rule, count: int) -> tuple[float, float] | None:
-    """The confidence bounds of the slowdown at `count` pairs like these, or None if that is too few."""
-    assumed = rule.assumed_noise(count)
-    if not assumed and count < 3:
-        return None
-    if rule.room == 1:
-        alarm, miss = ONLY_LOOK_TAILS
-    elif count >= rule.room:
-        alarm, miss = LAST_LOOK_TAILS
-    else:
-        alarm, miss = TAILS
-    tails = (alarm / rule.measures, miss)
-    below, above = (-float(ndtri(tail) if assumed else stdtrit(count - 1, tail)) for tail in tails)
-    # A forecast from too few pairs to show their launch noise keeps the assumed one.
-    if not assumed and len(pairs) < 3:
-        assumed = rule.assumed_noise(1)
-    error = math.sqrt(_pair_variance(pairs, assumed) / count)
-    mean = fmean(pair.slowdown for pair in pairs)
-    return mean - below * error, mean + above * error
-
-
-def _stalls(pairs: Sequence[PairEstimate]) -> Stalls:
-    candidate = sum(len(pair.candidate_stalls) for pair in pairs)
-    baseline = sum(len(pair.baseline_stalls) for pair in pairs)
-    surplus = [len(pair.candidate_stalls) - len(pair.baseline_stalls) for pair in pairs]
-    scatter = len(pairs) * sample_variance(surplus)
-    total = sum(pair.total for pair in pairs)
-    share = sum(pair.stalled for pair in pairs) / total if total else 0.0
-    return Stalls(candidate, baseline, share, sum(surplus) / math.sqrt(max(1, candidate + baseline, scatter)))
 
 
 def _ratio(slowdown: float) -> float:

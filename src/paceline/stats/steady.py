@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from statistics import median
+from itertools import pairwise
+from statistics import fmean, median
 
 from paceline.records.steps import Dropped, Step, Summary
+from paceline.stats.clock import on_clock, read_clock
 
 # Compilation lands in the first step or, where a framework's clock lags by one, in the second.
 ALWAYS_WARM_UP = 2
 # A step this many times faster than the typical one timed a dispatch, not the work.
 BOGUS_SPEEDUP = 3
+# A warm-up dies away. A step that takes this many times as long as the one before is a pause.
+_PAUSE = 1.5
+TOO_FAST = "too fast to be a real step"
 
 
 def cost(step: Step) -> float | None:
@@ -35,11 +40,12 @@ def find_dropped(steps: Sequence[Step]) -> tuple[Dropped, ...]:
         typical = median(late)
         band = max(0.1 * typical, 4 * 1.48 * median(abs(value - typical) for value in late))
         floor = min(typical, median(costs.values())) / BOGUS_SPEEDUP
+        before = cost(steps[ALWAYS_WARM_UP - 1]) or math.inf
         for number in numbers[: len(numbers) // 2]:
-            if floor <= costs[number] <= typical + band:
+            if floor <= costs[number] <= typical + band or (before >= floor and costs[number] > _PAUSE * before):
                 break
-            reasons[number] = "warm-up"
-        reasons |= {number: "too fast to be a real step" for number in numbers if costs[number] < floor}
+            reasons[number], before = "warm-up", costs[number]
+        reasons |= {number: TOO_FAST for number in numbers if costs[number] < floor}
     return tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
 
 
@@ -48,15 +54,49 @@ def steady_steps(steps: Iterable[Step], dropped: Collection[Dropped]) -> list[St
     return [step for step in steps if step.step not in numbers]
 
 
+def scored_steps(steps: Sequence[Step], dropped: Collection[Dropped]) -> list[Step]:
+    """List the steps whose time counts: all from the end of the warm-up on.
+
+    That includes those that are too fast, since the rest of their time is booked on a neighbour.
+    """
+    reasons = {drop.step: drop.reason for drop in dropped}
+    first = next((index for index, step in enumerate(steps) if step.step not in reasons), len(steps))
+    return [step for step in steps[first:] if reasons.get(step.step, TOO_FAST) == TOO_FAST]
+
+
+def warm_up_seconds(steps: Sequence[Step], dropped: Collection[Dropped]) -> float:
+    """Return how much longer the warm-up after the first step took than as many steady steps would have."""
+    scored = scored_steps(steps, dropped)
+    times = {step.step: step.seconds or 0 for step in steps}
+    for before, step in pairwise(steps):
+        if step.time is not None and before.time is not None:
+            times[step.step] = max(times[step.step], (step.time - before.time) / (step.step - before.step))
+    if not scored:
+        return 0
+    typical = median(times[step.step] for step in scored)
+    warming = [(before, step) for before, step in pairwise(steps) if step.step < scored[0].step]
+    return sum(max(0, times[step.step] - typical) * (step.step - before.step) for before, step in warming)
+
+
 def summarise(steps: Sequence[Step], dropped: Collection[Dropped]) -> Summary:
-    """The medians of the steady steps."""
-    steady = steady_steps(steps, dropped)
+    """The medians of the steady steps, and the sustained figures."""
+    steady, scored = steady_steps(steps, dropped), scored_steps(steps, dropped)
+    if (clock := read_clock(steps, scored)) and (seconds := clock.best_seconds()):
+        scored = list(on_clock(scored, seconds))
+    per_token = _mean_of(1 / rate for step in scored if (rate := step.tokens_per_s_per_device))
     return Summary(
         step_seconds=median_of(step.seconds for step in steady),
         tokens_per_s_per_device=median_of(step.tokens_per_s_per_device for step in steady),
         tflops_per_device=median_of(step.tflops_per_device for step in steady),
         steady_steps=len(steady),
+        sustained_step_seconds=_mean_of(step.seconds for step in scored),
+        sustained_tokens_per_s_per_device=1 / per_token if per_token else None,
     )
+
+
+def _mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    return fmean(known) if known else None
 
 
 def median_of(values: Iterable[float | None]) -> float | None:

@@ -20,6 +20,18 @@ def diagnosis_of(launch: Launch) -> Diagnosis | None:
     return launch.failure.diagnosis if launch.failure else None
 
 
+def blames_cluster(launch: Launch) -> bool:
+    """Tell whether a launch's failure was that of a node or of the scheduler."""
+    diagnosis = diagnosis_of(launch)
+    return diagnosis is not None and diagnosis.infrastructure
+
+
+def ran_out_while_sharing(launch: Launch) -> bool:
+    """Tell whether a launch ran out of memory beside the other arm, which is the gate's own doing."""
+    diagnosis = diagnosis_of(launch)
+    return launch.took_turns and diagnosis is not None and diagnosis.cause in ("gpu-oom", "host-oom")
+
+
 def losses(launch: Launch) -> dict[int, float]:
     """Return the losses that a launch logged, by step."""
     return {step.step: step.loss for step in launch.steps if step.loss is not None}

@@ -2,66 +2,89 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from paceline.records.counts import count
-from paceline.records.result import Cause, GateResult, LaunchNoise, Measure, SuiteResult, Verdict
+from paceline.records.costs import Cost, CostName
+from paceline.records.launch import Launch
+from paceline.records.result import Cause, GateResult, Measure, SuiteResult, Verdict
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
-from paceline.stats.loss import compare_losses
+from paceline.verdict.costs import compare_costs, cost_findings, cost_sentence, growth_clause, unmeasured_limits
 from paceline.verdict.failures import losses
 from paceline.verdict.measures import Pair, Series, collect_series
+from paceline.verdict.objections import (
+    Objection,
+    candidate_failures,
+    cost_objections,
+    failure_clause,
+    failure_objections,
+    loss_objections,
+    numerics_findings,
+    surplus_objections,
+)
 from paceline.verdict.results import invalid
+from paceline.verdict.words import Words, describe_assumed_noise, explain
 
 _WORST_FIRST = (Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdict.PASS)
 
 
-def judge(pairs: Sequence[Pair], rule: Rule, *, same_work: bool) -> GateResult:
-    """Judge valid pairs by their worst measure and by their losses.
+def judge(
+    pairs: Sequence[Pair],
+    rule: Rule,
+    *,
+    same_work: bool,
+    launches: Sequence[Launch] = (),
+    max_growth: Mapping[CostName, float] | None = None,
+    loss_tolerance: float | None = None,
+) -> GateResult:
+    """Judge valid pairs by their worst measure, their losses and their costs. `launches` include the failed ones.
 
     `inconclusive` means "go on" for as long as the rule has room for more pairs.
     """
-    measured = collect_series(pairs, same_work=same_work)
+    measured, limits = collect_series(pairs, same_work=same_work), max_growth or {}
     if not measured:
         reason = "The arms share no figure to compare. Both must log tokens/s, or seconds for the same work."
         return invalid("nothing was measured", reason)
-    rule = replace(rule, measures=len(measured))
+    if unchecked := _unchecked_limits(pairs, limits, loss_tolerance):
+        return invalid("a limit could not be checked", *unchecked)
+    rule, last_look = replace(rule, measures=len(measured)), len(pairs) >= rule.room
     decided = [(series, decide(series.estimates, rule)) for series in measured]
     series, worst = min(decided, key=lambda each: (_WORST_FIRST.index(each[1].verdict), each[1].ratio))
-    verdict, cause, (headline, *reasons) = worst.verdict, _cause(worst), _explain(worst, series, rule)
+    words = explain(worst, series, rule)
     if len(decided) > 1:
-        alike = sum(decision.verdict == verdict for _, decision in decided)
-        reasons.append(f"That is the worst of {len(decided)} measures, of which {alike} have this verdict.")
+        alike = sum(decision.verdict == worst.verdict for _, decision in decided)
+        words.reasons.append(f"That is the worst of {len(decided)} measures, of which {alike} have this verdict.")
+    if assumption := describe_assumed_noise(worst.launch_noise, rule, len(pairs)):
+        words.reasons.append(assumption)
 
-    curves = ([losses(launch) for launch in arm] for arm in zip(*pairs, strict=True))
-    divergence = compare_losses(*curves, same_work=same_work, last_look=len(pairs) >= rule.room)
-    if divergence and divergence.certain:
-        verdict, cause, headline = Verdict.REGRESSION, Cause.LOSS, "the candidate's loss diverges"
-        reasons.insert(0, divergence.sentence)
-    elif divergence and verdict == Verdict.PASS:
-        verdict, headline = Verdict.INCONCLUSIVE, "the candidate's loss may diverge"
-        reasons.insert(0, f"{divergence.sentence} More launches would show whether that is chance.")
-
-    if assumption := _describe_assumed_noise(worst.launch_noise, rule):
-        reasons.append(assumption)
-    more_pairs = None
-    if verdict == Verdict.INCONCLUSIVE:
-        undecided = [each.estimates for each, decision in decided if decision.verdict == Verdict.INCONCLUSIVE]
-        more_pairs = max((pairs_needed(each, rule) - len(pairs) for each in undecided), default=1)
+    costs = compare_costs(pairs, limits, last_look=last_look)
+    objections = [
+        *loss_objections(pairs, same_work=same_work, tolerance=loss_tolerance, last_look=last_look),
+        *cost_objections(costs),
+        *failure_objections(launches),
+        *surplus_objections(pairs),
+    ]
+    verdict, cause, objection = _weigh(worst.verdict, words, objections)
+    findings = [*(numerics_findings(pairs) if same_work or loss_tolerance else ()), *cost_findings(costs)]
+    reasons = [*(each.reason for each in objections), *words.reasons]
+    reasons += [cost_sentence(cost) for cost in costs if cost.grew and cost.name == "host_memory"]
     return GateResult(
         verdict=verdict,
         cause=cause,
         ratio=worst.ratio,
         interval=worst.interval,
-        headline=f"{verdict.capitalize()}: {headline}",
-        reasons=tuple(reasons),
+        confidence=worst.confidence if worst.interval else None,
+        headline=_headline(verdict, objection, words, _remarks(costs, launches, objection)),
+        reasons=tuple(dict.fromkeys(reasons)),
         measures=tuple(_as_record(each, decision) for each, decision in decided if decision.interval),
+        costs=costs,
+        findings=tuple(findings),
         tolerance=rule.tolerance,
         pairs=len(pairs),
         took_turns=any(pair.baseline.took_turns for pair in pairs),
         launch_noise=worst.launch_noise,
-        more_pairs=more_pairs,
+        more_pairs=_more_pairs(decided, objections, rule) if verdict == Verdict.INCONCLUSIVE else None,
         stalls=tuple(series.stalls),
     )
 
@@ -81,27 +104,59 @@ def pair_limit_remark(result: GateResult) -> str:
     return f" A gate stops at {MAX_PAIRS} pairs, so run more steps in each, widen the tolerance or use quieter nodes."
 
 
-def _cause(decision: Decision) -> Cause | None:
-    if decision.verdict != Verdict.REGRESSION:
-        return None
-    return Cause.STALLS if decision.by_stalls else Cause.SLOWDOWN
+def _unchecked_limits(
+    pairs: Sequence[Pair], limits: Mapping[CostName, float], loss_tolerance: float | None
+) -> list[str]:
+    reasons = unmeasured_limits(pairs, limits)
+    if loss_tolerance is not None and not all(losses(first).keys() & losses(second).keys() for first, second in pairs):
+        reasons.append("gate.loss_tolerance is set, but the arms log no loss for the same steps.")
+    return reasons
 
 
-def _describe_assumed_noise(noise: LaunchNoise, rule: Rule) -> str | None:
-    if noise.source == "default":
-        return (
-            f"With room for only {count(rule.room, 'pair')}, the interval assumes the default launch noise of "
-            f"{noise.value:.0%}, which is sound only on the same, exclusive nodes."
-        )
-    if noise.source == "history":
-        return f"The interval assumes a launch noise of {noise.value:.2%}, from the history."
-    if noise.source == "spec":
-        return f"The interval assumes the given launch noise of {_percent(noise.value)}."
-    return None
+def _weigh(
+    timing: Verdict, words: Words, objections: Sequence[Objection]
+) -> tuple[Verdict, Cause | None, Objection | None]:
+    """Return the verdict, its cause, and the objection that decided it: a wrong answer, then time, then a cost."""
+    certain = next((each for each in objections if each.cause), None)
+    if timing == Verdict.REGRESSION and not (certain and certain.cause == Cause.LOSS):
+        return timing, Cause.STALLS if words.by_pauses else Cause.SLOWDOWN, None
+    if certain:
+        return Verdict.REGRESSION, certain.cause, certain
+    if objections:
+        return Verdict.INCONCLUSIVE, None, objections[0]
+    return timing, None, None
+
+
+def _remarks(costs: Sequence[Cost], launches: Sequence[Launch], objection: Objection | None) -> list[str]:
+    """List what a headline must tell of besides its verdict, each to follow `it`."""
+    clauses = [growth_clause(cost) for cost in costs if cost.grew]
+    if failed := candidate_failures(launches):
+        clauses.insert(0, failure_clause(failed))
+    return [clause for clause in clauses if not (objection and clause in objection.headline)]
+
+
+def _headline(verdict: Verdict, objection: Objection | None, words: Words, remarks: Sequence[str]) -> str:
+    remark = " and ".join(remarks)
+    if verdict == Verdict.PASS and remark:
+        return f"Pass, but it {remark}: {words.headline}"
+    headline = f"{verdict.capitalize()}: {objection.headline if objection else words.headline}"
+    return f"{headline}. It also {remark}" if remark else headline
+
+
+def _more_pairs(decided: Sequence[tuple[Series, Decision]], objections: Sequence[Objection], rule: Rule) -> int | None:
+    """Forecast how many more pairs would settle all that is open. Returns None if no number would."""
+    needs = [each.more_pairs for each in objections]
+    for series, decision in decided:
+        if decision.verdict == Verdict.INCONCLUSIVE:
+            needed = pairs_needed(series.estimates, rule)
+            needs.append(needed and needed - len(series.estimates))
+    return None if None in needs else max(need or 1 for need in needs)
 
 
 def _as_record(series: Series, decision: Decision) -> Measure:
     assert decision.interval
+    # A collective test times many calls at once, so its figures are sustained as they are.
+    sustained = series.sustained or [(median(series.baseline), median(series.candidate))]
     return Measure(
         name=series.name,
         unit=series.unit,
@@ -111,50 +166,7 @@ def _as_record(series: Series, decision: Decision) -> Measure:
         baseline=median(series.baseline),
         candidate=median(series.candidate),
         pair_ratios=tuple(math.exp(-estimate.slowdown) for estimate in series.estimates),
+        sustained_baseline=median(baseline for baseline, _ in sustained),
+        sustained_candidate=median(candidate for _, candidate in sustained),
+        typical_ratio=math.exp(-decision.pattern.typical),
     )
-
-
-def _explain(decision: Decision, series: Series, rule: Rule) -> list[str]:
-    """Put a decision into words: a headline, and then reasons."""
-    change, tolerance = _change(decision.ratio), _percent(rule.tolerance)
-    where = f" at {series.name}" if rule.measures > 1 else ""
-    if not decision.interval:
-        return [f"the candidate measures {change} so far", "There are too few pairs for an interval."]
-    low, high = decision.interval
-    measured = (
-        f"Over {count(len(series.estimates), 'pair')} of launches the candidate's throughput{where} is "
-        f"{decision.ratio:.3f} times the baseline's, between {low:.3f} and {high:.3f}."
-    )
-    if decision.by_stalls:
-        stalls = decision.stalls
-        counted = (
-            f"The candidate stalled {stalls.candidate} times and the baseline {stalls.baseline}; the stalls "
-            f"took {stalls.share:.1%} of the candidate's time, which its typical step does not show."
-        )
-        sure = decision.verdict == Verdict.REGRESSION
-        return ["the candidate stalls" if sure else "the candidate may stall more often", counted, measured]
-    if decision.verdict == Verdict.REGRESSION:
-        return [
-            f"the candidate is {change}{where}",
-            measured,
-            f"It is slower beyond doubt; the tolerance is {tolerance}.",
-        ]
-    if decision.verdict == Verdict.INCONCLUSIVE:
-        doubt = f"A slowdown of {tolerance} is neither shown nor ruled out."
-        return [f"the candidate measures {change}{where}, but the noise is too large", measured, doubt]
-    ruled_out = f"A slowdown of {tolerance} is ruled out."
-    if low > 1:
-        return [f"the candidate is {change}{where}", measured, ruled_out]
-    return [f"the candidate measures {change}{where}, and is not {tolerance} slower", measured, ruled_out]
-
-
-def _change(ratio: float) -> str:
-    if round(ratio, 3) == 1:
-        return "the same"
-    if ratio >= 2:
-        return f"{ratio:.2f} times as fast"
-    return f"{abs(ratio - 1):.1%} {'faster' if ratio > 1 else 'slower'}"
-
-
-def _percent(fraction: float) -> str:
-    return f"{100 * fraction:g}%"

@@ -1,15 +1,20 @@
 """The table of what a gate compares, and how a pair of launches is reduced to an estimate of each row."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 from paceline.records.launch import Launch
 from paceline.records.result import Stall
 from paceline.records.steps import Step
-from paceline.stats.pair import PairEstimate, estimate_pair
+from paceline.stats.pair import PairEstimate, estimate_cycles, estimate_pair
 from paceline.stats.steady import steady_steps
+from paceline.verdict.timing import Timed, time_pair
+
+_NOTABLE_ROUNDING = 0.002
 
 
 class Sample(NamedTuple):
@@ -23,6 +28,8 @@ class Sample(NamedTuple):
     seconds: float | None = None
     # For a row that gives several measures, such as one for each message size: this one's name.
     label: str = ""
+    # The share of `value` by which printing may have moved it.
+    rounding: float | None = None
 
 
 @dataclass(frozen=True)
@@ -32,30 +39,43 @@ class MeasureRow:
     name: str
     unit: str
     better: Literal["higher", "lower"]
-    # Is also told whether the arms do the same work.
+    # Is also told whether the arms do the same work. It is called on each launch as it is, for the medians, and on
+    # its scored steps with the seconds that really passed, for the verdict.
     samples: Callable[[Launch, bool], Iterator[Sample]]
     # Whether the samples are consecutive steps, among which stalls can be found.
     by_step: bool = True
 
 
-def _step_samples(launch: Launch, same_work: bool, rate: Callable[[Step], float | None]) -> Iterator[Sample]:
+def _step_samples(
+    launch: Launch, same_work: bool, rate: Callable[[Step], float | None], rounding: float | None
+) -> Iterator[Sample]:
     # On the hook's clock, a step's tokens are a rounded estimate. Equal work needs none.
     by_clock = same_work and launch.clock == "hook"
     for step in steady_steps(launch.steps, launch.dropped):
-        yield Sample(step.step, rate(step), step.seconds if by_clock else None)
+        yield Sample(step.step, rate(step), step.seconds if by_clock else None, rounding=rounding)
 
 
 def _tokens_per_second(launch: Launch, same_work: bool) -> Iterator[Sample]:
-    return _step_samples(launch, same_work, lambda step: step.tokens_per_s_per_device)
+    return _step_samples(
+        launch, same_work, lambda step: step.tokens_per_s_per_device, launch.rounding.tokens_per_s_per_device
+    )
 
 
 def _steps_per_second(launch: Launch, same_work: bool) -> Iterator[Sample]:
-    return _step_samples(launch, same_work, lambda step: 1 / step.seconds if same_work and step.seconds else None)
+    return _step_samples(
+        launch,
+        same_work,
+        lambda step: 1 / step.seconds if same_work and step.seconds else None,
+        launch.rounding.seconds,
+    )
 
 
 def _samples_per_second(launch: Launch, same_work: bool) -> Iterator[Sample]:
     return _step_samples(
-        launch, same_work, lambda step: step.batch / step.seconds if step.batch and step.seconds else None
+        launch,
+        same_work,
+        lambda step: step.batch / step.seconds if step.batch and step.seconds else None,
+        launch.rounding.seconds,
     )
 
 
@@ -89,10 +109,16 @@ class Series:
     name: str
     unit: str
     estimates: list[PairEstimate] = field(default_factory=list)
-    # Every scored value, in `unit`.
+    # Every steady value, in `unit`.
     baseline: list[float] = field(default_factory=list)
     candidate: list[float] = field(default_factory=list)
+    # Each pair's work over elapsed time in the baseline and in the candidate, in `unit`.
+    sustained: list[tuple[float, float]] = field(default_factory=list)
     stalls: list[Stall] = field(default_factory=list)
+    # The candidate's step number at each place.
+    steps: dict[int, int] = field(default_factory=dict)
+    # Why its figures are less exact than their noise suggests.
+    doubts: list[str] = field(default_factory=list)
 
 
 def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
@@ -105,23 +131,26 @@ def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
 def collect_series(pairs: Sequence[Pair], *, same_work: bool) -> list[Series]:
     """Collect the series of each row that counts. There is none if the launches have no figure in common."""
     found: dict[str, list[Series]] = {}
+    timed = [time_pair(*pair) for pair in pairs]
     for row in MEASURES:
-        if row.name not in found and (series := _series_of_row(row, pairs, same_work)):
+        if row.name not in found and (series := _series_of_row(row, zip(pairs, timed, strict=True), same_work)):
             found[row.name] = series
     return [each for series in found.values() for each in series]
 
 
-def _series_of_row(row: MeasureRow, pairs: Sequence[Pair], same_work: bool) -> list[Series]:
+def _series_of_row(row: MeasureRow, pairs: Iterable[tuple[Pair, Timed]], same_work: bool) -> list[Series]:
     """Return the row's series, or none if some pair lacks its samples."""
     found: dict[str, Series] = {}
-    for pair in pairs:
-        baseline, candidate = (_by_label(row.samples(launch, same_work)) for launch in pair)
+    for pair, timed in pairs:
+        claimed = [_by_label(row.samples(launch, same_work)) for launch in pair]
+        baseline, candidate = (_by_label(row.samples(launch, same_work)) for launch in timed.launches)
         if not (labels := [label for label in baseline if label in candidate]):
             return []
         for label in labels:
             series = found.setdefault(label, Series(label or row.name, row.unit))
-            if not _add_pair(series, row, pair, baseline[label], candidate[label]):
+            if not _add_estimate(series, row, pair, timed, _match(baseline[label], candidate[label])):
                 return []
+            _add_values(series, row, claimed[0][label], claimed[1][label])
     return list(found.values())
 
 
@@ -132,22 +161,54 @@ def _by_label(samples: Iterator[Sample]) -> dict[str, list[Sample]]:
     return groups
 
 
-def _add_pair(series: Series, row: MeasureRow, pair: Pair, baseline: list[Sample], candidate: list[Sample]) -> bool:
-    """Add one pair's estimate, values and stalls to the series. Returns False if a figure is missing."""
-    matches = _match(baseline, candidate)
+def _add_estimate(
+    series: Series, row: MeasureRow, pair: Pair, timed: Timed, matches: list[tuple[Sample, Sample]]
+) -> bool:
+    """Add one pair's estimate and its stalls to the series. Returns False if a figure is missing."""
     costs = [cost for match in matches if (cost := _costs(row, *match))]
     if len(costs) < len(matches):
         return False
-    estimate = estimate_pair([cost for cost, _ in costs], [cost for _, cost in costs], stalls=row.by_step)
+    baseline, candidate = zip(*costs, strict=True)
+    if not row.by_step:
+        series.estimates.append(estimate_cycles(baseline, candidate))
+        return True
+    # Places are counted in the baseline's launch, so that jobs which were resumed at other steps line up.
+    place_of = {step.step: place for place, step in enumerate(pair.baseline.steps)}
+    by_place = {place_of[match[0].number]: match for match in matches}
+    rounding = -sum(math.log1p(-min(0.99, sample.rounding or 0)) for sample in matches[0])
+    estimate = estimate_pair(baseline, candidate, places=list(by_place), doubt=rounding + timed.doubt)
     series.estimates.append(estimate)
+    series.sustained.append((_sustained(row, matches, 0), _sustained(row, matches, 1)))
+    series.steps |= {place: match[1].number for place, match in by_place.items()}
+    shares = dict(estimate.stalls)
+    for place, share in shares.items():
+        # Consecutive ones count once.
+        if share * shares.get(place - 1, 0) <= 0:
+            arm = int(share > 0)
+            series.stalls.append(Stall(launch=pair[arm].name, step=by_place[place][arm].number))
+    if timed.why:
+        series.doubts.append(timed.why)
+    if rounding > _NOTABLE_ROUNDING:
+        series.doubts.append(
+            f"The logs print too few digits: their rounding alone can move the ratio by {math.expm1(rounding):.1%}. "
+            "Print more digits, tokens/s or timestamps."
+        )
+    return True
+
+
+def _sustained(row: MeasureRow, matches: Sequence[tuple[Sample, Sample]], arm: int) -> float:
+    """Average one arm's values so that each step counts by its time."""
+    values = [match[arm].value or 0 for match in matches]
+    return fmean(values) if row.better == "lower" or not all(values) else 1 / fmean(1 / value for value in values)
+
+
+def _add_values(series: Series, row: MeasureRow, baseline: list[Sample], candidate: list[Sample]) -> None:
     if row.by_step:
         # Steps differ from each other, so only those that both arms have enter the medians.
+        matches = _match(baseline, candidate)
         baseline, candidate = [sample for sample, _ in matches], [sample for _, sample in matches]
     series.baseline += [sample.value or 0 for sample in baseline]
     series.candidate += [sample.value or 0 for sample in candidate]
-    series.stalls += [Stall(launch=pair.baseline.name, step=baseline[at].number) for at in estimate.baseline_stalls]
-    series.stalls += [Stall(launch=pair.candidate.name, step=candidate[at].number) for at in estimate.candidate_stalls]
-    return True
 
 
 def _match(baseline: Sequence[Sample], candidate: Sequence[Sample]) -> list[tuple[Sample, Sample]]:

@@ -9,18 +9,19 @@ from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult
 from paceline.stats.loss import first_non_finite
 from paceline.stats.steady import median_of, steady_steps
-from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
 from paceline.verdict.results import invalid, regression
 
 MIN_STEADY_STEPS = 3
 _DECLARE = "If that is meant, declare it: in the candidate's `options`, or for logs with --different-work."
+_MISSING_LOGS = "Give every node's log or, if the jobs are meant to differ in size, pass --different-work."
 
 
 def check_validity(launches: Sequence[Launch], *, same_work: bool, same_length: bool) -> GateResult | None:
     """Return a final verdict, or None if timing may decide. The candidate is blamed only once the baseline has run."""
     for launch in filter(is_failure, launches):
         diagnosis = diagnosis_of(launch)
-        if diagnosis and diagnosis.infrastructure:
+        if blames_cluster(launch):
             return invalid("a node or the cluster failed", describe_failure(launch), diagnosis=diagnosis)
         if launch.arm == "baseline" and not launch.took_turns:
             return invalid("the baseline failed", describe_failure(launch), diagnosis=diagnosis)
@@ -96,13 +97,18 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
     if {size.bytes for size in reference.sizes} != {size.bytes for size in launch.sizes}:
         yield f"The message sizes differ between {first} and {other}."
-    if same_length and len(reference.steps) != len(launch.steps):
+    if same_length and reference.lengthened == launch.lengthened and len(reference.steps) != len(launch.steps):
         yield f"Steps are missing: {first} logged {len(reference.steps)} and {other} {len(launch.steps)}."
     if losses(reference) and not losses(launch):
         yield f"There is no evidence that {other} computes the right answer: unlike {first}, it logs no loss."
     devices = [_devices(each) for each in (reference, launch)]
     if all(devices) and devices[0] != devices[1]:
         yield f"The devices differ: {first} ran on {devices[0]} and {other} on {devices[1]}."
+    ranks = [each.logging_ranks for each in (reference, launch)]
+    # In a gate the arms have the same nodes, whatever their work.
+    if all(ranks) and ranks[0] != ranks[1] and (same_work or launch.evidence):
+        remedy = "Each rank that logs in one arm must in the other." if launch.evidence else _MISSING_LOGS
+        yield f"The ranks differ: {first} has steps from {ranks[0]} and {other} from {ranks[1]}. {remedy}"
     if not same_work:
         return
     batches = [median_of(step.batch for step in each.steps) for each in (reference, launch)]

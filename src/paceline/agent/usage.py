@@ -1,0 +1,104 @@
+"""What the workload's process spends on compiling and holds in memory, and which source trees it imported."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from .in_process import peak_host_bytes, running_jax
+from .protocol import HookUsage, SourceUse
+
+_COMPILING = "/jax/core/compile/"
+_BACKEND_COMPILE = "/jax/core/compile/backend_compile_duration"
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
+
+
+class Meter:
+    """Adds up JAX's own reports of tracing, lowering and compiling.
+
+    It sits among Python's import finders, and finds nothing: that is how it learns that JAX is being imported.
+    """
+
+    def __init__(self) -> None:
+        self.compiles = 0
+        self._cache_hits = 0
+        self._listening = False
+        # The start and length of each outermost stretch. Tracing a function includes tracing those that it calls.
+        self._stretches: list[tuple[float, float]] = []
+        self._device_bytes = 0
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        monitoring: Any = None if self._listening else sys.modules.get("jax._src.monitoring")
+        if hasattr(monitoring, "register_event_duration_secs_listener"):
+            self._listening = True
+            monitoring.register_event_duration_secs_listener(self._on_duration)
+            monitoring.register_event_listener(self._on_event)
+
+    def _on_duration(self, event: str, seconds: float, **details: object) -> None:
+        if not event.startswith(_COMPILING):
+            return
+        start = time.perf_counter() - seconds
+        while self._stretches and self._stretches[-1][0] >= start:
+            self._stretches.pop()
+        self._stretches.append((start, seconds))
+        if event == _BACKEND_COMPILE:
+            self.compiles += 1
+
+    def _on_event(self, event: str, **details: object) -> None:
+        if event == _CACHE_HIT:
+            self._cache_hits += 1
+
+    def read(self, source_trees: Sequence[str]) -> HookUsage:
+        """Report what the process has used so far."""
+        # Runtimes differ in what they can tell, and none of that is a reason to end the workload.
+        with suppress(Exception):
+            self._device_bytes = max(self._device_bytes, _device_bytes())
+        return HookUsage(
+            event="usage",
+            compile_seconds=sum(seconds for _, seconds in self._stretches) if self.compiles else None,
+            warm_cache=2 * self._cache_hits > self.compiles,
+            device_bytes=self._device_bytes,
+            host_bytes=peak_host_bytes(),
+            sources={tree: _source_use(tree, source_trees) for tree in source_trees},
+        )
+
+
+def _device_bytes() -> int:
+    """Return the allocator's peak on the fullest device or, on a CPU, what the largest compiled program needs."""
+    if not (jax := running_jax()):
+        return 0
+    devices = jax.local_devices()
+    if peak := max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices):
+        return int(peak)
+    needs = [0]
+    for program in devices[0].client.live_executables():
+        sizes = program.get_compiled_memory_stats()
+        results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        needs.append(sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results)
+    return max(needs)
+
+
+def _source_use(tree: str, all_trees: Sequence[str]) -> SourceUse:
+    """Find out whether a folder on the path was imported from, and whether one of its modules was hidden."""
+    folder = os.path.realpath(tree)
+    folders = tuple(os.path.join(os.path.realpath(each), "") for each in all_trees)  # noqa: PTH118 - for the slash.
+    use = SourceUse(imported=False, hidden_by=None)
+    for name, module in list(sys.modules.items()):
+        # Through vars, since a lazy module would load on being asked.
+        attributes = vars(module) if "." not in name and type(module) is type(sys) else {}
+        places = [attributes["__file__"]] if attributes.get("__file__") else list(attributes.get("__path__", ()))
+        if not places:
+            continue
+        own = PathFinder.find_spec(name, [folder]) if name != "__main__" else None
+        loaded = [os.path.realpath(place) for place in places]
+        inside = any(Path(place).is_relative_to(folder) for place in loaded) and (own or name == "__main__")
+        linked = own and own.origin and os.path.realpath(own.origin) in loaded
+        if inside or linked:
+            use["imported"] = True
+        elif own and own.origin and not loaded[0].startswith(folders):
+            use["hidden_by"] = loaded[0]
+    return use

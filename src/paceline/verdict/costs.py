@@ -1,0 +1,96 @@
+"""Compares what the arms cost besides their steps, and words what grew."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from paceline.records.costs import UNITS, Cost, CostName
+from paceline.records.counts import count
+from paceline.records.phrases import COST_LABELS, cost_figure, size
+from paceline.records.result import Finding
+from paceline.stats.growth import Scatter, find_growth
+from paceline.verdict.measures import Pair
+
+_SCATTER: dict[CostName, Scatter] = {
+    "startup": Scatter(share=0.15, constant=0.1, smallest=1, smallest_share=0.1),
+    "compile": Scatter(share=0.15, constant=0.02, smallest=0.25, smallest_share=0.1),
+    "recompiles": Scatter(share=0, constant=0, smallest=1, smallest_share=0),
+    "memory": Scatter(share=0.002, constant=1e3, smallest=1e6, smallest_share=0.01),
+    "host_memory": Scatter(share=0.04, constant=2e6, smallest=5e7, smallest_share=0.1),
+}
+_FINDING_KINDS: dict[CostName, str] = {
+    "startup": "startup",
+    "compile": "compile",
+    "recompiles": "recompile",
+    "memory": "memory",
+}
+_NEEDS_JAX = "It is read from inside a Python process that runs JAX and logs its steps from the main thread."
+
+
+def compare_costs(pairs: Sequence[Pair], limits: Mapping[CostName, float], *, last_look: bool) -> tuple[Cost, ...]:
+    """Compare each cost that both arms have."""
+    costs = []
+    for name, scatter in _SCATTER.items():
+        if figures := _figures(pairs, name):
+            baseline, candidate = zip(*figures, strict=True)
+            limit = limits.get(name)
+            growth = find_growth(baseline, candidate, scatter, limit=limit, last_look=last_look)
+            costs.append(
+                Cost(
+                    name=name,
+                    unit=UNITS[name],
+                    baseline=median(baseline),
+                    candidate=median(candidate),
+                    grew=growth.grew,
+                    limit=limit,
+                    over_limit=growth.over_limit,
+                )
+            )
+    return tuple(costs)
+
+
+def _figures(pairs: Sequence[Pair], name: CostName) -> list[tuple[float, float]]:
+    """List a cost in the pairs that can be compared: a compile cache would hide what it costs to compile."""
+    known = [pair for pair in pairs if all(name in launch.costs for launch in pair)]
+    if name == "compile":
+        known = [pair for pair in known if not any(launch.warm_cache for launch in pair)]
+    elif name == "startup":
+        known = [pair for pair in known if pair.baseline.warm_cache == pair.candidate.warm_cache] or known
+    return [(pair.baseline.costs[name], pair.candidate.costs[name]) for pair in known]
+
+
+def unmeasured_limits(pairs: Sequence[Pair], limits: Mapping[CostName, float]) -> list[str]:
+    """Say of each limit that cannot be checked why not."""
+    reasons = []
+    for name in limits:
+        if not _figures(pairs, name):
+            cached = name == "compile" and any(launch.warm_cache for pair in pairs for launch in pair)
+            why = "The programs came from a compile cache of the workload's own: turn it off." if cached else _NEEDS_JAX
+            reasons.append(f"gate.max_growth limits {name}, which was not measured in both arms. {why}")
+    return reasons
+
+
+def growth_clause(cost: Cost) -> str:
+    """Word a cost that grew, to follow `it` or `the candidate`."""
+    more = cost.candidate - cost.baseline
+    if cost.name == "recompiles":
+        return f"recompiles {count(round(more), 'more time' if cost.baseline else 'time')} after its warm-up"
+    if cost.name in ("memory", "host_memory"):
+        return f"needs {cost_figure(cost.name, more)} more {COST_LABELS[cost.name].lower()}"
+    if cost.name == "startup":
+        return f"takes {cost_figure(cost.name, more)} longer to start up"
+    factor = cost.candidate / cost.baseline
+    return f"compiles {size(factor)} times as long" if factor >= 2 else f"compiles {size(100 * (factor - 1))}% longer"
+
+
+def cost_sentence(cost: Cost) -> str:
+    figures = (cost_figure(cost.name, figure) for figure in (cost.candidate, cost.baseline))
+    sentence = "{}: {} in the candidate, and {} in the baseline.".format(COST_LABELS[cost.name], *figures)
+    if cost.limit is None:
+        return sentence
+    return f"{sentence} gate.max_growth allows {100 * cost.limit:g}% more."
+
+
+def cost_findings(costs: Sequence[Cost]) -> list[Finding]:
+    grown = [cost for cost in costs if cost.grew and cost.name in _FINDING_KINDS]
+    grown.sort(key=lambda cost: (not cost.over_limit, cost.baseline / cost.candidate))
+    return [Finding(kind=_FINDING_KINDS[cost.name], text=cost_sentence(cost)) for cost in grown]
