@@ -112,7 +112,7 @@ def test_a_one_launch_gate_takes_its_noise_from_the_history(run, spec):
     assert run("gate", one_pair)[1]["verdict"] == "inconclusive"
     (like,) = History().entries(Selection())
     for night, ratio in enumerate(RNG(0).lognormal(0, 0.002, 12)):
-        History().add(like.model_copy(update={"id": str(night), "pair_ratios": (ratio,)}))
+        History().add(like.model_copy(update={"id": str(night), "pair_ratios": (ratio,), "sustained_value": 1}))
     result = run("gate", one_pair)[1]
     assert (result["verdict"], result["launch_noise"]["source"]) == ("pass", "history")
     other_work = run("gate", one_pair, "--set", "workload.command=[python, -S, -B, train.py]")[1]

@@ -53,7 +53,7 @@ def _list(
 
 @history.command()
 def trends(workload: Workload = "", stack: Stack = "", since: Since = None, json: Json = False) -> None:
-    """Find steps and drift, and what changed in the stack at the time."""
+    """Find steps and drift in throughput and costs, and what changed in the stack at the time."""
     from paceline.cli.output import show
     from paceline.history.trends import find_trends, split_series
     from paceline.reports.text import one_line
@@ -184,7 +184,10 @@ def _listing(rows: list[dict[str, Any]]) -> str:
     table = [("Started (UTC)", "Workload", "Stack", "Platform", "Verdict", "Ratio", "Figure", "Run")]
     for row in rows:
         ratio = f"{row['ratio']:.3f}" if row["ratio"] else "-"
-        figure = f"{row['value']:.5g} {row['unit']}" if row["value"] else "-"
+        if row["sustained_value"]:
+            figure = f"{row['sustained_value']:.5g} {row['unit']} sustained"
+        else:
+            figure = f"{row['value']:.5g} {row['unit']}" if row["value"] else "-"
         names = (row[key] for key in ("workload", "stack", "platform", "verdict"))
         table.append((row["time"][:16].replace("T", " "), *names, ratio, figure, row["run"] or ""))  # type: ignore[arg-type]
     template = "  ".join(f"{{:{min(60, max(map(len, column)))}}}" for column in zip(*table, strict=True))

@@ -17,8 +17,12 @@ from paceline.records.errors import InputError
 from paceline.records.history import ENTRY_FORMAT, Entry
 from paceline.store.files import write_atomically
 
-LISTED = ("id", "time", "workload", "stack", "platform", "verdict", "ratio", "value", "unit", "nodes", "run")
-_INDEX = "index-1.sqlite"
+LISTED = (
+    *("id", "time", "workload", "stack", "platform", "verdict", "ratio"),
+    *("value", "sustained_value", "unit", "costs", "nodes", "run"),
+)
+# Other columns need another name, as several versions of Paceline may share one history.
+_INDEX = "index-2.sqlite"
 _TABLE = f"CREATE TABLE IF NOT EXISTS entries ({', '.join(LISTED)}, file PRIMARY KEY, written, entry)"
 
 
@@ -58,7 +62,8 @@ class History:
 
     def rows(self, selection: Selection) -> list[dict[str, Any]]:
         """List the `LISTED` fields of each entry, oldest first, without the cost of whole entries."""
-        return [dict(zip(LISTED, row, strict=True)) for row in self._select(", ".join(LISTED), selection)]
+        rows = (dict(zip(LISTED, row, strict=True)) for row in self._select(", ".join(LISTED), selection))
+        return [row | {"costs": json.loads(row["costs"])} for row in rows]
 
     def entries(self, selection: Selection) -> list[Entry]:
         """Load whole entries, oldest first."""
@@ -104,6 +109,7 @@ class History:
             if entry.format > ENTRY_FORMAT:
                 raise InputError(f"{self._entries / name} was written by a later Paceline. Upgrade this one.")
             shown = json.loads(text) | {"time": _sortable_time(entry.time), "nodes": ",".join(entry.nodes)}
+            shown["costs"] = json.dumps(entry.costs)
             yield (*map(shown.get, LISTED), name, written, text)
 
 

@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from paceline.records.base import Arm
+from paceline.records.costs import CostName
 from paceline.records.evidence import Node
 from paceline.records.history import Entry
 from paceline.records.result import GateResult, RunResult
@@ -14,6 +15,8 @@ from paceline.records.run import Run
 from paceline.spec.model import Spec
 from paceline.spec.values import as_text
 from paceline.stacks.catalog import repository_of
+
+_SHORTENED_BY_A_CACHE: tuple[CostName, ...] = ("startup", "compile")
 
 
 def entry_id(*parts: object) -> str:
@@ -39,6 +42,8 @@ def entry_of(run: Run) -> Entry | None:
         nodes=tuple(node.host for node in manifest.nodes),
         ran=dict(_stack_facts(spec, run, arm)),
         baseline_ran=dict(_stack_facts(spec, run, "baseline")) if arm == "candidate" else {},
+        costs=_costs(run, arm),
+        baseline_costs=_costs(run, "baseline") if arm == "candidate" else {},
         run=result.run,
         **figures,
     )
@@ -66,11 +71,15 @@ def _gate_fields(result: GateResult) -> dict[str, Any]:
     # the largest size's bandwidth, and the mean ratio of all sizes.
     measures = [measure for measure in result.measures if measure.unit == result.measures[0].unit]
     last = measures[-1]
+    typical_ratios = [measure.typical_ratio for measure in measures if measure.typical_ratio]
     return figures | {
         "unit": last.unit,
         "value": last.candidate,
         "baseline_value": last.baseline,
+        "sustained_value": last.sustained_candidate,
+        "sustained_baseline_value": last.sustained_baseline,
         "ratio": geometric_mean(measure.ratio for measure in measures),
+        "typical_ratio": geometric_mean(typical_ratios) if typical_ratios else None,
         "pair_ratios": last.pair_ratios if len(measures) == 1 else (),
         "took_turns": result.took_turns,
     }
@@ -82,9 +91,36 @@ def _run_fields(result: RunResult) -> dict[str, Any]:
         "tokens/s/device": result.tokens_per_s_per_device,
         "steps/s": 1 / result.step_seconds if result.step_seconds else None,
     }
+    sustained = {
+        "tokens/s/device": result.sustained_tokens_per_s_per_device,
+        "steps/s": 1 / result.sustained_step_seconds if result.sustained_step_seconds else None,
+    }
     unit = next((unit for unit, value in values.items() if value and result.ok), "")
-    headline = result.reasons[0] if result.reasons else ""
-    return {"verdict": "ok" if result.ok else "failed", "headline": headline, "unit": unit, "value": values.get(unit)}
+    return {
+        "verdict": "ok" if result.ok else "failed",
+        "headline": result.reasons[0] if result.reasons else "",
+        "unit": unit,
+        "value": values.get(unit),
+        "sustained_value": sustained.get(unit),
+    }
+
+
+def _costs(run: Run, arm: Arm) -> dict[CostName, float]:
+    """An arm's costs, if they can be trusted. Times from a warm compile cache are left out: they would make a step."""
+    result = run.result
+    if isinstance(result, GateResult) and result.verdict != "invalid":
+        costs = {cost.name: getattr(cost, arm) for cost in result.costs}
+    elif isinstance(result, RunResult) and result.ok:
+        costs = dict(result.costs)
+    else:
+        return {}
+    launches = [launch for launch in run.launches if launch.arm == arm and not launch.failure]
+    if any(launch.warm_cache for launch in launches):
+        for name in _SHORTENED_BY_A_CACHE:
+            costs.pop(name, None)
+            if cold := [launch.costs[name] for launch in launches if name in launch.costs and not launch.warm_cache]:
+                costs[name] = median(cold)
+    return costs
 
 
 def _stack_name(spec: Spec, run: Run, arm: Arm) -> str:

@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
+from paceline.history.costs import find_cost_trends
+from paceline.history.differences import node_differences, stack_differences
+from paceline.history.splicing import splice
 from paceline.records.history import Entry, Trend, TrendChange, TrendPoint
-from paceline.stacks.diff import diff_stacks
 from paceline.stats.changes import MIN_RUNS, LevelShift, fit_increments, fit_levels
 
 Basis = Literal["ratio", "chained", "raw", "baseline"]
@@ -35,22 +37,54 @@ def split_series(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def find_trends(series: Sequence[Entry]) -> list[Trend]:
-    """Find a series' trend, and a second one if its baseline changed: a ratio hides what slowed both arms."""
-    sign = -1 if _LESS_IS_BETTER.search(series[0].unit) else 1
+    """Find a series' trend with its costs, and a second if its baseline changed: a ratio hides what slowed both."""
+    main, *others = _throughput_trends(series)
+    return [main.model_copy(update={"costs": find_cost_trends(series)}), *others]
+
+
+def _throughput_trends(series: Sequence[Entry]) -> list[Trend]:
     measured, paired = [each for each in series if each.value], [each for each in series if each.ratio]
     if len(paired) < min(MIN_RUNS, len(measured)) or not paired:
-        return [_trend(series[0], "raw", measured, [sign * math.log(each.value or 1) for each in measured])]
-    ratios = [math.log(each.ratio or 1) for each in paired]
+        return [_trend(series[0], "raw", measured)]
     follows = [after.baseline_ran == before.ran != after.ran for before, after in pairwise(paired)]
     stays = [after.baseline_ran == before.baseline_ran for before, after in pairwise(paired)]
-    if sum(follows) > sum(stays):
-        main = _trend(series[0], "chained", paired, _increments(paired, ratios))
-    else:
-        main = _trend(series[0], "ratio", paired, ratios)
-    baseline = _trend(series[0], "baseline", paired, [math.log(each.baseline_value or 1) for each in paired])
+    main = _trend(series[0], "chained" if sum(follows) > sum(stays) else "ratio", paired)
+    baseline = _trend(series[0], "baseline", paired)
     # The errors of a chain add up, so a long, slow drift may show only in the raw figures.
     repeated = main.basis == "chained" and main.changes
     return [main, baseline] if baseline.changes and not repeated else [main]
+
+
+def _trend(first: Entry, basis: Basis, runs: Sequence[Entry]) -> Trend:
+    """Follow the sustained figure as far as the runs have one, and never compare it with a median."""
+    sustained = [run for run in runs if run.sustained_value]
+    if len(sustained) in (0, len(runs)):
+        return _fit(first, basis, runs, [_best_figure(run, basis) for run in runs])
+    medians = _fit(first, basis, runs, [_median_figure(run, basis) for run in runs])
+    if len(sustained) < MIN_RUNS:
+        return medians
+    return splice(medians, _fit(first, basis, sustained, [_best_figure(run, basis) for run in sustained]))
+
+
+def _best_figure(run: Entry, basis: Basis) -> float | None:
+    """A run's sustained figure, or else that of its typical step."""
+    if basis == "raw":
+        return run.sustained_value or run.value
+    if basis == "baseline":
+        return run.sustained_baseline_value or run.baseline_value
+    return run.ratio
+
+
+def _median_figure(run: Entry, basis: Basis) -> float | None:
+    """The figure that runs with and without a sustained one have measured in the same way."""
+    if basis == "raw":
+        return run.value
+    if basis == "baseline":
+        return run.baseline_value
+    # Of a collective test, the values are of the largest size alone.
+    if run.value and run.baseline_value and run.unit != "GB/s":
+        return run.value / run.baseline_value
+    return run.typical_ratio or run.ratio
 
 
 def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
@@ -63,7 +97,12 @@ def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
     return [after - before for before, after in pairwise(levels)]
 
 
-def _trend(first: Entry, basis: Basis, runs: Sequence[Entry], log_values: Sequence[float]) -> Trend:
+def _fit(first: Entry, basis: Basis, runs: Sequence[Entry], figures: Sequence[float | None]) -> Trend:
+    """Fit one figure of each run. `first` names the series."""
+    sign = -1 if basis == "raw" and _LESS_IS_BETTER.search(first.unit) else 1
+    log_values = [sign * math.log(figure or 1) for figure in figures]
+    if basis == "chained":
+        log_values = _increments(runs, log_values)
     levels: Any = np.cumsum(log_values) if basis == "chained" else np.array(log_values)
     fit = None
     if len(runs) >= MIN_RUNS:
@@ -82,19 +121,20 @@ def _trend(first: Entry, basis: Basis, runs: Sequence[Entry], log_values: Sequen
         noise=fit.noise if fit else None,
         smallest_drop=-math.expm1(-fit.smallest_shift) if fit else None,
         points=tuple(TrendPoint(entry=run.id, time=run.time, level=level, fitted=line) for run, level, line in rows),
+        sustained_runs=sum(bool(run.sustained_value) for run in runs),
     )
 
 
 def _change(shift: LevelShift, runs: Sequence[Entry], basis: Basis) -> TrendChange:
     """Describe a shift, with what differs between the runs before and after it."""
     before, after = runs[max(0, shift.first - 1)], runs[shift.last]
-    changed = [] if basis == "baseline" else list(_differences(before.ran, after.ran, ""))
+    changed = [] if basis == "baseline" else stack_differences(before.ran, after.ran)
     if basis == "chained":
-        changed = list(_differences(before.ran if shift.first else before.baseline_ran, after.ran, ""))
+        changed = stack_differences(before.ran if shift.first else before.baseline_ran, after.ran)
     elif basis != "raw":
-        changed += _differences(before.baseline_ran, after.baseline_ran, "the baseline's ")
-    if basis in ("raw", "baseline") and before.nodes != after.nodes:
-        changed.append(f"nodes: {', '.join(before.nodes)} -> {', '.join(after.nodes)}")
+        changed += stack_differences(before.baseline_ran, after.baseline_ran, "the baseline's ")
+    if basis in ("raw", "baseline"):
+        changed += node_differences(before, after)
     return TrendChange(
         kind="step" if shift.first == shift.last else "drift",
         time=runs[shift.first].time,
@@ -103,9 +143,3 @@ def _change(shift: LevelShift, runs: Sequence[Entry], basis: Basis) -> TrendChan
         ratio=math.exp(shift.size),
         changed=tuple(changed),
     )
-
-
-def _differences(before: dict[str, str], after: dict[str, str], owner: str) -> Iterator[str]:
-    for change in diff_stacks({"ran": before}, {"ran": after}):
-        old, new = ("none" if value is None else value for value in (change.before, change.after))
-        yield f"{owner}{change.name}: {old} -> {new}"

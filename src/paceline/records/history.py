@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from paceline.records.base import Record
+from paceline.records.costs import CostName
 
 ENTRY_FORMAT = 1
 
@@ -26,11 +27,20 @@ class Entry(Record, frozen=True):
     # A gate's, or `ok` or `failed` for one arm alone.
     verdict: str
     headline: str = ""
-    # The candidate's, or that of the only arm.
+    # The median step's figure: the candidate's, or that of the only arm.
     value: float | None = None
     baseline_value: float | None = None
+    # Work over elapsed time, pauses included. None in imported rows, and in runs that measured only the typical step.
+    sustained_value: float | None = None
+    sustained_baseline_value: float | None = None
+    # The gate's: sustained if there is a `sustained_value`, and otherwise of the typical step.
     ratio: float | None = None
     pair_ratios: tuple[float, ...] = ()
+    # A sustained `ratio` without the pauses.
+    typical_ratio: float | None = None
+    # Start-up and compilation are those of launches with a cold compile cache.
+    costs: dict[CostName, float] = {}
+    baseline_costs: dict[CostName, float] = {}
     took_turns: bool = False
     # What really ran, by names such as `image` or `version jax`.
     ran: dict[str, str] = {}
@@ -57,9 +67,33 @@ class TrendPoint(Record, frozen=True):
 
     entry: str
     time: datetime
-    # Both relative to the first run.
+    # Of throughput, both are relative to the first run. Of a cost, they are in its unit.
     level: float
     fitted: float
+
+
+class CostChange(Record, frozen=True):
+    """A step or a drift in a cost."""
+
+    kind: Literal["step", "drift"]
+    # The first run that shows it, and for a drift the last.
+    time: datetime
+    entry: str
+    until: datetime | None = None
+    # In the cost's unit.
+    before: float
+    after: float
+    # What differed from the run before, as sentences.
+    changed: tuple[str, ...] = ()
+
+
+class CostTrend(Record, frozen=True):
+    """One cost of a series' candidate, or of its only arm, over time."""
+
+    name: CostName
+    unit: str
+    changes: tuple[CostChange, ...] = ()
+    points: tuple[TrendPoint, ...] = ()
 
 
 class Trend(Record, frozen=True):
@@ -77,3 +111,7 @@ class Trend(Record, frozen=True):
     # What would be found four times in five, once it had lasted three runs.
     smallest_drop: float | None = None
     points: tuple[TrendPoint, ...] = ()
+    # How many of the runs have a sustained figure.
+    sustained_runs: int = 0
+    # In a series' first trend only.
+    costs: tuple[CostTrend, ...] = ()

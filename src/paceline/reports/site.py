@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from matplotlib.dates import ConciseDateFormatter
 
 from paceline.history.trends import find_trends, split_series
 from paceline.records.errors import InputError
-from paceline.records.history import Entry, Trend
+from paceline.records.history import CostTrend, Entry, Trend, TrendPoint
+from paceline.records.phrases import COST_LABELS
 from paceline.reports import trends, wording
 from paceline.reports.figure import Chart, render
 from paceline.reports.html import TEMPLATES
@@ -62,14 +63,15 @@ def write_site(entries: Sequence[Entry], out: Path) -> Path:
 def _site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:
     """Yield each file's path and text. `reports` has the entries whose page is at reports/ID.html."""
     page, badge, index = map(TEMPLATES.get_template, ("series.html", "badge.svg", "site.html"))
-    shared = {"wording": wording, "trend_wording": trends, "reports": reports}
+    shared = {"wording": wording, "trend_wording": trends, "cost_labels": COST_LABELS, "reports": reports}
     cells: dict[str, dict[tuple[str, str], list[SeriesPage]]] = {}
     for each in series:
         main_trend, last = each.trends[0], each.entries[-1]
         cells.setdefault(main_trend.workload, {}).setdefault((main_trend.stack, main_trend.platform), []).append(each)
         charts = [(trend, _chart(trend)) for trend in each.trends]
+        costs = [(cost, _cost_chart(cost)) for cost in main_trend.costs]
         runs = each.entries[::-1][:LISTED_RUNS]
-        text = page.render(main_trend=main_trend, charts=charts, runs=runs, name=each.name, **shared)
+        text = page.render(main_trend=main_trend, charts=charts, costs=costs, runs=runs, name=each.name, **shared)
         yield f"series/{each.name}.html", text
         status = f"{last.verdict} {last.ratio - 1:+.1%}" if last.ratio else last.verdict
         colour = _COLOURS.get(last.verdict, "#7a3e9d")
@@ -82,21 +84,41 @@ def _site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tup
 def _chart(trend: Trend) -> Chart | None:
     if len(trend.points) < 2:
         return None
-    dated = (trend.points[-1].time - trend.points[0].time).total_seconds() > 60
-    x = {point.entry: point.time if dated else run for run, point in enumerate(trend.points, 1)}
+    marks = {change.entry: "slower" if change.ratio < 1 else "faster" for change in trend.changes}
+    svg = _plot(trend.points, marks, "relative throughput", with_fit=bool(trend.noise))
+    return Chart(svg, f"{trends.describe_method(trend)} {trends.describe_sensitivity(trend)}".strip())
+
+
+def _cost_chart(cost: CostTrend) -> Chart | None:
+    """Draw a cost that changed. The others are only in the table of runs, as a chart takes long to draw."""
+    if not cost.changes:
+        return None
+    marks = {change.entry: "grew" if change.after > change.before else "fell" for change in cost.changes}
+    label, scale = ("MB", 1e-6) if cost.unit == "bytes" else (cost.unit, 1)
+    return Chart(_plot(cost.points, marks, f"{COST_LABELS[cost.name].lower()} ({label})", scale=scale), "")
+
+
+def _plot(
+    points: Sequence[TrendPoint], marks: Mapping[str, str], label: str, *, with_fit: bool = True, scale: float = 1
+) -> str:
+    """Draw runs and their fit as SVG, with a line at each entry in `marks`."""
+    dated = (points[-1].time - points[0].time).total_seconds() > 60
+    x = {point.entry: point.time if dated else run for run, point in enumerate(points, 1)}
 
     def draw(axes: Any) -> None:
-        shown = trend.points[-2000:]
+        shown = points[-2000:]
         along = [x[point.entry] for point in shown]
-        axes.plot(along, [point.level for point in shown], "o", color="#2166ac", markersize=3, label="run")
-        if trend.noise:
-            axes.step(along, [point.fitted for point in shown], where="post", color="#1f2328", linewidth=1, label="fit")
-        for change in (change for change in trend.changes if change.time >= shown[0].time):
-            colour, label = ("#c62828", "slower") if change.ratio < 1 else ("#1a7f37", "faster")
-            axes.axvline(x[change.entry], color=colour, linestyle=":", label=label)
+        axes.plot(along, [scale * point.level for point in shown], "o", color="#2166ac", markersize=3, label="run")
+        if with_fit:
+            fitted = [scale * point.fitted for point in shown]
+            axes.step(along, fitted, where="post", color="#1f2328", linewidth=1, label="fit")
+        for point in shown:
+            if mark := marks.get(point.entry):
+                colour = _COLOURS["regression" if mark in ("slower", "grew") else "pass"]
+                axes.axvline(x[point.entry], color=colour, linestyle=":", label=mark)
         if dated:
             axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
-        axes.set(ylabel="relative throughput", xlabel=None if dated else "run")
+        axes.set(ylabel=label, xlabel=None if dated else "run")
         axes.grid(axis="y", color="#e8ebee")
 
-    return Chart(render(draw, width=9.6, height=2.8), trends.describe_sensitivity(trend))
+    return render(draw, width=9.6, height=2.8)

@@ -1,8 +1,10 @@
 """Trends in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from paceline.records.history import Trend, TrendChange
+from paceline.records import phrases
+from paceline.records.costs import CostName
+from paceline.records.history import CostChange, Trend, TrendChange
 from paceline.reports import wording
 from paceline.stats.changes import MIN_RUNS
 
@@ -17,10 +19,38 @@ BASES = {
 
 def describe_change(change: TrendChange) -> str:
     """Say how large a step or a drift is, and when it came."""
-    size = f"{abs(change.ratio - 1):.1%} {'faster' if change.ratio > 1 else 'slower'}"
+    size = phrases.change(change.ratio)
     if change.until:
         return f"Drifted to {size} from {change.time:%Y-%m-%d} to {change.until:%Y-%m-%d}"
     return f"{size} since {change.time:%Y-%m-%d %H:%M}"
+
+
+def describe_cost_change(name: CostName, change: CostChange) -> str:
+    """Say from what to what a cost went, and when."""
+    before, after = (cost_figure(name, value) for value in (change.before, change.after))
+    verb = "grew" if change.after > change.before else "fell"
+    went = f"{phrases.COST_LABELS[name]} {verb} from {before} to {after}"
+    if change.until:
+        return f"{went} between {change.time:%Y-%m-%d} and {change.until:%Y-%m-%d}"
+    return f"{went} on {change.time:%Y-%m-%d %H:%M}"
+
+
+def cost_figure(name: CostName, value: float | None) -> str:
+    """Write a cost that may be missing, or a fitted count that is not whole."""
+    if value is None:
+        return wording.MISSING
+    return phrases.cost_figure(name, round(value, 1) if name == "recompiles" else value)
+
+
+def describe_method(trend: Trend) -> str:
+    """Say whether pauses count. Empty if no run has a sustained figure, as imported ones do not."""
+    if not trend.sustained_runs:
+        return ""
+    if trend.sustained_runs == trend.runs:
+        return "Throughput is sustained: pauses count."
+    if trend.sustained_runs < MIN_RUNS:
+        return f"Medians are compared until {MIN_RUNS} runs have a sustained figure ({trend.sustained_runs} so far)."
+    return f"Pauses count in {trend.sustained_runs:,} runs. The others have only medians, and are joined on by those."
 
 
 def describe_sensitivity(trend: Trend) -> str:
@@ -34,11 +64,26 @@ def describe_sensitivity(trend: Trend) -> str:
 def trend_lines(trend: Trend) -> Iterator[str]:
     yield f"{trend.workload}, {trend.stack}, {trend.platform}"
     yield f"  {wording.count(trend.runs, 'run')} in {trend.unit or 'no unit'}, {BASES[trend.basis]}"
+    if method := describe_method(trend):
+        yield f"  {method}"
     for change in trend.changes:
-        yield f"  {describe_change(change)}"
-        for line in change.changed[:_MAX_DIFFERENCES] or ["Nothing that was recorded changed."]:
-            yield f"    {line}"
-        if len(change.changed) > _MAX_DIFFERENCES:
-            yield f"    and {len(change.changed) - _MAX_DIFFERENCES} more"
+        yield from _change_lines(describe_change(change), change.changed)
     no_change = "No change found. " if trend.noise is not None and not trend.changes else ""
     yield f"  {no_change}{describe_sensitivity(trend)}"
+    for cost in trend.costs:
+        for cost_change in cost.changes:
+            yield from _change_lines(describe_cost_change(cost.name, cost_change), cost_change.changed)
+    if trend.costs:
+        latest = (
+            f"{phrases.COST_LABELS[cost.name].lower()} {cost_figure(cost.name, cost.points[-1].level)}"
+            for cost in trend.costs
+        )
+        yield f"  Latest costs: {', '.join(latest)}"
+
+
+def _change_lines(title: str, changed: Sequence[str]) -> Iterator[str]:
+    yield f"  {title}"
+    for line in changed[:_MAX_DIFFERENCES] or ["Nothing that was recorded changed."]:
+        yield f"    {line}"
+    if len(changed) > _MAX_DIFFERENCES:
+        yield f"    and {len(changed) - _MAX_DIFFERENCES} more"

@@ -1,4 +1,4 @@
-"""Finds steps and drift in a series of log throughputs. docs/history.md explains the method."""
+"""Finds steps and drift in a series of log throughputs or costs. docs/history.md explains the method."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from paceline.records.costs import CostName
+
 MIN_RUNS = 6
+# The least change of each cost that a trend reports or a bisection looks for. Times vary more than memory does.
+NOTABLE_GROWTH: dict[CostName, float] = {
+    "startup": 0.1,
+    "compile": 0.1,
+    "recompiles": 0,
+    "memory": 0.02,
+    "host_memory": 0.05,
+}
 # The chance that a flat series shows a step, and likewise a dip or a drift.
 _FALSE_ALARM_RATE = 0.008
 _LONGEST_DIP = 30
