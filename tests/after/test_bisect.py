@@ -53,10 +53,13 @@ def test_two_arms_are_reduced_to_the_pair_of_settings_that_fails_a_test(run, spe
 
 def test_a_cause_that_explains_half_says_so(run, spec):
     found = run("bisect", spec(), "--over", "env.SECONDS_PER_STEP=1,1.1,1.101,1.25")[1]
-    assert found["first_bad"] == "1.25" and "costs 11.9% of the 20.0%" in found["notes"][0]
+    assert found["first_bad"] == "1.25" and "only a part (12% slower; in all, 20% slower)" in found["notes"][0]
     command = ["sh", "-c", "SECONDS_PER_STEP=$((20 + ${A:-0} + ${B:-0})) exec python -S train.py"]
     found = run("bisect", spec(workload={"command": command}, candidate={"env": {"A": 3, "B": 2}}))[1]
-    assert found["culprits"] == ["env.A=3"] and "alone costs 13.0% of the 20.0%" in found["notes"][0]
+    assert (
+        found["culprits"] == ["env.A=3"]
+        and "alone explains only a part (13% slower; in all, 20% slower)" in found["notes"][0]
+    )
 
 
 def test_a_port_that_only_some_stacks_find_taken_is_their_fault(run, spec):
@@ -77,7 +80,7 @@ SLOW, WRONG, STALLS = {"SECONDS_PER_STEP": 1.3}, {"LOSS_SCALE": 1.5}, {"STALL_EV
         ([SLOW | WRONG, SLOW | WRONG, SLOW], "slowdown"),
         ([SLOW | STALLS, SLOW | STALLS, SLOW], "slowdown"),
         ([SLOW, SLOW, SLOW | WRONG], "loss"),
-        ([SLOW, SLOW, SLOW | STALLS], "stalls"),
+        ([STALLS, STALLS, STALLS], "stalls"),
         ([WRONG, WRONG, WRONG | {"SECONDS_PER_STEP": 1.015}], "loss"),
         ([WRONG | SLOW, WRONG | SLOW, WRONG], "loss"),
     ],
@@ -148,6 +151,9 @@ def test_ends_that_hold_no_regression_are_explained(run, spec, values, words):
         (["--dates", "3/4/2026..5/4/2026", "--use", "image=x-{date}"], "the day or the month"),
         (["--releases", "maxtext-v26.1..maxtext-26.5"], "Did you mean 'maxtext-v26.5'"),
         (["--over", "env.A=1,2", "--test", "HF_TOKEN=abcdefgh check"], "secret"),
+        (["--over", "env.A=1,2", "--cost", "compiles"], "Did you mean 'compile'"),
+        (["--over", "env.A=1,2", "--cost", "compile", "--test", "true"], "Give one of them"),
+        (["--resume", "search", "--cost", "compile"], "Leave the other options out"),
         ([], "The arms are the same"),
     ],
 )

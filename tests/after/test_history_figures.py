@@ -71,6 +71,15 @@ def test_a_ratio_that_counted_some_of_the_pauses_is_not_compared_with_one_that_c
     assert changes(entries) == []
 
 
+@pytest.mark.parametrize(("metric", "ratio"), [("sustained_tok_per_s_per_gpu", 2), ("sustained_seconds_per_step", 0.5)])
+def test_an_imported_sustained_metric_is_a_series_of_its_own(run, tmp_path, metric, ratio):
+    rows = [f"a,9,{metric.removeprefix('sustained_')}"] * 12 + [f"a,{value},{metric}" for value in (1, 1, 1, 2, 2, 2)]
+    (tmp_path / "perf.csv").write_text("\n".join(["model,performance,metric", *rows]))
+    run("history", "import", "perf.csv")
+    found = [(trend["unit"], each["ratio"]) for trend in run("history", "trends")[1] for each in trend["changes"]]
+    assert found == [(metric, pytest.approx(ratio))]
+
+
 def test_pauses_that_reach_both_arms_show_in_the_baseline():
     shares = [1] * 10 + [0.6] * 10
     entries = [sustained(each, share, share) for each, share in zip(nightly(RNG(0), [1] * 20), shares, strict=True)]

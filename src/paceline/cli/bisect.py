@@ -10,6 +10,7 @@ from paceline.cli.options import DryRun, Json, Out, Set, SpecPath
 from paceline.records.errors import InputError
 
 _EXIT_CODES = {"found": 0, "invalid": 3, "inconclusive": 4}
+_COSTS = "startup, compile, recompiles, memory or host_memory"
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -28,6 +29,7 @@ def bisect(
     repo: Annotated[Path, _option("DIR", "With --commits. It is only read.")] = Path(),
     build: Annotated[str | None, _option("COMMAND", "With --commits: run in each checkout.")] = None,
     test: Annotated[str | None, _option("COMMAND", "Search for this command's failure instead.")] = None,
+    cost: Annotated[str | None, _option("NAME", f"Search for a cost's growth instead: {_COSTS}.")] = None,
     reduce: Annotated[bool, typer.Option(help="Then find which of the neighbours' differences matter.")] = True,
     resume: Annotated[Path | None, _option("DIR", "Go on with an interrupted bisection.")] = None,
     out: Out = None,
@@ -35,7 +37,7 @@ def bisect(
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
-    """Find the change that made it slower, or made it fail."""
+    """Find the change that made it slower, costlier, or fail."""
     from paceline.cli.output import show, show_progress
     from paceline.reports.searches import bisect_summary
     from paceline.search import points
@@ -47,7 +49,7 @@ def bisect(
     ways = list(filter(None, (over, dates, releases, package, commits, stacks)))
     if len(ways) > 1 or (build and not commits) or (use and not (dates or commits)):
         raise InputError("Give one range to search. --use goes with --dates or --commits, and --build with --commits.")
-    if resume and (ways or spec or test or out or set or dry_run):
+    if resume and (ways or spec or test or cost or out or set or dry_run):
         raise InputError("--resume goes on with the search as it was asked. Leave the other options out.")
     if resume:
         state = (folder := SearchFolder(resume.absolute())).bisection()
@@ -61,7 +63,7 @@ def bisect(
             *(points.from_commits(commits, repo, use or ()) if commits else ()),
             *(points.from_stacks(stacks) if stacks else ()),
         ]
-        state = new_bisection(loaded, found, test=test, repository=repository, build=build, reduce=reduce)
+        state = new_bisection(loaded, found, test=test, cost=cost, repository=repository, build=build, reduce=reduce)
         if dry_run:
             labels = [point.label for point in state.points]
             plan = f"Dry run: {len(labels)} points, in about {(len(labels) - 2).bit_length() + 2} comparisons."

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from paceline.records.base import Record
+from paceline.records.costs import Cost, CostName
 from paceline.records.result import Cause
 
 SEARCH_FORMAT = 1
@@ -41,6 +42,7 @@ class Attempt(Record, frozen=True):
     interval: tuple[float, float] | None = None
     # Of a gate that found a regression. Older searches did not store it.
     cause: Cause | None = None
+    costs: tuple[Cost, ...] = ()
     detail: str = ""
     run: Path | None = None
 
@@ -54,6 +56,8 @@ class BisectResult(Record, frozen=True):
     first_bad: str | None = None
     # Of first_bad against last_good.
     ratio: float | None = None
+    # In a search for a cost: last_good's as `baseline`, and first_bad's as `candidate`.
+    cost: Cost | None = None
     # The fewest of their differences that cause it.
     culprits: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
@@ -71,6 +75,8 @@ class Bisection(Record, frozen=True):
     folder: Path
     points: tuple[Point, ...]
     test: str | None = None
+    # The cost that was asked for. Without one, the ends' gate says what to search for.
+    cost: CostName | None = None
     repository: Path | None = None
     build: str | None = None
     reduce: bool = True
@@ -82,20 +88,22 @@ class Trial(Record, frozen=True):
     """One set of settings that a tuning tried, in one pair of launches."""
 
     settings: dict[str, JsonValue]
-    # None if it failed or harmed the loss.
+    # Of sustained throughput. None if it failed, may harm the loss, or is over gate.max_growth.
     ratio: float | None
+    costs: tuple[Cost, ...] = ()
     detail: str = ""
     run: Path | None = None
 
 
 class TuneResult(Record, frozen=True):
-    """What a tuning found. `ratio` and `interval` are the confirming gate's, never the search's."""
+    """What a tuning found. `ratio`, `interval` and `costs` are the confirming gate's, never the search's."""
 
     format: int = SEARCH_FORMAT
     outcome: Literal["gain", "no gain", "inconclusive", "invalid"]
     headline: str
     ratio: float | None = None
     interval: tuple[float, float] | None = None
+    costs: tuple[Cost, ...] = ()
     settings: dict[str, JsonValue] = {}
     profile: Path | None = None
     trials: tuple[Trial, ...] = ()

@@ -5,16 +5,21 @@ from functools import partial
 from typing import Any
 
 from paceline.experiments.validate import validate_cluster, validate_spec
-from paceline.records.errors import InputError, PacelineError
+from paceline.records import phrases
+from paceline.records.costs import UNITS
+from paceline.records.errors import InputError, PacelineError, suggest
 from paceline.records.progress import Progress
-from paceline.records.search import Answer, Bisection, BisectResult, Point
+from paceline.records.search import Answer, Attempt, Bisection, BisectResult, Point
+from paceline.reports.searches import describe_cost
 from paceline.search.changes import Change, apply_changes, changes_between, changes_between_images
-from paceline.search.oracle import BASELINE, LabelledStack, Oracle, is_slower, midway_tolerance, shorten, with_checkout
+from paceline.search.goals import Goal, GrowthGoal, SlowdownGoal, goal_between
+from paceline.search.oracle import BASELINE, LabelledStack, Oracle, shorten, with_checkout
 from paceline.search.points import check_points
 from paceline.search.trials import ClusterFailure
 from paceline.spec.document import Document
 from paceline.spec.load import LoadedSpec, load_given
 from paceline.spec.secrets import refuse_secrets
+from paceline.stats.changes import NOTABLE_GROWTH
 from paceline.stats.search import first_bad, minimise, retry_while_unsure
 from paceline.store.lock import lock_folder
 from paceline.store.searches import SearchFolder
@@ -24,7 +29,14 @@ _MOST_MISSING_AT_AN_END = 10
 
 
 def new_bisection(loaded: LoadedSpec, points: Sequence[Point], **options: Any) -> Bisection:
-    """Make and check a bisection's question, before it has a folder. Without points, the spec's arms are the ends."""
+    """Make and check a bisection's question, before it has a folder. Without points, the spec's arms are the ends.
+
+    `options` are fields of `Bisection`, such as `cost="compile"`.
+    """
+    if (cost := options.get("cost")) is not None and cost not in UNITS:
+        raise InputError(f"--cost: '{cost}' is not a cost. {suggest(cost, UNITS)}")
+    if cost and options.get("test"):
+        raise InputError("--cost searches for a cost that grew, and --test for a failure. Give one of them.")
     ends = tuple(points) or (BASELINE, Point(label="candidate"))
     state = Bisection(spec=loaded.document.data, folder=loaded.spec.folder, points=ends, **options)
     check_points(state.points)
@@ -71,15 +83,14 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
     points = _trim_unbuildable_ends(oracle, oracle.state.points)
     if result := _check_ends(oracle, oracle.stack_at(points[0]), oracle.stack_at(points[-1])):
         return result
-    ends, whole = oracle.attempts[-1], None
-    if ends.ratio and is_slower(ends, oracle.loaded.spec.gate.tolerance):
-        whole, oracle.tolerance = ends.ratio, midway_tolerance(ends.ratio)
+    ends = oracle.attempts[-1]
+    goal = oracle.goal = goal_between(ends, oracle.state.cost, oracle.loaded.spec.gate)
 
     bounds = first_bad(len(points), lambda a, b: oracle.compare(oracle.stack_at(points[a]), oracle.stack_at(points[b])))
     good, bad = oracle.stack_at(points[bounds.good]), oracle.stack_at(points[bounds.bad])
-    ratios = [each.ratio for each in oracle.attempts if (each.baseline, each.candidate) == (good.label, bad.label)]
-    step = ratios[-1] if ratios else None
-    neighbours = partial(BisectResult, last_good=good.label, first_bad=bad.label, ratio=step)
+    step = [each for each in oracle.attempts if (each.baseline, each.candidate) == (good.label, bad.label)][-1]
+    cost = goal.cost_in(step) if isinstance(goal, GrowthGoal) else None
+    neighbours = partial(BisectResult, last_good=good.label, first_bad=bad.label, ratio=step.ratio, cost=cost)
     first, second = shorten(good.label), shorten(bad.label)
     if not bounds.confirmed:
         spread = "The change is spread over several points, or the noise is too large: raise gate.budget."
@@ -88,26 +99,43 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
 
     changes, notes = _reduce(oracle, good, bad, progress) if oracle.state.reduce and not bad.commit else ([], [])
     culprits = tuple(map(str, changes))
-    alone = {each.candidate: each.ratio for each in oracle.attempts}.get(", ".join(culprits))
-    if whole and step and alone:
-        notes += _unexplained(oracle, step, alone, "That change alone", "Put it in both arms, and bisect again.")
+    if alone := {each.candidate: each for each in oracle.attempts}.get(", ".join(culprits)):
+        notes += _unexplained(goal, step, alone, "That change alone", "Put it in both arms, and bisect again.")
     subject = "The first bad one"
     if unjudged := bounds.bad - bounds.good - 1:
         subject += " that runs"
         notes.append(f"The {unjudged} between them could not be judged, and the change may be in any of those.")
-    relation = "after"
-    if whole and step:
-        relation = f"which is {1 - step:.1%} slower than"
-        notes += _unexplained(oracle, whole, step, f"The step to {second}", "Search the points on either side too.")
-    headline = f"{subject} is {second}, {relation} {first}"
+    notes += _unexplained(goal, ends, step, f"The step to {second}", "Search the points on either side too.")
+    notes += _other_costs(ends, goal)
+    if cost and ends.ratio and ends.ratio < 1 - oracle.loaded.spec.gate.tolerance:
+        how = "leave out --cost" if oracle.state.cost else "remove gate.max_growth"
+        notes.append(f"The bad end also measured {phrases.change(ends.ratio)}. To search for that, {how}.")
+    headline = f"{subject} is {second}, after {first}"
+    if cost:
+        headline += f": {describe_cost(cost)}"
+    elif isinstance(goal, SlowdownGoal) and step.ratio:
+        headline = f"{subject} is {second}, which is {_compared_with(first, step.ratio)}"
     return neighbours(outcome="found", headline=headline, culprits=culprits, notes=tuple(notes))
 
 
-def _unexplained(oracle: Oracle, whole: float, part: float, what: str, advice: str) -> list[str]:
-    """Return a note if `part` leaves much of the `whole` slowdown unexplained: a search finds the largest cause."""
-    if whole / part > 1 - max(oracle.loaded.spec.gate.tolerance, (1 - whole) / 4):
+def _compared_with(label: str, ratio: float) -> str:
+    """Word a ratio to a point, such as `8% slower than v1`."""
+    words = phrases.change(ratio)
+    return f"{words} {'than' if words.endswith(('slower', 'faster')) else 'as'} {label}"
+
+
+def _unexplained(goal: Goal, whole: Attempt, part: Attempt, what: str, advice: str) -> list[str]:
+    """Return a note if `part` leaves much of what `whole` found unexplained."""
+    if goal.explains(part, whole):
         return []
-    return [f"{what} costs {1 - part:.1%} of the {1 - whole:.1%} that is lost, so there may be more causes. {advice}"]
+    return [f"{what} explains only a part ({goal.size(part)}; in all, {goal.size(whole)}). {advice}"]
+
+
+def _other_costs(ends: Attempt, goal: Goal) -> list[str]:
+    """Return a note for each cost that grew between the ends, and was not searched for."""
+    searched = goal.name if isinstance(goal, GrowthGoal) else None
+    grown = (cost for cost in ends.costs if (cost.grew or cost.over_limit) and cost.name != searched)
+    return [f"Between the ends, {describe_cost(cost)}. Search for that with --cost {cost.name}." for cost in grown]
 
 
 def _trim_unbuildable_ends(oracle: Oracle, points: Sequence[Point]) -> Sequence[Point]:
@@ -132,17 +160,31 @@ def _check_ends(oracle: Oracle, good: LabelledStack, bad: LabelledStack) -> Bise
 
     fails_at_first = oracle.state.test and oracle.compare(good, good) != Answer.GOOD
     answer, attempt = retry_while_unsure(lambda: oracle.compare(good, bad)), oracle.attempts[-1]
-    if answer == Answer.GOOD and (fails_at_first or (attempt.interval and attempt.interval[0] > 1.02)):
-        how = "passes, and the first does not" if fails_at_first else f"is {attempt.ratio:.2f} times as fast as {first}"
-        return inconclusive(f"the ends are reversed: {last} {how}", "Give the good end first.")
+    how_better = "passes, and the first does not" if fails_at_first else _how_much_better(attempt, oracle.goal, first)
+    if answer == Answer.GOOD and how_better:
+        return inconclusive(f"the ends are reversed: {last} {how_better}", "Give the good end first.")
     if fails_at_first:
         return inconclusive(f"the test does not pass at the good end, {first}", "Give an earlier one.")
     if answer == Answer.GOOD:
-        return inconclusive(f"the ends do not differ: {last} is as good as {first}", attempt.detail)
+        notes = [attempt.detail, *_other_costs(attempt, oracle.goal)]
+        if oracle.state.cost:
+            notes.append(f"To search for less growth, lower gate.max_growth.{oracle.state.cost}.")
+        return inconclusive(f"the ends do not differ: {last} is as good as {first}", *notes)
     if answer == Answer.UNSURE:
         return inconclusive("the ends are too noisy to tell apart", attempt.detail, "Raise gate.budget.")
     if answer == Answer.BROKEN:
         return BisectResult(outcome="invalid", headline="Invalid: the ends cannot be compared", notes=(attempt.detail,))
+    return None
+
+
+def _how_much_better(ends: Attempt, goal: Goal, first: str) -> str | None:
+    """Say how the end that should be bad is clearly the better one, if it is."""
+    if isinstance(goal, GrowthGoal):
+        cost = goal.cost_in(ends)
+        if cost and cost.baseline > cost.candidate * (1 + max(goal.limit, NOTABLE_GROWTH[cost.name])):
+            return f"is better, as {describe_cost(cost)}"
+    elif ends.ratio and ends.interval and ends.interval[0] > 1.02:
+        return f"is {_compared_with(first, ends.ratio)}"
     return None
 
 

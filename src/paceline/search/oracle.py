@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.launch import Failure
+from paceline.records.phrases import COST_LABELS
 from paceline.records.progress import Progress
-from paceline.records.result import Cause, GateResult, Verdict
+from paceline.records.result import GateResult, Verdict
 from paceline.records.search import Answer, Attempt, Bisection, Point
+from paceline.reports.searches import cost_span
+from paceline.search.goals import Goal, GrowthGoal, goal_for_ends
 from paceline.search.points import CHECKOUT
 from paceline.search.trials import TrialRunner
 from paceline.spec.document import map_texts
@@ -37,11 +40,6 @@ class LabelledStack(NamedTuple):
     commit: str | None = None
 
 
-def midway_tolerance(ratio: float) -> float:
-    """Return half of the whole slowdown, so that a point is judged by the end that it is nearer to."""
-    return round(float(1 - ratio**0.5), 3) or 0.001
-
-
 def with_checkout(point: Point) -> list[str]:
     """Return a point's assignments, with a mark that YAML leaves alone in place of its checkout."""
     return [each.replace(CHECKOUT, _MARK) for each in point.assignments]
@@ -57,8 +55,8 @@ class Oracle:
         # The search is the same each time, so on resuming it asks the same questions in the same order.
         self._stored = deque(state.attempts)
         self.attempts: list[Attempt] = []
-        # Once the ends have shown a slowdown. Until then, and if they failed otherwise, any regression is bad.
-        self.tolerance: float | None = None
+        # The search sets another once the ends have been compared.
+        self.goal: Goal = goal_for_ends(state.cost, self.loaded.spec.gate)
 
     def stack_at(self, point: Point) -> LabelledStack:
         """Return the stack that a point stands for, with the path of its checkout filled in."""
@@ -139,22 +137,19 @@ class Oracle:
                 return attempt(answer=_answer_of_test(failure), detail=detail, run=out)
             if good.stack.libraries and _content(good.stack) == _content(other.stack):
                 return attempt(answer=Answer.GOOD, detail="Their libraries are the same bytes.")
-            tolerance = self.tolerance or self.loaded.spec.gate.tolerance
-            result = self._runner.gate(good.stack, other.stack, out, tolerance=tolerance)
+            result = self._runner.gate(good.stack, other.stack, out, **self.goal.gate_changes)
         except InputError as refusal:
             if not self._ends:
                 raise
             return attempt(answer=Answer.BROKEN, detail=str(refusal))
-        detail = f"{result.headline}."
-        if result.ratio is None and result.reasons:
-            detail += f" {result.reasons[0]}"
-        answer = self._answer_of_gate(result)
+        answer = self.goal.answer(result)
         return attempt(
             answer=answer,
             ratio=result.ratio,
             interval=result.interval,
             cause=result.cause,
-            detail=detail,
+            costs=result.costs,
+            detail=self._detail(result, answer),
             run=out,
         )
 
@@ -169,29 +164,17 @@ class Oracle:
         """The comparison of the ends, which is the first bad one, once it has been made."""
         return next((attempt for attempt in self.attempts if attempt.answer == Answer.BAD), None)
 
-    def _answer_of_gate(self, result: GateResult) -> Answer:
-        if result.verdict != Verdict.REGRESSION:
-            return {Verdict.PASS: Answer.GOOD, Verdict.INCONCLUSIVE: Answer.UNSURE}.get(result.verdict, Answer.BROKEN)
-        slower = is_slower(result, result.tolerance)
-        if self.tolerance:
-            # In a search for a slowdown, a crash or a wrong loss alone is another fault.
-            return Answer.BAD if slower else Answer.BROKEN
-        # And in a search for a failure, a point that is slow and does not fail as the bad end does is good.
-        if self._ends and slower and result.cause != self._ends.cause:
-            return Answer.GOOD
-        return Answer.BAD
-
-
-def is_slower(regression: GateResult | Attempt, tolerance: float) -> bool:
-    """Say whether a regression is a slowdown, whatever else it is.
-
-    A gate ends with the first cause that it is sure of, which for a slower stack may be its loss or its stalls.
-    """
-    if regression.cause == Cause.SLOWDOWN:
-        return True
-    # A search that stored no causes drew the line at half, and its stored answers follow from that.
-    limit = tolerance if regression.cause else tolerance / 2
-    return regression.ratio is not None and regression.ratio < 1 - limit
+    def _detail(self, result: GateResult, answer: Answer) -> str:
+        """Say what a gate found. In a search for a cost, its headline would be of a tolerance that nobody set."""
+        if isinstance(self.goal, GrowthGoal):
+            label, cost = COST_LABELS[self.goal.name], self.goal.cost_in(result)
+            if cost and answer != Answer.BROKEN:
+                return f"{label} went {cost_span(cost)}, and the limit is {100 * self.goal.limit:g}% more."
+            if result.verdict == Verdict.PASS:
+                return f"{label} could not be measured in both arms. Search by a cost that `paceline run` reports."
+        if result.ratio is None and result.reasons:
+            return f"{result.headline}. {result.reasons[0]}"
+        return f"{result.headline}."
 
 
 def _answer_of_test(failure: Failure | None) -> Answer:

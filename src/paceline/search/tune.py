@@ -1,6 +1,7 @@
 """Searches for faster settings, with one pair of launches for each trial, and then gates the winner afresh."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,11 +14,12 @@ import yaml
 from paceline.clusters.registry import cluster_of
 from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.launch.nodes import lease_nodes
+from paceline.records import phrases
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.progress import Progress
 from paceline.records.result import Cause, GateResult, Verdict
 from paceline.records.search import Trial, TuneResult
-from paceline.reports.searches import describe_settings
+from paceline.reports.searches import describe_cost, describe_settings
 from paceline.search.spaces import Settings, Space, default_space, with_settings
 from paceline.search.trials import ClusterFailure, TrialRunner
 from paceline.spec.load import LoadedSpec
@@ -33,6 +35,7 @@ _SEARCH_ENDS, _PRUNING_ENDS = 0.5, 0.7
 _SECTIONS = {"env": "env", "xla_flag": "xla_flags"}
 # Among the choices for a key: leave it as it is.
 _UNCHANGED = -1
+_LOSS_IN_DOUBT = re.compile("loss (may diverge|diverges)")
 
 
 def check_tuning(loaded: LoadedSpec) -> LoadedSpec:
@@ -82,11 +85,12 @@ class _Tuner:
         self._search(space or default_space(run, self._workload.framework), start)
         if not any(trial.run for trial in self._trials[1:] or self._trials):
             return _invalid("every setting was refused", self._trials[-1].detail)
-        best = max(
-            (trial for trial in self._trials if trial.settings), key=lambda trial: trial.ratio or 0, default=None
-        )
-        if not best or (best.ratio or 0) < 1 + self._gate.tolerance:
-            return TuneResult(outcome="no gain", headline="No gain: no trial was faster by the tolerance")
+        faster = [each for each in self._trials if each.settings and (each.ratio or 0) >= 1 + self._gate.tolerance]
+        if not faster:
+            headline = "No gain: no trial that was accepted was faster by the tolerance"
+            return TuneResult(outcome="no gain", headline=headline, notes=self._rejections())
+        # Only one is confirmed, so one that would probably fail that gate comes last.
+        best = max(faster, key=lambda trial: (not _seems_over_a_limit(trial), trial.ratio or 0))
         return self._confirm(self._pruned(best))
 
     def save(self, result: TuneResult) -> TuneResult:
@@ -94,6 +98,11 @@ class _Tuner:
         result = result.model_copy(update={"trials": tuple(self._trials), "run": self._folder.path})
         self._folder.save(result)
         return result
+
+    def _rejections(self) -> tuple[str, ...]:
+        """Say why the first few rejected trials were."""
+        rejected = [trial for trial in self._trials if trial.ratio is None][:3]
+        return tuple(f"Rejected {describe_settings(each.settings)}: {each.detail.splitlines()[0]}" for each in rejected)
 
     def _left(self, share: float) -> float:
         """Return the seconds until this share of the budget is spent."""
@@ -126,8 +135,7 @@ class _Tuner:
         budget = min(4 * self._trial_seconds or math.inf, self._left(1 - (1 - _PRUNING_ENDS) / 2))
         try:
             result = self._run_gate(with_settings(self._base, settings), budget=budget, max_pairs=1)
-            detail = " ".join([f"{result.headline}.", *result.reasons[:1]])
-            trial = Trial(settings=dict(settings), ratio=_score(result), detail=detail, run=result.run)
+            trial = _trial_of(settings, result)
         except ClusterFailure:
             raise
         except PacelineError as error:  # A dead flag, or a mesh that does not divide.
@@ -136,7 +144,7 @@ class _Tuner:
             trial = Trial(settings=dict(settings), ratio=None, detail=str(error))
         self._trials.append(trial)
         self.save(TuneResult(outcome="inconclusive", headline="Inconclusive: the search did not end"))
-        outcome = f"{trial.ratio:.3f}" if trial.ratio else f"rejected. {trial.detail.splitlines()[0]}"
+        outcome = phrases.change(trial.ratio) if trial.ratio else f"rejected. {trial.detail.splitlines()[0]}"
         self._progress.say(f"Trial {len(self._trials)}, {describe_settings(settings)}: {outcome}")
         return trial
 
@@ -148,7 +156,10 @@ class _Tuner:
         enough = (best.ratio or 1) ** 0.9
 
         def keeps_gain(items: Sequence[tuple[str, Any]]) -> bool:
-            return self._left(_PRUNING_ENDS) > self._trial_seconds and (self._try(dict(items)).ratio or 0) >= enough
+            if self._left(_PRUNING_ENDS) <= self._trial_seconds:
+                return False
+            trial = self._try(dict(items))
+            return (trial.ratio or 0) >= enough and (_seems_over_a_limit(best) or not _seems_over_a_limit(trial))
 
         return self._try(dict(minimise(list(best.settings.items()), keeps_gain)))
 
@@ -163,12 +174,19 @@ class _Tuner:
         self._progress.say(f"Confirming {describe_settings(winner.settings)}")
         budget = max(self._left(1) - self._trial_seconds / 4, 1)
         result = self._run_gate(stack, budget=budget, settle_gain=True)
-        measured = partial(TuneResult, ratio=result.ratio, interval=result.interval)
+        measured = partial(TuneResult, ratio=result.ratio, interval=result.interval, costs=result.costs)
         notes: tuple[str, ...] = (f"{result.headline}. See {result.report}",)
         ratio, (low, high) = result.ratio or 0, result.interval or (0, math.inf)
+        if harm := _harm(result):
+            return measured(
+                outcome="no gain", headline=f"No gain: in a fresh gate of the best trial, {harm}", notes=notes
+            )
         if result.verdict == Verdict.PASS and low > 1 and ratio >= 1 + self._gate.tolerance:
             notes += tuple(f"Remove {key} from the stack, as it wins over any profile." for key in overruled)
-            headline = f"Gain: {ratio:.2f} times as fast, between {low:.2f} and {high:.2f}"
+            notes += tuple(finding.text for finding in result.findings if finding.kind == "numerics")
+            headline = f"Gain: {phrases.change(ratio)} ({phrases.span(low, high)})"
+            if grown := [describe_cost(cost) for cost in result.costs if cost.grew]:
+                headline += f", but {' and '.join(grown)}"
             profile = draft.replace(self._folder.profile)
             return measured(outcome="gain", headline=headline, settings=winner.settings, profile=profile, notes=notes)
         if result.verdict == Verdict.INVALID:
@@ -185,11 +203,34 @@ def _invalid(why: str, note: str) -> TuneResult:
     return TuneResult(outcome="invalid", headline=f"Invalid: {why}", notes=(note,))
 
 
-def _score(result: GateResult) -> float | None:
-    """Return a trial's ratio, or None if it is invalid or does any other harm than being slower."""
-    if result.verdict == Verdict.INVALID or result.cause not in (None, Cause.SLOWDOWN):
-        return None
-    return result.ratio
+def _trial_of(settings: Settings, result: GateResult) -> Trial:
+    """Score a trial by its ratio, unless it is invalid or does any other harm than being slower."""
+    harm, sentences = _harm(result), [f"{result.headline}.", *result.reasons[:1]]
+    # Between identical arms, a doubt or a cost's growth is only noise.
+    if not settings and result.cause != Cause.LOSS:
+        harm = None
+    if harm and any(cost.over_limit for cost in result.costs):
+        sentences.append(f"{harm[0].upper()}{harm[1:]}.")
+    ratio = None if harm or result.verdict == Verdict.INVALID else result.ratio
+    return Trial(settings=dict(settings), ratio=ratio, costs=result.costs, detail=" ".join(sentences), run=result.run)
+
+
+def _harm(result: GateResult) -> str | None:
+    """Say what rules out a gate's candidate however fast it is, if anything does."""
+    if over := next((cost for cost in result.costs if cost.over_limit), None):
+        return f"{describe_cost(over)}, which is over gate.max_growth"
+    if result.cause not in (None, Cause.SLOWDOWN, Cause.STALLS):
+        return f"it failed ({result.cause})"
+    # No field of a result holds this doubt, so its words are read.
+    if result.verdict == Verdict.INCONCLUSIVE and _LOSS_IN_DOUBT.search(" ".join([result.headline, *result.reasons])):
+        return "the loss may diverge"
+    return None
+
+
+def _seems_over_a_limit(trial: Trial) -> bool:
+    """Say whether a cost measured more than its limit allows, though one pair could not show that."""
+    undecided = (cost for cost in trial.costs if cost.over_limit is None)
+    return any(cost.limit is not None and cost.candidate > cost.baseline * (1 + cost.limit) for cost in undecided)
 
 
 def _is_set(stack: Stack, key: str) -> bool:
