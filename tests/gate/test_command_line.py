@@ -63,12 +63,15 @@ def test_the_command_is_the_python_function(monkeypatch):
 def test_run_reports_the_steady_state_and_keeps_secrets_out(write, spec_for, tmp_path):
     spec = spec_for({"SAY": "logging in with $DOOR"})
     spec["baseline"]["secrets"] = ["DOOR"]
-    code, result = paceline_json("run", write(spec), cwd=tmp_path, env={"DOOR": "open-sesame"})
+    env = {"DOOR": "open-sesame", "JAX_STORE": "redis://me:swordfish@db"}
+    code, result = paceline_json("run", write(spec), cwd=tmp_path, env=env)
     assert (code, result["tokens_per_s_per_device"], result["step_seconds"]) == (0, 1024, 1)
     assert (result["first_loss"], result["last_loss"]) == (8, 5.1)
     stored = b"".join(file.read_bytes() for file in Path(result["run"]).rglob("*") if file.is_file())
     assert b"open-sesame" not in stored
     assert b"logging in with <DOOR>" in stored
+    assert b"swordfish" not in stored
+    assert b'"JAX_STORE":"redis://<hidden>@db"' in stored
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

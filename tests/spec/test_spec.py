@@ -92,6 +92,12 @@ def test_anchors_merge(load):
         ("workload: llama-tiny\nbaseline:\n\tenv: {}", ["s.yaml:3", "Indent with spaces"]),
         ("workload: llama-tiny\nbaseline: {env: {HF_TOKEN: hf_abcdefgh}}", ["secrets: [HF_TOKEN]"]),
         ("workload: llama-tiny\nbaseline: {packages: ['https://me:pw@example.com/a.whl']}", ["holds a login"]),
+        (
+            "workload: llama-tiny\nbaseline: {env: {URI: 'postgresql://me:pw@db/x'}}",
+            ["env.URI: this URL holds a login"],
+        ),
+        ("workload: {command: [train, '--cache=redis://:pw@db']}", ["command: this URL holds a login"]),
+        ("workload: {command: [a], options: {b: {'s3://me:pw@c': 1}}}", ["options.b: this URL holds a login"]),
         ("workload: llama-tiny\nbaseline: {secrets: [SURELY_NOT_SET]}", ["SURELY_NOT_SET is not set"]),
         ("", ["is empty"]),
         ("gate: {}", ["no workload"]),

@@ -132,6 +132,16 @@ def test_inherited_secrets_are_never_settings(tmp_path):
     assert "hf_abcdefgh" not in prepared.model_dump_json() and "swordfish" not in prepared.model_dump_json()
 
 
+def test_an_inherited_login_is_never_a_setting(tmp_path):
+    (tmp_path / "p.yaml").write_text("env: {JAX_STORE: /tmp}")
+    prepared = settled(tuning="p.yaml", inherited={"JAX_STORE": "redis://me:swordfish@db"}, folder=tmp_path)
+    assert prepared.settings == ()
+    flags = {"XLA_FLAGS": "--xla_dump_to=s3://me:swordfish@bucket"}
+    with pytest.raises(InputError, match="--xla_dump_to, from the shell, holds a login"):
+        settled(inherited=flags)
+    assert "swordfish" not in settled(inherited=flags, xla_flags={"xla_dump_to": None}).model_dump_json()
+
+
 def test_notes_name_what_will_not_work(tmp_path, monkeypatch):
     assert settled("sm_100", tuning="hopper").notes == ("Profile hopper is for other hardware than sm_100.",)
     monkeypatch.setenv("NCCL_PROTO", "Simple")
@@ -158,6 +168,8 @@ def test_a_profile_file_extends_a_built_in_one_and_keeps_values_as_typed(tmp_pat
         ("env:\n  A: {valeu: 1}", "p.yaml:2: env.A.valeu: unknown key. Did you mean 'value'?"),
         ("extends: hoper", "Did you mean 'hopper'?"),
         ("env: {HF_TOKEN: hf_abcdefgh}", "looks like a secret"),
+        ("env: {URI: 'redis://me:pw@db'}", "looks like a secret"),
+        ("xla_flags: {a: 'redis://me:pw@db'}", "holds a login"),
         ("env: {XLA_FLAGS: --a=1}", "under 'xla_flags'"),
         ("env: {A B: 1}", "not a valid name"),
         ('env: {A: "a\\0"}', "NUL"),

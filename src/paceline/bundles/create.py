@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from paceline import __version__
-from paceline.agent.masking import Masker
+from paceline.agent.masking import HIDDEN, Masker
 from paceline.bundles.archive import BUNDLE_ROOT, Bundle, PinnedRun, write_bundle
 from paceline.bundles.pins import Pins
 from paceline.bundles.scripts import MAX_BYTES, WorkloadFiles
@@ -149,7 +149,7 @@ def _changed_files(files: dict[str, Path], run: Run) -> Iterator[str]:
 
 
 def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
-    """Refuse a bundle whose index or own files hold the value of one of the spec's secrets."""
+    """Refuse a bundle whose index or own files hold one of the spec's secrets, or a URL with a login."""
     mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets, *(target.variable for target in spec.notify)])
     own = [file for name, file in files.items() if name.startswith(("files/", "packages/"))]
     for source in (None, *(file for file in own if file.stat().st_size <= MAX_BYTES)):
@@ -157,8 +157,9 @@ def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
         if (masked := mask(text)) != text:
             marks = re.findall(r"<(\w+)>", masked)
             name = next(name for name in marks if masked.count(f"<{name}>") > text.count(f"<{name}>"))
+            secret = "a URL with a login" if f"<{name}>" == HIDDEN else f"the value of {name}"
             raise InputError(
-                f"{source or 'The spec'} holds the value of {name}, and a bundle is made to be passed on. "
+                f"{source or 'The spec'} holds {secret}, and a bundle is made to be passed on. "
                 "Read it from the environment instead."
             )
 

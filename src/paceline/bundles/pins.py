@@ -215,10 +215,12 @@ def _verified_packages(prepared: PreparedStack, evidence: Sequence[Evidence]) ->
 def _settings(stack: Stack, prepared: PreparedStack, evidence: Sequence[Evidence]) -> dict[str, object]:
     """Spell out every variable and flag of an arm, so that neither a later profile nor another shell has a say."""
     host_env = evidence[0].env if evidence and not prepared.image else {}
+    # A value in which a secret was masked is not the one that the arm had.
+    private = {*stack.secrets, *(name for name, value in host_env.items() if re.search(r"<\w+>", value))}
     exported = {
         name: value
         for name, value in host_env.items()
-        if _TUNABLE.match(name) and name not in stack.secrets and all(each.env.get(name) == value for each in evidence)
+        if _TUNABLE.match(name) and name not in private and all(each.env.get(name) == value for each in evidence)
     }
     env = {setting.name: setting.value for setting in prepared.settings if setting.kind == "env"}
     flags = {setting.name: setting.value for setting in prepared.settings if setting.kind == "xla_flag"}

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from paceline.agent.masking import looks_secret
+from paceline.agent.masking import HIDDEN, hide_logins, looks_secret
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.stack import Contents, ContentsDifference, PreparedStack
@@ -152,17 +152,13 @@ def _inspect(name: str, stack: PreparedStack) -> Contents:
 
 def _variables(env: Mapping[str, str]) -> dict[str, Any]:
     """The `env` and `xla_flags` fields of Contents, with secrets hidden."""
-    shown = {name: "<hidden>" if looks_secret(name, env[name]) else _hide_login(env[name]) for name in sorted(env)}
+    shown = {name: HIDDEN if looks_secret(name, env[name]) else hide_logins(env[name]) for name in sorted(env)}
     # Anything else is the name of a file in the stack, or text that XLA cannot read: show it as it is.
     if shown.get("XLA_FLAGS", "").lstrip().startswith("-"):
         with suppress(InputError):
             flags = read_flags(shown["XLA_FLAGS"], folder=Path())
             return {"env": {name: shown[name] for name in shown if name != "XLA_FLAGS"}, "xla_flags": flags}
     return {"env": shown}
-
-
-def _hide_login(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@", "<hidden>@", text)
 
 
 def _components(system: dict[str, str], packages: dict[str, str], libraries: dict[str, str]) -> dict[str, str]:
@@ -190,7 +186,7 @@ def _sources(manifest: str) -> Iterator[tuple[str, str]]:
     for name, entry in entries.items():
         if isinstance(entry, dict):
             ref = entry.get("latest_verified_commit") or entry.get("tracking_ref") or entry.get("version", "")
-            text = f"{_hide_login(str(entry['url']))}@{ref}" if entry.get("url") else str(ref)
+            text = f"{hide_logins(str(entry['url']))}@{ref}" if entry.get("url") else str(ref)
             yield name, " + ".join([text, *(entry.get("patches") or ())])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from paceline.agent.masking import looks_secret
+from paceline.agent.masking import Masker, holds_login, looks_secret
 from paceline.records.evidence import Gpu
 from paceline.records.stack import PreparedStack, Setting
 from paceline.spec.stack import Stack
@@ -90,6 +90,7 @@ def _resolve(
     stack: Stack, workload: Workload, prepared: PreparedStack, profile: TuningProfile, folder: Path
 ) -> tuple[list[Setting], list[str]]:
     settings = _merge_sources(stack, workload, prepared, profile, folder)
+    _refuse_secret_flags(settings, Masker(stack.secrets))
     # These decide which jaxlib the workload imports. Relative entries start at its working directory.
     paths = {
         each.name: os.pathsep.join(str(folder / part) for part in (each.value or "").split(os.pathsep) if part)
@@ -105,6 +106,17 @@ def _resolve(
         raise StackError(f"{error}\n{hint}", key=error.key) from None
 
 
+def _refuse_secret_flags(settings: Iterable[Setting], mask: Masker) -> None:
+    """Refuse a flag that holds a secret. The check of the spec cannot see those from the shell or from a file."""
+    for each in settings:
+        if each.kind == "xla_flag" and each.value and mask(each.value) != each.value:
+            raise StackError(
+                f"--{each.name}, from the {each.source}, holds a login or a secret, and flags are stored with the run. "
+                f"Take it out, or unset it with 'xla_flags: {{{each.name}: null}}'.",
+                key="xla_flags",
+            )
+
+
 def _flags(settings: Iterable[Setting]) -> dict[str, str]:
     return {each.name: each.value for each in settings if each.kind == "xla_flag" and each.value is not None}
 
@@ -114,10 +126,10 @@ def _merge_sources(
 ) -> list[Setting]:
     """Choose each setting from the strongest source that has it: the spec, workload, shell, profile, then image."""
     given = prepared.inherited | workload.env | stack.env
+    # Settings are stored, so these are left as they are inherited.
+    private = {*stack.secrets, *(name for name, value in prepared.inherited.items() if holds_login(value))}
     wanted = {
-        name: entry
-        for name, entry in profile.env.items()
-        if not given.get(entry.unless or "") and name not in stack.secrets
+        name: entry for name, entry in profile.env.items() if not given.get(entry.unless or "") and name not in private
     }
     source = f"profile {profile.name}"
     tuned = [*_profile_settings("env", wanted, source), *_profile_settings("xla_flag", profile.xla_flags, source)]
@@ -136,10 +148,11 @@ def _merge_sources(
     weakest_first += _explicit_settings(workload.env, workload.xla_flags, "workload", folder)
     weakest_first += _explicit_settings(stack.env, stack.xla_flags, "spec", folder)
     strongest: dict[tuple[str, str], Setting] = {}
+    mask = Masker(stack.secrets)
     for setting in weakest_first:
         overridden = strongest.get((setting.kind, setting.name))
         if overridden and overridden.value != setting.value and not setting.reason:
-            lost = "leaves it unset" if overridden.value is None else f"has '{overridden.value}'"
+            lost = "leaves it unset" if overridden.value is None else f"has '{mask(overridden.value)}'"
             setting = setting.model_copy(update={"reason": f"Overrides the {overridden.source}, which {lost}."})
         strongest[setting.kind, setting.name] = setting
     return sorted(strongest.values(), key=lambda setting: setting.kind)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, JsonValue
 
-from paceline.agent.masking import looks_secret
+from paceline.agent.masking import holds_login, looks_secret
 from paceline.records.errors import InputError, suggest
 from paceline.records.evidence import Gpu
 from paceline.spec.values import Names
@@ -89,9 +89,12 @@ def _read(path: Path, *, name: str) -> TuningProfile:
     for variable, entry in profile.env.items():
         if variable == "XLA_FLAGS":
             raise document.error(("env", variable), "in a profile, list the flags under 'xla_flags'.")
-        if looks_secret(variable, entry.value or ""):
+        if looks_secret(variable, entry.value or "") or holds_login(entry.value or ""):
             remedy = f"Export it, and write 'secrets: [{variable}]' in the spec."
             raise document.error(("env", variable), f"this looks like a secret, and results show it. {remedy}")
+    for flag, entry in profile.xla_flags.items():
+        if holds_login(entry.value or ""):
+            raise document.error(("xla_flags", flag), "this URL holds a login, and results show it. Leave that out.")
     if profile.extends is None:
         return profile.model_copy(update={"name": name})
     files = {file.stem: file for file in (DATA / "tuning").glob("*.yaml")}
