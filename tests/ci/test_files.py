@@ -12,11 +12,12 @@ from junitparser import Error, Failure, JUnitXml
 from markdown_it import MarkdownIt
 
 import paceline
-from paceline.experiments.publish import publish
+from paceline.experiments.publish import publish, publish_interrupted
 from paceline.records.result import Difference, GateResult, SuiteResult
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
 from paceline.reports.text import one_line
+from paceline.store.folder import add_members, create_run_folder
 
 MADENGINE_HEADER = (
     "model,n_gpus,nnodes,gpus_per_node,training_precision,pipeline,args,tags,docker_file,base_docker,docker_sha,"
@@ -195,3 +196,18 @@ def test_in_a_suite_one_workloads_failure_hides_no_other(spec_for, tmp_path):
         "toy-2_candidate": "FAILURE",
         "toy-3_candidate": "SUCCESS",
     }
+
+
+def test_an_interrupted_suite_keeps_its_verdicts_and_gets_no_result(tmp_path):
+    suite = create_run_folder(tmp_path / "run", workload="suite")
+    done, waiting = add_members(suite, ["done", "waiting"])
+    for member, name in ((done, "done"), (waiting, "waiting")):
+        member.save_manifest(sample_runs.manifest().model_copy(update={"workload": name}))
+    publish_interrupted(suite)
+    assert not suite.junit.exists()  # Nothing was launched, so the folder is about to be removed.
+    done.save_result(GateResult(verdict="pass"))
+    publish_interrupted(suite)
+    assert cases(suite.junit)[1] == {"done": [], "waiting": [(Error, "invalid")]}
+    assert f"paceline gate --resume {suite.path}" in waiting.junit.read_text()
+    assert suite.summary.is_file() and suite.perf_csv.is_file() and suite.results_csv.is_file()
+    assert (suite.result(), waiting.result()) == (None, None)

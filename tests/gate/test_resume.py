@@ -67,6 +67,7 @@ def run(interrupted, tmp_path):
 
 def test_a_gate_goes_on_from_its_whole_pairs_and_is_then_never_overwritten(run, interrupted):
     assert command("status", run)[1]["state"] == "interrupted"
+    assert '<error type="invalid" message="Invalid: the run was interrupted">' in (run / "junit.xml").read_text()
     before, starts = contents(run / "launches"), len((interrupted / "starts").read_text().split())
     code, result = command("gate", "--resume", run, "--set", "gate.budget=1h")
     assert (code, result["pairs"], result["resumable"]) == (1, 3, False)
@@ -76,6 +77,7 @@ def test_a_gate_goes_on_from_its_whole_pairs_and_is_then_never_overwritten(run, 
     assert before.items() <= contents(run / "launches").items()
     assert json.loads((run / "run.json").read_text())["spec"]["gate"]["budget"] == 3600
     assert command("status", run)[1]["state"] == "finished"
+    assert '<failure type="regression"' in (run / "junit.xml").read_text()
     finished = contents(run)
     with pytest.raises(InputError, match="has finished, and is never overwritten"):
         command("gate", "--resume", run)

@@ -65,6 +65,7 @@ def test_a_detached_job_is_found_watched_cancelled_and_resumed_on_other_nodes(sl
     slurm.paceline("gate", "--resume", out, "--detach", "--set", "cluster.exclude=[n1, n2]")
     eventually(lambda: training(slurm, "n4"))
     assert slurm.paceline_json("cancel", out)[1]["state"] == "interrupted" and not slurm.jobs()
+    assert "Invalid: the run was interrupted" in (out / "junit.xml").read_text()
     _, result = slurm.paceline_json("gate", "--resume", out)
     assert result["pairs"] == 5 and "Resumed with" in result["notes"][0], result
     hosts = {}

@@ -72,6 +72,7 @@ def test_a_library_compared_with_itself_is_invalid(tmp_path, env):
     code, result = gate(tmp_path, [same], command=training(), baseline={"python": env / "bin/python"})
     assert (code, result["verdict"]) == (3, "invalid")
     assert "Both arms loaded the same librccl.so.1" in " ".join(result["reasons"])
+    assert not list(tmp_path.glob("run/launches/*")) and (tmp_path / "run/junit.xml").is_file()
 
 
 def test_a_plain_program(tmp_path, env, slower):

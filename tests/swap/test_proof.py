@@ -6,7 +6,8 @@ from paceline.records.evidence import Evidence, Library
 from paceline.records.launch import Failure, Launch
 from paceline.records.stack import PreparedStack
 from paceline.records.swap import Copy, Origin, Swap
-from paceline.stacks.swap import Proof, prove, watched_libraries
+from paceline.spec.model import Spec
+from paceline.stacks.swap import Proof, foresee_same_builds, prove, watched_libraries
 
 OLD = Library(path="/opt/lib/librccl.so.1.0", build_id="41ab77")
 NEW = Library(path="/clone/lib/librccl.so.1.0", build_id="9f2c55")
@@ -134,3 +135,30 @@ def test_every_name_of_the_library_is_watched_and_no_plugin():
     [pattern] = watched_libraries(stacks())
     names = ["librccl.so", "librccl.so.1", "librccl.so.1.0.70200", "librccl-net.so", "librccl.so.10"]
     assert [name for name in names if re.match(pattern, name)] == names[:3]
+
+
+def with_second_copy(first, **fields):
+    second = Copy(path="/devel/librccl.so.1", old_id="d21d58", new_id=first.copies[0].new_id, **fields)
+    return first.model_copy(update={"copies": (*first.copies, second)})
+
+
+@pytest.mark.parametrize(
+    ("candidate", "baseline", "env", "build"),
+    [
+        ([swap("41ab77")], [], {}, "41ab"),
+        ([swap("9f2c55")], [swap("9f2c55", source="/other")], {}, "9f2c"),
+        ([swap("41ab77"), swap("9f2c55", soname="libhelper.so.1")], [], {}, "41ab"),
+        ([swap("9f2c55")], [], {}, None),
+        ([with_second_copy(swap("41ab77"))], [], {}, None),
+        ([with_second_copy(swap("41ab77"), already_missing=["libamd_smi.so.26"])], [], {}, "41ab"),
+        ([swap("41ab77")], [swap("9f2c55", source="/other")], {}, None),
+        ([swap("41ab77")], [swap("41ab77")], {}, None),
+        ([swap("41ab77")], [], {"LD_LIBRARY_PATH": "/elsewhere"}, None),
+        ([swap("41ab77", soname="liba.so.1"), swap("9f2c55", soname="libb.so.1")], [], {}, None),
+    ],
+)
+def test_the_same_build_is_foreseen_only_where_the_files_prove_it(candidate, baseline, env, build):
+    spec = Spec.model_validate({"folder": ".", "workload": {}, "baseline": {"env": env}, "candidate": {}})
+    found = foresee_same_builds(spec, stacks(*candidate, baseline=baseline))
+    expected = [f"Both arms loaded the same librccl.so.1 ({build})"] if build else []
+    assert [problem.partition(",")[0] for problem in found] == expected

@@ -10,12 +10,12 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, NoReturn, TextIO
 
 import typer
 
 from paceline import __version__
-from paceline.records.errors import InputError, PacelineError
+from paceline.records.errors import InputError, PacelineError, describe_error
 
 COMMANDS = (
     *("gate", "run", "compare", "read", "diagnose", "report", "train", "schedule", "workloads", "stack", "doctor"),
@@ -65,21 +65,48 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
+def _run_and_flush() -> None:
+    """Run the command, and write out what it printed while a failure to do so can still be explained."""
+    try:
+        app(prog_name="paceline")
+    finally:
+        try:
+            if sys.stdout:
+                sys.stdout.flush()
+        except OSError as error:
+            _discard(sys.stdout)
+            if isinstance(error, BrokenPipeError):
+                sys.exit(141)
+            raise OSError(error.errno, error.strerror, "the standard output") from error
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    """Exit with a message. The code holds even if the message goes to a full disk."""
+    try:
+        print(message, file=sys.stderr)
+    except OSError:
+        _discard(sys.stderr)
+    sys.exit(code)
+
+
+def _discard(stream: TextIO) -> None:
+    """Drop what a stream could not write. Python would try again as it exits, and then change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # nohup
             signal.signal(number, _stop)
     try:
-        app(prog_name="paceline")
+        _run_and_flush()
     except SystemExit as exit:
         # Typer answers a closed pipe with 1, which here means a regression.
         sys.exit(141 if isinstance(exit.__context__, BrokenPipeError) else exit.code)
     except (PacelineError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 3)
+        _fail(f"error: {describe_error(error)}", 2 if isinstance(error, InputError) else 3)
     except Exception as error:  # noqa: BLE001 - Python's own exit code would read as a regression.
         if os.environ.get("PACELINE_DEBUG"):
             traceback.print_exc()
-        print(f"internal error: {error!r}. Set PACELINE_DEBUG=1 for a traceback to report.", file=sys.stderr)
-        sys.exit(3)
+        _fail(f"internal error: {error!r}. Set PACELINE_DEBUG=1 for a traceback to report.", 3)

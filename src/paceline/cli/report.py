@@ -1,11 +1,16 @@
 """`paceline report`"""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from paceline.cli.options import Json, RunPath
+from paceline.records.errors import PacelineError, cause_of
+
+if TYPE_CHECKING:
+    from paceline.store.folder import RunFolder
 
 
 def report(
@@ -17,21 +22,19 @@ def report(
 ) -> None:
     """Show a stored run's result and write its HTML report again."""
     from paceline.cli.output import show, show_result
-    from paceline.experiments.publish import write_report
     from paceline.store.folder import RunFolder
 
     folder = RunFolder(run.absolute())
     if folder.members() and not out and (suite := folder.result()):
         for member in folder.members():
-            write_report(member, member.report)
+            _write_page(member, member.report)
         show_result(suite, json=json)
         return
     stored = folder.load()
     if out and out.is_dir():
         out /= folder.report.name
     page = out.absolute() if out else folder.report
-    page.parent.mkdir(parents=True, exist_ok=True)
-    write_report(folder, page)
+    _write_page(folder, page)
     if stored.result:
         show_result(stored.result.model_copy(update={"report": page}), json=json)
     elif json:
@@ -41,3 +44,17 @@ def report(
         show_result(unfinished.model_copy(update={"run": folder.path, "report": page}), json=True)
     else:
         show(f"The run has not finished. It holds {len(stored.launches)} launches.", f"Report: {page}")
+
+
+def _write_page(folder: "RunFolder", page: Path) -> None:
+    from paceline.experiments.publish import write_report
+
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_report(folder, page)
+    except OSError as error:
+        run = shlex.quote(str(folder.path))
+        raise PacelineError(
+            f"Cannot write {page}: {cause_of(error)}. The run is unchanged. Write the page elsewhere with "
+            f"`paceline report {run} --out FILE`, or see the result alone with `paceline status {run}`."
+        ) from None

@@ -11,9 +11,12 @@ from paceline.clusters.registry import cluster_of
 from paceline.experiments.execute import execute
 from paceline.experiments.follow import job_log_size, wait_or_cancel
 from paceline.experiments.prepare import Experiment, prepare
+from paceline.experiments.publish import publish_experiment, resume_hint
 from paceline.experiments.resume import reopen
+from paceline.experiments.self_comparison import publish_self_comparisons
 from paceline.experiments.submit import submit
 from paceline.experiments.validate import validate
+from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, Result, SuiteResult
 from paceline.records.run import RunKind, Status
@@ -67,14 +70,29 @@ def _run(
     """Execute the experiment in this process if it has nodes, and otherwise in a job."""
     with preparing as experiment:
         spec, folder = experiment.spec, experiment.folder
+        if decided := publish_self_comparisons(experiment):
+            left = [each for each in experiment.workloads if each.folder not in decided]
+            if not left:
+                return publish_experiment(folder, decided)
+            experiment = experiment._replace(workloads=left)
         cluster = cluster_of(spec)
         if lease or not cluster.needs_job:
-            # Only a scheduler needs to know how long a single launch will take.
-            unlimited = experiment.kind == "run" and not cluster.scheduler
-            return execute(experiment, progress, seconds=math.inf if unlimited else spec.gate.budget, lease=lease)
+            return _execute_here(experiment, progress, lease)
         already_logged = job_log_size(folder)
         job = submit(experiment, progress.say)
     # The folder's lock has been given up, for the job to take.
     if detach:
         return Status(state="queued", job=job.id, run=folder.path)
     return wait_or_cancel(folder, progress, offset=already_logged)
+
+
+def _execute_here(experiment: Experiment, progress: Progress, lease: Lease | None) -> Result:
+    spec, folder = experiment.spec, experiment.folder
+    # Only a scheduler needs to know how long a single launch will take.
+    unlimited = experiment.kind == "run" and not cluster_of(spec).scheduler
+    try:
+        return execute(experiment, progress, seconds=math.inf if unlimited else spec.gate.budget, lease=lease)
+    except OSError as error:
+        if experiment.kind != "gate" or not folder.is_used():
+            raise
+        raise PacelineError(f"{describe_error(error)} The gate has stopped. {resume_hint(folder)}") from error

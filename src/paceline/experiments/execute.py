@@ -10,18 +10,19 @@ from paceline.clusters.timetable import timetable_of
 from paceline.experiments.benchmark import run_benchmark
 from paceline.experiments.gate_loop import GateLoop
 from paceline.experiments.prepare import Experiment, PreparedWorkload
-from paceline.experiments.publish import aborted_result, publish_experiment, publish_workload
+from paceline.experiments.publish import aborted_result, publish_experiment, publish_interrupted, publish_workload
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
 from paceline.launch.plan import plan_arms
 from paceline.launch.preflight.checks import preflight
 from paceline.launch.tracing import add_profile
-from paceline.records.errors import PacelineError
+from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult
 from paceline.records.run import RunKind
 from paceline.spec.model import Spec
 from paceline.spec.units import format_duration
+from paceline.store.folder import RunFolder
 
 # Is given the hosts that failed their checks. It raises Resubmitted, or returns the reasons why it does not.
 ReplaceNodes = Callable[[Sequence[str]], Sequence[str]]
@@ -45,7 +46,10 @@ def execute(
     """
     budget_ends = time.monotonic() + seconds
     suite, results = bool(experiment.folder.members()), {}
-    with nullcontext(lease) if lease else cluster_of(experiment.spec).lease() as nodes:
+    with (
+        _reporting_interruption(experiment.folder),
+        nullcontext(lease) if lease else cluster_of(experiment.spec).lease() as nodes,
+    ):
         ends = last_launch_deadline(experiment.spec, nodes, budget_ends)
         for index, workload in enumerate(experiment.workloads):
             share = max(0, ends - time.monotonic()) / (len(experiment.workloads) - index)
@@ -58,12 +62,28 @@ def execute(
             except Exception as error:
                 if not suite or isinstance(error, Resubmitted):
                     raise
-                why = str(error) if isinstance(error, PacelineError | OSError) else f"internal error: {error!r}"
+                why = (
+                    describe_error(error)
+                    if isinstance(error, PacelineError | OSError)
+                    else f"internal error: {error!r}"
+                )
                 result = aborted_result("gate", "it could not run", [why])
             results[workload.folder] = publish_workload(workload.folder, result, notify=not suite)
             if suite and isinstance(result, GateResult):
                 progress.say(f"{workload.spec.workload.name}: {result.headline}")
     return publish_experiment(experiment.folder, results)
+
+
+@contextmanager
+def _reporting_interruption(folder: RunFolder) -> Iterator[None]:
+    """Leave the files for CI behind if a signal or an error ends the run."""
+    try:
+        yield
+    except Resubmitted:
+        raise
+    except BaseException:
+        publish_interrupted(folder)
+        raise
 
 
 def last_launch_deadline(spec: Spec, lease: Lease, budget_ends: float) -> float:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from paceline.clusters.base import JobState
 from paceline.clusters.registry import scheduler_of
-from paceline.experiments.publish import publish_aborted
+from paceline.experiments.publish import publish_aborted, publish_interrupted
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.progress import Progress
 from paceline.records.result import Result
@@ -68,6 +68,9 @@ def cancel_run(folder: RunFolder) -> Status:
             folder.save_job(job.model_copy(update={"cancelled": True}))
         scheduler_of(folder.spec()).cancel(job)
         folder.clear_images()
+    # A job that was still queued had no controller to write them.
+    if not folder.junit.exists() and not is_locked(folder):
+        publish_interrupted(folder)
     return find_status(folder)
 
 

@@ -3,6 +3,7 @@
 Nothing that goes wrong here changes the verdict: it becomes a note.
 """
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,8 +15,9 @@ from pydantic import TypeAdapter
 
 from paceline.history.database import History
 from paceline.history.entries import entry_of
+from paceline.records.errors import PacelineError, remedy_of
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
-from paceline.records.run import RunKind
+from paceline.records.run import Run, RunKind
 from paceline.reports.html import render_report
 from paceline.reports.junit import render_junit
 from paceline.reports.madengine import PERF_COLUMNS, RESULTS_COLUMNS, Row, render_csv, result_rows
@@ -29,6 +31,8 @@ from paceline.verdict.results import invalid
 
 WorkloadResult = TypeVar("WorkloadResult", GateResult, RunResult)
 AnyResult = TypeVar("AnyResult", GateResult, RunResult, SuiteResult)
+# What renders each file.
+Files = dict[Path, Callable[[], str]]
 
 
 def publish_workload(folder: RunFolder, result: GateResult | RunResult, *, notify: bool) -> GateResult | RunResult:
@@ -49,13 +53,7 @@ def publish(folder: RunFolder, result: WorkloadResult, *, notify: bool = True) -
         run = folder.load().model_copy(update={"result": result})
     if run:
         name = run.manifest.workload
-        files = {
-            folder.junit: lambda: render_junit([(name, result)]),
-            folder.summary: lambda: render_summary(name, result),
-            **_csv_files(folder, lambda: result_rows(name, run)),
-            folder.report: lambda: render_report(run),
-        }
-        notes += _write(files)
+        notes += _write(_workload_files(folder, run, result) | {folder.report: lambda: render_report(run)})
         with _failure_as_note(notes, "The run could not be added to the history"):
             if entry := entry_of(run):
                 History().add(entry)
@@ -89,6 +87,34 @@ def publish_aborted(folder: RunFolder, headline: str, reasons: Sequence[str]) ->
     return publish_experiment(folder, results)
 
 
+def publish_interrupted(folder: RunFolder) -> None:
+    """Write the files for CI of a run that stopped before its end. It gets no result, and so stays `interrupted`."""
+    # Whatever stopped the run is the error to report.
+    with suppress(PacelineError, OSError):
+        if not folder.is_used():
+            return
+        results = []
+        for member in folder.members() or (folder,):
+            run = member.load()
+            result = run.result or _interrupted_result(folder, run.manifest.kind)
+            _write(_workload_files(member, run, result))
+            if isinstance(result, GateResult):
+                results.append(result.model_copy(update={"workload": run.manifest.workload}))
+        if folder.members() and not folder.has_result():
+            _write(_suite_files(folder, judge_suite(results)))
+
+
+def _interrupted_result(folder: RunFolder, kind: RunKind) -> GateResult | RunResult:
+    reasons = ["It was cancelled or interrupted before it had a result."]
+    if kind == "gate":
+        reasons.append(resume_hint(folder))
+    return aborted_result(kind, "the run was interrupted", reasons)
+
+
+def resume_hint(folder: RunFolder) -> str:
+    return f"Its finished pairs are kept: `paceline gate --resume {shlex.quote(str(folder.path))}` goes on from them."
+
+
 def aborted_result(kind: RunKind, headline: str, reasons: Sequence[str]) -> GateResult | RunResult:
     """Make the result of a workload that the cluster cut short."""
     if kind == "run":
@@ -102,6 +128,23 @@ def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
     notes: list[str] = []
     with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
         folder.save_result(suite)
+    notes += _write(_suite_files(folder, suite))
+    notes += _notify(folder.members()[0], folder.path.name, suite)
+    return _with_notes(folder, suite, notes)
+
+
+def _workload_files(folder: RunFolder, run: Run, result: GateResult | RunResult) -> Files:
+    """One workload's files for CI."""
+    name = run.manifest.workload
+    return {
+        folder.junit: lambda: render_junit([(name, result)]),
+        folder.summary: lambda: render_summary(name, result),
+        **_csv_files(folder, lambda: result_rows(name, run.model_copy(update={"result": result}))),
+    }
+
+
+def _suite_files(folder: RunFolder, suite: SuiteResult) -> Files:
+    """A suite's files for CI."""
     members = folder.members()
     names = _distinct_names([result.workload or "workload" for result in suite.results])
 
@@ -112,13 +155,11 @@ def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
             for row in result_rows(name, member.load().model_copy(update={"result": result}))
         ]
 
-    files = {
+    return {
         folder.junit: lambda: render_junit(list(zip(names, suite.results, strict=True))),
         folder.summary: lambda: render_suite_summary(suite, names),
+        **_csv_files(folder, rows),
     }
-    notes += _write(files | _csv_files(folder, rows))
-    notes += _notify(members[0], folder.path.name, suite)
-    return _with_notes(folder, suite, notes)
 
 
 def write_report(folder: RunFolder, path: Path) -> None:
@@ -131,7 +172,7 @@ def _distinct_names(names: Sequence[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name}-{place}" for place, name in enumerate(names, 1)]
 
 
-def _csv_files(folder: RunFolder, rows: Callable[[], list[Row]]) -> dict[Path, Callable[[], str]]:
+def _csv_files(folder: RunFolder, rows: Callable[[], list[Row]]) -> Files:
     rows = cache(rows)
     return {
         folder.perf_csv: lambda: render_csv(PERF_COLUMNS, rows()),
@@ -139,7 +180,7 @@ def _csv_files(folder: RunFolder, rows: Callable[[], list[Row]]) -> dict[Path, C
     }
 
 
-def _write(files: Mapping[Path, Callable[[], str]]) -> list[str]:
+def _write(files: Files) -> list[str]:
     """Render and write each file. Returns a note for each that failed."""
     notes: list[str] = []
     for path, render in files.items():
@@ -169,4 +210,6 @@ def _failure_as_note(notes: list[str], failure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001 - not even a bug in a report may cost hours of measurements.
-        notes.append(f"{failure}: {getattr(error, 'strerror', None) or repr(error)}.")
+        note = f"{failure}: {getattr(error, 'strerror', None) or repr(error)}."
+        remedy = remedy_of(error) if isinstance(error, OSError) else None
+        notes.append(f"{note} {remedy}" if remedy else note)

@@ -16,7 +16,7 @@ from paceline.experiments.execute import Resubmitted, execute
 from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.publish import publish_aborted
 from paceline.records.base import Say
-from paceline.records.errors import InputError, PacelineError
+from paceline.records.errors import InputError, PacelineError, describe_error
 from paceline.records.progress import Progress
 from paceline.records.result import Result
 from paceline.records.run import Job
@@ -66,7 +66,7 @@ def control(folder: RunFolder, progress: Progress) -> Result:
         except Resubmitted:
             raise
         except (PacelineError, OSError) as error:
-            return publish_aborted(folder, "it could not run", [str(error)])
+            return publish_aborted(folder, "it could not run", [describe_error(error)])
         except SystemExit:
             # Nobody may be watching, so the result and its notifications are made in the scheduler's grace period.
             if not (folder.job() or job).cancelled:

@@ -114,11 +114,14 @@ class RunFolder:
         for file in (self.path / "result.json", self.report, self.junit, self.summary, self.perf_csv, self.results_csv):
             file.unlink(missing_ok=True)
 
+    def is_used(self) -> bool:
+        """Whether anything was ever submitted, launched or published."""
+        return any(each.launch_count() or each.has_result() or each.job() for each in (self, *self.members()))
+
     def discard_if_unused(self) -> None:
-        """Free the name again if nothing was ever submitted, launched or published."""
-        for folder in (self, *self.members()):
-            if folder.launch_count() or folder.has_result() or folder.job():
-                return
+        """Free the name again if nothing came of the run."""
+        if self.is_used():
+            return
         for name in ("launches", "workloads", self.images.name):
             shutil.rmtree(self.path / name, ignore_errors=True)
         for name in ("run.json", self.lock.name):

@@ -4,9 +4,9 @@ from paceline.records.base import Arm, Say
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.stacks.swap.describe import describe_swap
-from paceline.stacks.swap.proof import Proof, prove, watched_libraries
+from paceline.stacks.swap.proof import Proof, foresee_same_builds, prove, watched_libraries
 
-__all__ = ["Proof", "apply_swaps", "describe_swap", "prove", "watched_libraries"]
+__all__ = ["Proof", "apply_swaps", "describe_swap", "foresee_same_builds", "prove", "watched_libraries"]
 
 
 def apply_swaps(spec: Spec, stacks: dict[Arm, PreparedStack], *, say: Say, dry_run: bool) -> dict[Arm, PreparedStack]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paceline.records.base import Arm, Say
-from paceline.records.errors import PacelineError
+from paceline.records.errors import PacelineError, describe_error
 from paceline.records.image import Image
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
@@ -55,7 +55,7 @@ def _swap_errors(arm: Arm) -> Iterator[None]:
             yield
     except OSError as error:
         raise PacelineError(
-            f"Cannot swap the {arm}'s libraries: {error}. PACELINE_CACHE chooses where the files are made."
+            f"Cannot swap the {arm}'s libraries, which are made in PACELINE_CACHE. {describe_error(error)}"
         ) from None
 
 

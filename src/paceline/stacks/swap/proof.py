@@ -11,10 +11,12 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
 from paceline.records.stack import PreparedStack
 from paceline.records.swap import Swap
+from paceline.spec.model import Spec
 from paceline.stacks.swap.names import family
 
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _UNREADABLE = "unreadable"
+_COLLECTIVES = ("librccl.", "libnccl.")
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,30 @@ def prove(stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> Pr
     return Proof(tuple(dict.fromkeys(problems)), tuple(statements))
 
 
+def foresee_same_builds(spec: Spec, stacks: Mapping[Arm, PreparedStack]) -> tuple[str, ...]:
+    """Find, from the files alone, the artifacts that `prove` is sure to call compared with themselves."""
+    # Any other key can change which copy an arm loads.
+    baseline, candidate = (spec.stack(arm).model_dump(exclude={"libraries", "xla_flags"}) for arm in ARMS)
+    problems = []
+    for arm, other in (ARMS, ARMS[::-1]):
+        for source in dict.fromkeys(swap.origin.source for swap in stacks[arm].swaps):
+            members = [swap for swap in stacks[arm].swaps if swap.origin.source == source]
+            members = [swap for swap in members if swap.soname.startswith(_COLLECTIVES)] or members
+            if all(_other_arm_has(swap, stacks[other], same_stack=baseline == candidate) for swap in members):
+                problems += [_same_build_problem(swap.soname, (swap.copies[0].new_id or "")[:4]) for swap in members]
+    return tuple(dict.fromkeys(problems))
+
+
+def _other_arm_has(swap: Swap, other: PreparedStack, *, same_stack: bool) -> bool:
+    """Whether the other arm can only load this swap's build, though the spec does not share the swap with it."""
+    build = swap.copies[0].new_id
+    if theirs := next((each for each in other.swaps if each.soname == swap.soname), None):
+        return theirs.origin.source != swap.origin.source and theirs.copies[0].new_id == build
+    # ROCm's wheels keep a second build to link against, whose own libraries the loader cannot find.
+    loadable = [copy for copy in swap.copies if not copy.already_missing] or swap.copies
+    return same_stack and all(copy.old_id == copy.new_id for copy in loadable)
+
+
 def _pattern(swap: Swap) -> str:
     """A regex for the copies' names and the usual ones: librccl.so, librccl.so.1 and librccl.so.1.0."""
     usual = rf"{re.escape(family(swap.soname))}|{re.escape(swap.soname)}(?:\.\d.*)?"
@@ -137,18 +163,19 @@ def _no_effect(libraries: Sequence[_Library], arm: Arm) -> Iterable[str]:
         if arm in library.swaps and arm in library.ranks:
             artifacts.setdefault(library.swaps[arm].origin.source, []).append(library)
     for members in artifacts.values():
-        members = [library for library in members if library.soname.startswith(("librccl.", "libnccl."))] or members
+        members = [library for library in members if library.soname.startswith(_COLLECTIVES)] or members
         loaded = [library for library in members if library.builds(arm)]
         if not loaded:
             names = " or ".join(library.soname for library in members)
             yield f"The {arm} never loaded {names}, so the swap was not tested. Use a workload that calls it."
         elif all(library.shared_builds for library in loaded):
             for library in loaded:
-                build = library.short(min(library.shared_builds))
-                yield (
-                    f"Both arms loaded the same {library.soname} ({build}), so it was compared with itself. "
-                    "Check which build each arm is given."
-                )
+                yield _same_build_problem(library.soname, library.short(min(library.shared_builds)))
+
+
+def _same_build_problem(soname: str, build: str) -> str:
+    remedy = "Check which build each arm is given."
+    return f"Both arms loaded the same {soname} ({build}), so it was compared with itself. {remedy}"
 
 
 def _rank_list(ranks: Sequence[_Rank]) -> str:
