@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from paceline.records.base import ARMS
+from paceline.records.costs import Cost
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.evidence import Evidence, Gpu, Library, Node
 from paceline.records.launch import Failure, Launch
-from paceline.records.result import Difference, GateResult, Measure, RunResult, Stall
+from paceline.records.result import Difference, Finding, GateResult, Measure, RunResult, Stall
 from paceline.records.run import Manifest, Run
 from paceline.records.stack import PreparedStack, Setting
 from paceline.records.steps import Dropped, Size, Step
@@ -101,6 +102,32 @@ def regression(*, pairs=3, steps=40, ranks=2):
     )
     launches = [launch(arm, pair, steps=steps, ranks=ranks) for pair in range(pairs) for arm in ARMS]
     return Run(manifest=manifest(ranks=ranks), launches=launches, result=result)
+
+
+def costly():
+    """A result of today's: `regression` is one as release 0.1 stored it."""
+    run = regression()
+    figures = {"ratio": 0.92, "interval": (0.9, 0.94)}
+    sustained = {"sustained_baseline": 8000, "sustained_candidate": 7360, "typical_ratio": 0.952}
+    measure = run.result.measures[0].model_copy(update=figures | sustained | {"pair_ratios": (0.915, 0.92, 0.925)})
+    costs = (
+        Cost(name="startup", unit="s", baseline=30, candidate=31),
+        Cost(name="compile", unit="s", baseline=10, candidate=31, grew=True),
+        Cost(name="recompiles", unit="count", baseline=0, candidate=0),
+        Cost(name="memory", unit="bytes", baseline=50e9, candidate=56e9, grew=True, limit=0.05, over_limit=True),
+    )
+    news = {
+        "headline": "Regression: the candidate is 8% slower (6 to 10%) at 99% confidence",
+        "confidence": 0.99,
+        "measures": (measure,),
+        "costs": costs,
+        "findings": (Finding(kind="recompile", text="A new shape recompiles the step.", file="train.py", line=41),),
+    }
+    launches = [
+        each.model_copy(update={"costs": {cost.name: getattr(cost, each.arm) for cost in costs}})
+        for each in run.launches
+    ]
+    return Run(manifest=run.manifest, launches=launches, result=run.result.model_copy(update=figures | news))
 
 
 def diverged():

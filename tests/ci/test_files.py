@@ -65,7 +65,7 @@ def test_a_regression_in_each_file(store):
     assert publish(folder, run.result).notes == ()
     summary = folder.summary.read_text()
     assert summary.startswith("## llama-8b \N{EM DASH} Regression: the candidate is 4.8% slower\n")
-    assert "- Interval: 0.931 to 0.968\n" in summary
+    assert "- Interval: 0.931 to 0.968 (3.2 to 6.9% slower) at an unrecorded confidence\n" in summary
     assert "| env | NCCL_ALGO | (unset) | Ring \\[profile h100\\] |" in summary
     assert folder.perf_csv.read_text().partition("\n")[0] == MADENGINE_HEADER
     assert folder.results_csv.read_text().partition("\n")[0] == "model,performance,metric"

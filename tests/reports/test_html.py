@@ -70,7 +70,7 @@ def test_the_page_needs_nothing_else(page):
         (sample_runs.invalid, 0, "rank-24.log:71 (8 times) RESOURCE_EXHAUSTED"),
         (sample_runs.diverged, 2, "nan from step 21"),
         (sample_runs.interrupted, 2, "Unfinished: 2 launches and no result"),
-        (sample_runs.collective, 2, "16777216 bytes 200 200 GB/s 1.000 0.990 to 1.010 pass"),
+        (sample_runs.collective, 2, "16777216 bytes 200 200 GB/s the same 1.000 0.990 to 1.010 pass"),
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -78,6 +78,15 @@ def test_every_kind_of_run_renders(make, charts, words):
     page = render_report(make())
     assert page.count("<svg") == charts
     assert words in text_of(page)
+
+
+def test_the_page_has_costs_and_findings(monkeypatch):
+    monkeypatch.setattr("paceline.reports.charts.run_charts", lambda run: [])
+    text = text_of(render_report(sample_runs.costly()))
+    assert "Findings train.py:41: A new shape recompiles the step." in text
+    assert "Device memory 50 GB 56 GB 12% more over its limit of 5%" in text
+    assert "00-candidate 31 s 31 s 0 56 GB" in text
+    assert "without pauses" in text and "its interval, at 99% confidence" in text
 
 
 def test_a_run_killed_before_its_first_launch_renders():

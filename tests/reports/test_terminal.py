@@ -22,14 +22,16 @@ def lines(summary):
 def test_a_gate_opens_with_its_conclusion_and_ends_with_its_report():
     shown = lines(gate_summary(sample_runs.regression().result))
     assert shown[0] == "Regression: the candidate is 4.8% slower"
-    assert "Interval 0.931 to 0.968" in shown
+    assert "Interval 0.931 to 0.968 (3.2 to 6.9% slower) at an unrecorded confidence" in shown
+    assert "Ratio 0.952 (4.8% slower): candidate's typical throughput over baseline's" in shown
+    assert "Candidate 7,802 tokens/s/device (median)" in shown
     assert "Tolerance 2% (a pass needs the interval above 0.980)" in shown
     assert "env NCCL_ALGO (unset) Ring [profile h100]" in shown
     assert shown[-1] == "Report: /runs/a/report.html"
 
 
 def test_only_several_measures_get_a_table():
-    assert "16777216 bytes 200 200 GB/s 1.000 0.990 to 1.010 pass" in lines(
+    assert "16777216 bytes 200 200 GB/s the same 1.000 0.990 to 1.010 pass" in lines(
         gate_summary(sample_runs.collective().result)
     )
     assert "Measure" not in printed(gate_summary(sample_runs.regression().result))
@@ -50,7 +52,7 @@ def test_many_differences_are_left_to_the_report():
 
 def test_a_run_shows_its_figures_even_if_the_loss_is_nan():
     shown = lines(run_summary(RunResult(ok=False, step_seconds=0.25, first_loss=8.3, last_loss=math.nan)))
-    assert shown == ["Failed: the run cannot be trusted", "Step time 250 ms", "Loss from 8.3 to nan"]
+    assert shown == ["Failed: the run cannot be trusted", "Step time 250 ms (median)", "Loss from 8.3 to nan"]
 
 
 def test_text_from_logs_stays_text_and_is_never_cut():

@@ -16,6 +16,7 @@ from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Status
 from paceline.reports.terminal import gate_summary, run_summary
+from paceline.reports.wording import headline
 
 
 def _console(*, stderr: bool) -> Console:
@@ -41,7 +42,7 @@ def show_result(result: Result, *, json: bool) -> None:
     if isinstance(result, SuiteResult):
         for each in result.results:
             show(f"== {each.workload}", gate_summary(each), "\n")
-        show(result.headline, *(f"  {each.workload}: {each.headline}" for each in result.results), *result.notes)
+        show(result.headline, *(f"  {each.workload}: {headline(each)}" for each in result.results), *result.notes)
     else:
         show(gate_summary(result) if isinstance(result, GateResult) else run_summary(result))
     if not isinstance(result, RunResult) and result.resumable:

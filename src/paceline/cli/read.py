@@ -21,7 +21,7 @@ def read(
     ],
     json: Json = False,
 ) -> None:
-    """Show a log's steps, its steady-state speed, and which steps were dropped."""
+    """Show a log's steps, its typical and sustained speed, and which steps were dropped."""
     from paceline.logs.read import read_log
 
     reading = read_log(log)
@@ -31,7 +31,12 @@ def read(
 
     from paceline.cli.output import show
 
-    show(_headline(reading), "", *_table(_size_rows(reading) if reading.sizes else _step_rows(reading)))
+    show(
+        _headline(reading),
+        *_sustained(reading),
+        "",
+        *_table(_size_rows(reading) if reading.sizes else _step_rows(reading)),
+    )
     if remarks := list(_remarks(reading)):
         show("", *remarks)
 
@@ -43,13 +48,18 @@ def _headline(reading: "Reading") -> str:
     if reading.no_steady_state:
         return f"{reading.format}: no steady state. {reading.no_steady_state}"
     summary = reading.summary
-    figures = (
-        (summary.tokens_per_s_per_device, "{:,.1f} tokens/s/device"),
-        (summary.step_seconds, "{:,.3f} s/step"),
-        (summary.tflops_per_device, "{:,.1f} TFLOP/s/device"),
-    )
-    shown = ", ".join(template.format(value) for value, template in figures if value is not None)
+    shown = _figures(summary.tokens_per_s_per_device, summary.step_seconds, summary.tflops_per_device)
     return f"{reading.format}: {shown} (median of {summary.steady_steps:,} of {len(reading.steps):,} steps)"
+
+
+def _sustained(reading: "Reading") -> Iterator[str]:
+    if shown := _figures(reading.summary.sustained_tokens_per_s_per_device, reading.summary.sustained_step_seconds):
+        yield f"Sustained, pauses included: {shown}"
+
+
+def _figures(rate: float | None, seconds: float | None, tflops: float | None = None) -> str:
+    figures = ((rate, "{:,.1f} tokens/s/device"), (seconds, "{:,.3f} s/step"), (tflops, "{:,.1f} TFLOP/s/device"))
+    return ", ".join(template.format(value) for value, template in figures if value is not None)
 
 
 def _size_rows(reading: "Reading") -> Iterator[list[str]]:
@@ -81,7 +91,7 @@ def _table(rows: Iterator[list[str]]) -> Iterator[str]:
 
 
 def _remarks(reading: "Reading") -> Iterator[str]:
-    from paceline.reports.wording import first_few
+    from paceline.records.phrases import first_few
 
     if len(reading.steps) > 2 * _SHOWN_STEPS:
         for reason in dict.fromkeys(drop.reason for drop in reading.dropped):

@@ -39,6 +39,8 @@ def interval_chart(result: GateResult) -> Chart | None:
             axes.plot(pairs, [row + 0.3] * len(pairs), "|", color=_GREY, markersize=6, alpha=0.7)
             axes.plot(measure.interval, [row, row], color=colour, linewidth=3, solid_capstyle="butt")
             axes.plot(measure.ratio, row, "o", color=colour, markersize=7, markeredgecolor="white")
+        if paused := {row: each.typical_ratio or 1 for row, each in enumerate(measures) if wording.pauses_matter(each)}:
+            axes.plot([*paused.values()], [*paused], "D", color=_GREY, fillstyle="none", label="without pauses")
         axes.axvline(1, color=_GREY, linewidth=1, label="no change")
         axes.update_datalim([(limit - result.tolerance, 0), (1 + result.tolerance, 0)])
         axes.autoscale_view()
@@ -47,9 +49,12 @@ def interval_chart(result: GateResult) -> Chart | None:
         axes.set(xlim=(left, right), ylim=(len(measures) - 0.3, -0.7), xlabel="throughput ratio")
         axes.set_yticks(range(len(measures)), [each.name if len(measures) > 1 else "" for each in measures])
         axes.tick_params(left=False)
+        axes.xaxis.set_major_locator(MaxNLocator(3 if len(measures) > 1 else 4, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}\n{wording.change(ratio)}" if ratio > 0 else "0")
 
-    caption = "The dot is the ratio and the bar its interval. Each tick is one pair of launches."
-    return Chart(render(draw, height=1.5 + 0.22 * len(measures)), caption)
+    sureness = wording.sureness(result)
+    caption = f"The dot is the ratio and the bar its interval, {sureness}. Each tick is one pair of launches."
+    return Chart(render(draw, height=1.65 + 0.22 * len(measures)), caption)
 
 
 def run_charts(run: Run) -> list[Chart]:

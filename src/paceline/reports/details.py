@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from paceline.records.base import ARMS, Arm
 from paceline.records.evidence import Evidence, Node
 from paceline.records.launch import Launch
+from paceline.records.phrases import first_few, ranges
 from paceline.records.result import Stall
 from paceline.records.stack import PreparedStack
 from paceline.reports import wording
@@ -30,11 +31,12 @@ def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table
             wording.seconds(summary.step_seconds),
             wording.number(losses[-1] if losses else None),
             str(stalled[launch.name]),
+            wording.seconds(summary.sustained_step_seconds),
             wording.seconds(launch.wall_seconds or None),
             f"{failure.kind}: {failure.detail}" if failure else " ".join(launch.problems) or "finished",
         )
         rows.append(row)
-    columns = ("Launch", "Scored steps", "Median step", "Last loss", "Stalls", "Wall time", "Outcome")
+    columns = ("Launch", "Scored steps", "Median step", "Last loss", "Stalls", "Sustained step", "Wall time", "Outcome")
     return Table(columns, rows, numeric=columns[1:-1])
 
 
@@ -49,7 +51,7 @@ def stalls_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
             times = (step.seconds for step in launch.steps if step.step in numbers and step.seconds)
             typical = summarise(launch.steps, launch.dropped).step_seconds
             longest = max(times, default=None)
-            rows.append((launch.name, wording.ranges(numbers), *map(wording.seconds, (longest, typical))))
+            rows.append((launch.name, ranges(numbers), *map(wording.seconds, (longest, typical))))
     columns = ("Launch", "Began at steps", "Longest", "Median step")
     return Table(columns, rows, numeric=columns[2:])
 
@@ -60,7 +62,7 @@ def dropped_table(launches: Sequence[Launch]) -> Table:
     for launch in launches:
         for drop in launch.dropped:
             found[drop.reason, launch.arm].append(drop.step)
-    rows = [(reason, arm, f"{len(steps):,}", wording.ranges(steps)) for (reason, arm), steps in sorted(found.items())]
+    rows = [(reason, arm, f"{len(steps):,}", ranges(steps)) for (reason, arm), steps in sorted(found.items())]
     return Table(("Reason", "Arm", "In all launches", "Step numbers"), rows, numeric=("In all launches",))
 
 
@@ -84,7 +86,7 @@ def nodes_table(nodes: Sequence[Node]) -> Table:
     alike = defaultdict(list)
     for node in nodes:
         alike[str(node.cores), _tally(f"{gpu.name} ({gpu.arch})" for gpu in node.gpus)].append(node.host)
-    rows = [(f"{len(hosts):,}", wording.first_few(hosts), *hardware) for hardware, hosts in alike.items()]
+    rows = [(f"{len(hosts):,}", first_few(hosts), *hardware) for hardware, hosts in alike.items()]
     return Table(("Nodes", "Hosts", "Cores", "GPUs"), rows, numeric=("Nodes", "Cores"))
 
 
@@ -98,7 +100,7 @@ def evidence_tables(launches: Sequence[Launch]) -> dict[str, Table]:
     opening = [
         ("launch", *(launch.name for launch in chosen)),
         ("ranks", *(f"{len(launch.evidence):,}" for launch in chosen)),
-        ("hosts", *map(wording.first_few, hosts)),
+        ("hosts", *map(first_few, hosts)),
     ]
     return {
         "processes": Table(processes.columns, [*opening, *processes.rows] if chosen else []),
@@ -152,7 +154,7 @@ def _variants(ranks_by_value: dict[str, list[int]], launch: Launch) -> str:
     for value in values[:_MAX_VARIANTS]:
         ranks = ranks_by_value[value]
         noun = "ranks" if len(ranks) > 1 else "rank"
-        lines.append(f"{wording.setting(value)} ({noun} {wording.ranges(ranks)})")
+        lines.append(f"{wording.setting(value)} ({noun} {ranges(ranks)})")
     if len(values) > _MAX_VARIANTS:
         lines.append(f"and {wording.count(len(values) - _MAX_VARIANTS, 'other value')}")
     return "\n".join(lines)

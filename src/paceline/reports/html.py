@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from paceline.records.result import GateResult, RunResult
 from paceline.records.run import Run
-from paceline.reports import details, tables, wording
+from paceline.reports import costs, details, facts, tables, wording
 from paceline.reports.profiles import profile_tables
 from paceline.reports.text import outcome
 
@@ -34,13 +34,16 @@ def render_report(run: Run) -> str:
         gate=gate,
         title=wording.headline(result) if result else unfinished,
         tone=outcome(result) if result else "invalid",
-        figures=wording.key_figures(result) if result else (),
+        figures=facts.key_figures(result, all_costs=False) if result else (),
+        findings=facts.findings(result) if result else (),
+        costs=costs.costs_table(gate.costs if gate else ()),
+        launch_costs=costs.launch_costs_table(launches),
         diagnosis=result.diagnosis if result else next(filter(None, diagnoses), None),
         interval=charts.interval_chart(gate) if gate else None,
         charts=charts.run_charts(run),
         timelines=charts.timeline_charts(run),
         profile=list(profile_tables(gate.profile)) if gate and gate.profile else (),
-        measures=tables.measures_table(gate.measures if gate else ()),
+        measures=tables.measures_table(gate) if gate else tables.Table((), ()),
         sizes=tables.sizes_table(result.sizes if isinstance(result, RunResult) else ()),
         differences=tables.differences_table(gate.differences if gate else ()),
         trained=any(launch.steps for launch in launches),

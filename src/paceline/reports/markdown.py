@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
+from paceline.reports.costs import costs_table, flagged_costs
+from paceline.reports.facts import findings, key_figures
 from paceline.reports.tables import Table, differences_table, measures_table, sizes_table
 from paceline.reports.text import MAX_SENTENCES, diagnosis_facts, one_line
 
@@ -23,12 +25,7 @@ def render_summary(name: str, result: GateResult | RunResult) -> str:
 def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
     """Render a table of a suite's verdicts, then each workload's section for as long as there is room."""
     named = list(zip(names, suite.results, strict=True))
-    rows = [
-        (name, result.verdict.value, wording.ratio(result.ratio), wording.interval(result.interval))
-        for name, result in named
-    ]
-    overview = Table(("Workload", "Verdict", "Ratio", "Interval"), rows, numeric=("Ratio", "Interval"))
-    text = _blocks([f"## {_escaped(wording.headline(suite))}", _table(overview), _list(suite.notes)])
+    text = _blocks([f"## {_escaped(wording.headline(suite))}", _table(_overview(named)), _list(suite.notes)])
     for name, result in named:
         section = _blocks(_section("###", name, result))
         if len(text) + len(section) > _MAX_CHARACTERS:
@@ -37,18 +34,34 @@ def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
     return text
 
 
+def _overview(named: Sequence[tuple[str, GateResult]]) -> Table:
+    rows = [
+        (
+            name,
+            result.verdict.value,
+            wording.ratio(result.ratio),
+            wording.change(result.ratio),
+            f"{wording.interval(result.interval)} {wording.sureness(result)}" if result.interval else wording.MISSING,
+            "; ".join(f"{label} {text}" for label, text in flagged_costs(result.costs)) or wording.MISSING,
+        )
+        for name, result in named
+    ]
+    return Table(("Workload", "Verdict", "Ratio", "Change", "Interval", "Costs to watch"), rows, numeric=("Ratio",))
+
+
 def _section(level: str, name: str, result: GateResult | RunResult) -> list[str]:
     if isinstance(result, GateResult):
-        figures = measures_table(result.measures if len(result.measures) > 1 else ())
+        figures = [measures_table(result), costs_table(result.costs)]
         differences = differences_table(result.differences)
     else:
-        figures, differences = sizes_table(result.sizes), differences_table(())
+        figures, differences = [sizes_table(result.sizes)], differences_table(())
     shown = _table(replace(differences, rows=differences.rows[:MAX_SENTENCES]))
     return [
         f"{level} {_escaped(name)} \N{EM DASH} {_escaped(wording.headline(result))}",
-        _facts(wording.key_figures(result)),
-        _table(figures),
+        _facts(key_figures(result, all_costs=False)),
+        *map(_table, figures),
         _titled("Reasons", _list(result.reasons)),
+        _titled("Findings", _list(findings(result))),
         _titled("Failure", _facts(diagnosis_facts(result.diagnosis))),
         _titled("Differences", shown + _omitted_note(len(differences.rows))),
         _titled("Notes", _list(result.notes)),
@@ -77,7 +90,8 @@ def _table(table: Table) -> str:
         return ""
     rule = ["--:" if column in table.numeric else "---" for column in table.columns]
     rows = [table.columns, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    drawn = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"{drawn}\n\n{_escaped(table.caption)}" if table.caption else drawn
 
 
 def _blocks(blocks: Iterable[str]) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from threading import Thread
 
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
+from paceline.reports.costs import flagged_costs
 from paceline.reports.text import one_line, outcome, plain_text
 from paceline.spec.notify import Notify
 
@@ -50,8 +51,14 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
 
 def _message(name: str, result: GateResult | SuiteResult | RunResult) -> tuple[str, str]:
     if isinstance(result, SuiteResult):
-        body = "\n".join(one_line(f"{each.workload}: {wording.headline(each)}") for each in result.results)
+        body = "\n".join(one_line(line) for each in result.results for line in _workload_lines(each))
     else:
         body = plain_text(result)
     title = one_line(f"[Paceline] {name}: {wording.headline(result)}")
     return title, f"{body}\n\nRun folder: {one_line(str(result.run))}"
+
+
+def _workload_lines(result: GateResult) -> Iterator[str]:
+    yield f"{result.workload}: {wording.headline(result)}"
+    for label, text in flagged_costs(result.costs):
+        yield f"- {label}: {text}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.records.result import Difference, Measure
+from paceline.records.result import Difference, GateResult
 from paceline.records.steps import Size
 from paceline.reports import wording
 
@@ -14,23 +14,29 @@ class Table:
     rows: Sequence[tuple[str, ...]]
     # The columns that hold figures.
     numeric: tuple[str, ...] = ()
+    # What a reader must know about the figures.
+    caption: str = ""
 
 
-def measures_table(measures: Sequence[Measure]) -> Table:
-    rows = [
-        (
-            measure.name,
-            wording.number(measure.baseline),
-            wording.number(measure.candidate),
-            measure.unit,
-            wording.ratio(measure.ratio),
-            wording.interval(measure.interval),
-            measure.verdict.value,
-        )
-        for measure in measures
-    ]
-    columns = ("Measure", "Baseline", "Candidate", "Unit", "Ratio", "Interval", "Verdict")
-    return Table(columns, rows, numeric=("Baseline", "Candidate", "Ratio", "Interval"))
+def measures_table(result: GateResult) -> Table:
+    """Tabulate a gate's measures, if it has several. The key figures show a single one."""
+    measures = result.measures if len(result.measures) > 1 else ()
+    sustained = all(measure.sustained_baseline and measure.sustained_candidate for measure in measures)
+    columns = {
+        "Measure": [each.name for each in measures],
+        "Baseline": [wording.number(each.sustained_baseline if sustained else each.baseline) for each in measures],
+        "Candidate": [wording.number(each.sustained_candidate if sustained else each.candidate) for each in measures],
+        "Unit": [each.unit for each in measures],
+        "Change": [wording.change(each.ratio) for each in measures],
+        "Ratio": [wording.ratio(each.ratio) for each in measures],
+        "Interval": [wording.interval(each.interval) for each in measures],
+        "Verdict": [each.verdict.value for each in measures],
+    }
+    if any(map(wording.pauses_matter, measures)):
+        columns["Without pauses"] = [wording.change(each.typical_ratio) for each in measures]
+    caption = f"Figures are {'sustained' if sustained else 'medians'}, and intervals {wording.sureness(result)}."
+    rows = list(zip(*columns.values(), strict=True))
+    return Table(tuple(columns), rows, numeric=("Baseline", "Candidate", "Ratio", "Interval"), caption=caption)
 
 
 def sizes_table(sizes: Sequence[Size]) -> Table:

@@ -11,12 +11,13 @@ from rich.text import Text
 
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.result import GateResult, RunResult, Verdict
-from paceline.reports import wording
+from paceline.reports import facts, wording
 from paceline.reports.tables import Table, differences_table, measures_table, sizes_table
 
 Block = list[RenderableType]
 
 _MAX_DIFFERENCES = 12
+_MAX_FINDINGS = 5
 _COLOURS = {
     Verdict.PASS: "green",
     Verdict.REGRESSION: "red",
@@ -28,8 +29,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def gate_summary(result: GateResult) -> RenderableType:
-    """Summarise a gate: its verdict, figures, reasons and the first differences between the arms."""
-    measures = measures_table(result.measures if len(result.measures) > 1 else ())
+    """Summarise a gate: its verdict, figures, reasons, and the first findings and differences between the arms."""
+    measures = measures_table(result)
     differences = differences_table(result.differences)
     listed = _table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences")
     if (hidden := len(differences.rows) - _MAX_DIFFERENCES) > 0:
@@ -43,12 +44,16 @@ def run_summary(result: RunResult) -> RenderableType:
 
 def _summary(result: GateResult | RunResult, colour: str, table: Table, differences: Block) -> RenderableType:
     opening: Block = [_text(wording.headline(result), f"bold {colour}")]
-    if figures := wording.key_figures(result):
+    if figures := facts.key_figures(result):
         opening.append(_labelled(figures))
+    findings = facts.findings(result)
+    if (hidden := len(findings) - _MAX_FINDINGS) > 0:
+        findings[_MAX_FINDINGS:] = [f"The report and --json list {hidden} more."]
     return _blocks(
         opening,
         _table(table),
         _bullets("Reasons", result.reasons),
+        _bullets("Findings", findings),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
         differences,
         _bullets("Notes", result.notes),
@@ -101,8 +106,10 @@ def _table(table: Table, *, title: str | None = None) -> Block:
         drawn.add_column(column, justify="right" if column in table.numeric else "left", overflow="fold")
     for row in table.rows:
         drawn.add_row(*map(_text, row))
-    indented = Padding.indent(drawn, 2)
-    return [_text(title, "bold"), indented] if title else [indented]
+    block: Block = [Padding.indent(drawn, 2)]
+    if table.caption:
+        block.append(_text(f"  {table.caption}", "dim"))
+    return [_text(title, "bold"), *block] if title else block
 
 
 def _blocks(*blocks: Block) -> RenderableType:

@@ -4,7 +4,7 @@ import re
 
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.result import GateResult, RunResult, SuiteResult, Verdict
-from paceline.reports import wording
+from paceline.reports import facts, wording
 
 MAX_SENTENCES = 12
 _MAX_CHARACTERS = 600
@@ -28,22 +28,23 @@ def outcome(result: GateResult | SuiteResult | RunResult) -> Verdict:
 def diagnosis_facts(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
     if not diagnosis:
         return []
-    facts = {
+    known = {
         "Diagnosis": diagnosis.cause,
         "Meaning": diagnosis.meaning,
         "Node": diagnosis.node,
         "Evidence": next((f"{line.file}:{line.line}: {line.text}" for line in diagnosis.evidence), None),
         "Remedy": diagnosis.remedy,
     }
-    return [(label, text) for label, text in facts.items() if text]
+    return [(label, text) for label, text in known.items() if text]
 
 
 def plain_text(result: GateResult | RunResult) -> str:
-    """A result's headline, key figures, reasons and diagnosis, a line each."""
+    """A result's headline, key figures, reasons, findings and diagnosis, a line each."""
     lines = [
         wording.headline(result),
-        *(f"{label}: {text}" for label, text in wording.key_figures(result)),
+        *(f"{label}: {text}" for label, text in facts.key_figures(result)),
         *result.reasons[:MAX_SENTENCES],
+        *facts.findings(result)[:MAX_SENTENCES],
         *(f"{label}: {text}" for label, text in diagnosis_facts(result.diagnosis)),
     ]
     return "\n".join(map(one_line, lines))

@@ -1,0 +1,106 @@
+"""What every report says under its headline: a result's key figures and its findings."""
+
+from collections.abc import Callable
+
+from paceline.records.phrases import change
+from paceline.records.result import GateResult, Measure, RunResult
+from paceline.reports import costs, wording
+from paceline.reports.wording import count, number, percent, seconds
+from paceline.spec.units import format_duration
+
+
+def key_figures(result: GateResult | RunResult, *, all_costs: bool = True) -> list[tuple[str, str]]:
+    """Labelled figures, without those that are unknown. A report with a table of costs needs only the flagged ones."""
+    if isinstance(result, RunResult):
+        figures = _run_figures(result)
+    else:
+        flagged = dict(costs.flagged_costs(result.costs))
+        others = {"Other costs" if flagged else "Costs": costs.other_costs(result.costs)} if all_costs else {}
+        figures = {**_speed_figures(result), **flagged, **others, **_effort_figures(result)}
+    return [(label, text) for label, text in figures.items() if text]
+
+
+def findings(result: GateResult | RunResult) -> list[str]:
+    """A sentence for each finding, after its place in the user's code. One that only repeats a reason is left out."""
+    if isinstance(result, RunResult):
+        return []
+    sentences = []
+    for finding in result.findings:
+        place = f"{finding.file}:{finding.line}" if finding.line else finding.file
+        if finding.file and str(place) not in finding.text:
+            sentences.append(f"{place}: {finding.text}")
+        elif finding.text not in result.reasons:
+            sentences.append(finding.text)
+    return sentences
+
+
+def _speed_figures(result: GateResult) -> dict[str, str | None]:
+    if result.ratio is None:
+        return {}
+    worst = next((measure for measure in result.measures if measure.ratio == result.ratio), None)
+    meaning = f"candidate's {_basis(result)} over baseline's"
+    figures = {
+        "Ratio": f"{wording.ratio(result.ratio)} ({change(result.ratio)}): {meaning}",
+        "Interval": _interval(result),
+        "Without pauses": _without_pauses(worst) if worst else None,
+        "Tolerance": f"{percent(result.tolerance)} (a pass needs the interval above {1 - result.tolerance:.3f})",
+    }
+    if len(result.measures) == 1:
+        [only] = result.measures
+        figures["Baseline"] = _sustained_and_median(only.sustained_baseline, only.baseline, _in_unit(only.unit))
+        figures["Candidate"] = _sustained_and_median(only.sustained_candidate, only.candidate, _in_unit(only.unit))
+    return figures
+
+
+def _basis(result: GateResult) -> str:
+    """Name what a ratio compares. Release 0.1 judged the typical step, and stored no `typical_ratio`."""
+    if any(measure.typical_ratio is not None for measure in result.measures):
+        return "sustained throughput"
+    return "typical throughput" if result.measures and result.confidence is None else "throughput"
+
+
+def _interval(result: GateResult) -> str:
+    if not result.interval:
+        return "none yet"
+    words = wording.interval_in_words(*result.interval)
+    return f"{wording.interval(result.interval)} ({words}) {wording.sureness(result)}"
+
+
+def _without_pauses(measure: Measure) -> str | None:
+    if not measure.typical_ratio or not wording.pauses_matter(measure):
+        return None
+    return f"{wording.ratio(measure.typical_ratio)} ({change(measure.typical_ratio)})"
+
+
+def _effort_figures(result: GateResult) -> dict[str, str | None]:
+    if result.ratio is None:
+        return {}
+    order = ", taking turns" if result.took_turns else ""
+    took = f", in {format_duration(result.seconds)}" if result.seconds else ""
+    return {
+        "Launches": f"{count(result.pairs, 'pair')}{order}{took}" if result.pairs else None,
+        "To settle it": f"about {format_duration(result.more_seconds)} more" if result.more_seconds else None,
+    }
+
+
+def _run_figures(result: RunResult) -> dict[str, str | None]:
+    first, last, before = result.first_loss, result.last_loss, result.first_eval_loss
+    rates = result.sustained_tokens_per_s_per_device, result.tokens_per_s_per_device
+    return {
+        "Throughput": _sustained_and_median(*rates, _in_unit("tokens/s/device")),
+        "Step time": _sustained_and_median(result.sustained_step_seconds, result.step_seconds, seconds),
+        "MFU": None if result.mfu is None else percent(result.mfu),
+        "Loss": None if first is None else f"from {number(first)} to {number(last)}",
+        "Held-out loss": None if before is None else f"from {number(before)} to {number(result.last_eval_loss)}",
+        "Costs": costs.costs_of_one_arm(result.costs),
+    }
+
+
+def _in_unit(unit: str) -> Callable[[float], str]:
+    return lambda value: f"{number(value)} {unit}"
+
+
+def _sustained_and_median(sustained: float | None, median: float | None, write: Callable[[float], str]) -> str | None:
+    if not sustained:
+        return f"{write(median)} (median)" if median else None
+    return f"{write(sustained)} sustained (median {write(median)})" if median else f"{write(sustained)} sustained"
