@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -12,8 +13,10 @@ from junitparser import Error, Failure, JUnitXml
 from markdown_it import MarkdownIt
 
 import paceline
+from paceline.experiments.follow import cancel_run
 from paceline.experiments.publish import publish, publish_interrupted
 from paceline.records.result import Difference, GateResult, SuiteResult
+from paceline.records.run import Job
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
 from paceline.reports.text import one_line
@@ -211,3 +214,13 @@ def test_an_interrupted_suite_keeps_its_verdicts_and_gets_no_result(tmp_path):
     assert f"paceline gate --resume {suite.path}" in waiting.junit.read_text()
     assert suite.summary.is_file() and suite.perf_csv.is_file() and suite.results_csv.is_file()
     assert (suite.result(), waiting.result()) == (None, None)
+
+
+def test_a_job_that_is_cancelled_in_the_queue_is_an_error_in_junit(store, monkeypatch):
+    folder = store(run := sample_runs.interrupted(), folder=".")
+    folder.save_job(Job(name="toy", user=0, ends=run.manifest.started, id="7"))
+    queue = [SimpleNamespace(active=True)]
+    scheduler = SimpleNamespace(state=lambda job: next(iter(queue), None), cancel=lambda job: queue.clear())
+    monkeypatch.setattr("paceline.experiments.follow.scheduler_of", lambda spec: scheduler)
+    assert cancel_run(folder).state == "interrupted"
+    assert cases(folder.junit)[1] == {"llama-8b": [(Error, "invalid")]}

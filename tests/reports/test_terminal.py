@@ -31,7 +31,7 @@ def test_a_gate_opens_with_its_conclusion_and_ends_with_its_report():
 
 
 def test_only_several_measures_get_a_table():
-    assert "16777216 bytes 200 200 GB/s the same 1.000 0.990 to 1.010 pass" in lines(
+    assert "16777216 bytes 200 200 GB/s the same 0.990 to 1.010 pass" in lines(
         gate_summary(sample_runs.collective().result)
     )
     assert "Measure" not in printed(gate_summary(sample_runs.regression().result))

@@ -18,8 +18,8 @@ class Table:
     caption: str = ""
 
 
-def measures_table(result: GateResult) -> Table:
-    """Tabulate a gate's measures, if it has several. The key figures show a single one."""
+def measures_table(result: GateResult, *, narrow: bool = False) -> Table:
+    """Tabulate a gate's measures, if it has several. A `narrow` table leaves out what a terminal has no room for."""
     measures = result.measures if len(result.measures) > 1 else ()
     sustained = all(measure.sustained_baseline and measure.sustained_candidate for measure in measures)
     columns = {
@@ -32,7 +32,9 @@ def measures_table(result: GateResult) -> Table:
         "Interval": [wording.interval(each.interval) for each in measures],
         "Verdict": [each.verdict.value for each in measures],
     }
-    if any(map(wording.pauses_matter, measures)):
+    if narrow:
+        del columns["Ratio"]
+    elif any(map(wording.pauses_matter, measures)):
         columns["Without pauses"] = [wording.change(each.typical_ratio) for each in measures]
     caption = f"Figures are {'sustained' if sustained else 'medians'}, and intervals {wording.sureness(result)}."
     rows = list(zip(*columns.values(), strict=True))

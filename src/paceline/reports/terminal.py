@@ -30,7 +30,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def gate_summary(result: GateResult) -> RenderableType:
     """Summarise a gate: its verdict, figures, reasons, and the first findings and differences between the arms."""
-    measures = measures_table(result)
+    measures = measures_table(result, narrow=True)
     differences = differences_table(result.differences)
     listed = _table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences")
     if (hidden := len(differences.rows) - _MAX_DIFFERENCES) > 0:
