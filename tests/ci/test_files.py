@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -12,11 +13,14 @@ from junitparser import Error, Failure, JUnitXml
 from markdown_it import MarkdownIt
 
 import paceline
-from paceline.experiments.publish import publish
+from paceline.experiments.follow import cancel_run
+from paceline.experiments.publish import publish, publish_interrupted
 from paceline.records.result import Difference, GateResult, SuiteResult
+from paceline.records.run import Job
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
 from paceline.reports.text import one_line
+from paceline.store.folder import add_members, create_run_folder
 
 MADENGINE_HEADER = (
     "model,n_gpus,nnodes,gpus_per_node,training_precision,pipeline,args,tags,docker_file,base_docker,docker_sha,"
@@ -64,7 +68,7 @@ def test_a_regression_in_each_file(store):
     assert publish(folder, run.result).notes == ()
     summary = folder.summary.read_text()
     assert summary.startswith("## llama-8b \N{EM DASH} Regression: the candidate is 4.8% slower\n")
-    assert "- Interval: 0.931 to 0.968\n" in summary
+    assert "- Interval: 0.931 to 0.968 (3.2 to 6.9% slower) at an unrecorded confidence\n" in summary
     assert "| env | NCCL_ALGO | (unset) | Ring \\[profile h100\\] |" in summary
     assert folder.perf_csv.read_text().partition("\n")[0] == MADENGINE_HEADER
     assert folder.results_csv.read_text().partition("\n")[0] == "model,performance,metric"
@@ -195,3 +199,28 @@ def test_in_a_suite_one_workloads_failure_hides_no_other(spec_for, tmp_path):
         "toy-2_candidate": "FAILURE",
         "toy-3_candidate": "SUCCESS",
     }
+
+
+def test_an_interrupted_suite_keeps_its_verdicts_and_gets_no_result(tmp_path):
+    suite = create_run_folder(tmp_path / "run", workload="suite")
+    done, waiting = add_members(suite, ["done", "waiting"])
+    for member, name in ((done, "done"), (waiting, "waiting")):
+        member.save_manifest(sample_runs.manifest().model_copy(update={"workload": name}))
+    publish_interrupted(suite)
+    assert not suite.junit.exists()  # Nothing was launched, so the folder is about to be removed.
+    done.save_result(GateResult(verdict="pass"))
+    publish_interrupted(suite)
+    assert cases(suite.junit)[1] == {"done": [], "waiting": [(Error, "invalid")]}
+    assert f"paceline gate --resume {suite.path}" in waiting.junit.read_text()
+    assert suite.summary.is_file() and suite.perf_csv.is_file() and suite.results_csv.is_file()
+    assert (suite.result(), waiting.result()) == (None, None)
+
+
+def test_a_job_that_is_cancelled_in_the_queue_is_an_error_in_junit(store, monkeypatch):
+    folder = store(run := sample_runs.interrupted(), folder=".")
+    folder.save_job(Job(name="toy", user=0, ends=run.manifest.started, id="7"))
+    queue = [SimpleNamespace(active=True)]
+    scheduler = SimpleNamespace(state=lambda job: next(iter(queue), None), cancel=lambda job: queue.clear())
+    monkeypatch.setattr("paceline.experiments.follow.scheduler_of", lambda spec: scheduler)
+    assert cancel_run(folder).state == "interrupted"
+    assert cases(folder.junit)[1] == {"llama-8b": [(Error, "invalid")]}
