@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.records.base import ARMS
-from paceline.records.costs import Cost
+from paceline.records.costs import CostChange
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.evidence import Evidence, Gpu, Library, Node
 from paceline.records.launch import Failure, Launch
@@ -111,10 +111,10 @@ def costly():
     sustained = {"sustained_baseline": 8000, "sustained_candidate": 7360, "typical_ratio": 0.952}
     measure = run.result.measures[0].model_copy(update=figures | sustained | {"pair_ratios": (0.915, 0.92, 0.925)})
     costs = (
-        Cost(name="startup", unit="s", baseline=30, candidate=31),
-        Cost(name="compile", unit="s", baseline=10, candidate=31, grew=True),
-        Cost(name="recompiles", unit="count", baseline=0, candidate=0),
-        Cost(name="memory", unit="bytes", baseline=50e9, candidate=56e9, grew=True, limit=0.05, over_limit=True),
+        CostChange(name="startup", unit="s", baseline=30, candidate=31),
+        CostChange(name="compile", unit="s", baseline=10, candidate=31, grew=True),
+        CostChange(name="recompiles", unit="count", baseline=0, candidate=0),
+        CostChange(name="memory", unit="bytes", baseline=50e9, candidate=56e9, grew=True, limit=0.05, over_limit=True),
     )
     news = {
         "headline": "Regression: the candidate is 8% slower (6 to 10%) at 99% confidence",

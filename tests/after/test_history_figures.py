@@ -12,7 +12,7 @@ from paceline.history.database import History
 from paceline.history.entries import entry_of
 from paceline.history.noise import noise_from_history
 from paceline.history.trends import find_trends
-from paceline.records.costs import Cost
+from paceline.records.costs import CostChange
 from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Measure, RunResult
 from paceline.records.run import Manifest, Run
@@ -113,7 +113,7 @@ def launch(arm, seconds, *, warm):
 def test_a_gates_entry_has_both_figures_and_the_costs_of_cold_launches():
     figures = {"baseline": 10, "candidate": 10, "sustained_baseline": 9, "sustained_candidate": 4.5, "typical_ratio": 1}
     measure = Measure(name="", unit="steps/s", ratio=0.5, interval=(0.4, 0.6), verdict="regression", **figures)
-    costs = [Cost(name=name, unit="", baseline=1, candidate=2) for name in ("compile", "memory")]
+    costs = [CostChange(name=name, unit="", baseline=1, candidate=2) for name in ("compile", "memory")]
     result = GateResult(verdict="regression", measures=[measure], costs=costs)
     made = entry(result, launch("candidate", 30, warm=False), launch("candidate", 2, warm=True))
     assert (made.value, made.sustained_value, made.sustained_baseline_value, made.ratio) == (10, 4.5, 9, 0.5)

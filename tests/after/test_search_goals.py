@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from paceline.cli import app
-from paceline.records.costs import UNITS, Cost
+from paceline.records.costs import UNITS, CostChange
 from paceline.records.result import GateResult
 from paceline.records.search import Attempt
 from paceline.search.goals import goal_between
@@ -27,7 +27,7 @@ def made_up_gate(baseline, candidate, gate):
         undecided = cause or limit is None or (gate.max_pairs == 1 and "NOISY" in before)
         over = None if undecided else new > old * (1 + limit)
         costs.append(
-            Cost(name=name, unit="", baseline=old, candidate=new, grew=new > old, limit=limit, over_limit=over)
+            CostChange(name=name, unit="", baseline=old, candidate=new, grew=new > old, limit=limit, over_limit=over)
         )
     cause = cause or next((cost.name for cost in costs if cost.over_limit), None)
     verdict, headline = ("regression", "Regression") if cause else ("pass", "Pass")

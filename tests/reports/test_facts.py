@@ -5,7 +5,7 @@ import sample_runs
 from rich.console import Console
 
 from paceline.cli.read import read
-from paceline.records.costs import Cost
+from paceline.records.costs import CostChange
 from paceline.records.reading import Reading
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.records.steps import Step, Summary
@@ -73,7 +73,7 @@ def test_a_suites_overview_and_notification_have_the_costs_that_grew():
     ],
 )
 def test_a_cost_is_flagged_if_it_grew_or_may_be_over_its_limit(fields, shown):
-    cost = Cost(**{"name": "compile", "unit": "s", "baseline": 3.2, "candidate": 4} | fields)
+    cost = CostChange(**{"name": "compile", "unit": "s", "baseline": 3.2, "candidate": 4} | fields)
     assert [text for _, text in flagged_costs([cost])] == shown
 
 

@@ -20,8 +20,8 @@ from paceline.records.base import ARMS, Say
 from paceline.records.counts import count
 from paceline.records.errors import PacelineError
 from paceline.records.launch import Launch
+from paceline.records.phrases import change, span
 from paceline.records.result import GateResult, LaunchNoise, Verdict
-from paceline.reports import wording
 from paceline.spec.units import format_duration
 from paceline.stacks.diff import diff_stacks
 from paceline.stacks.swap import prove
@@ -52,7 +52,7 @@ class GateLoop:
         self._gate = plan.spec.gate
         self._stacks = {arm: each.stack for arm, each in launcher.plans.items()}
         options = ({"options": launcher.plans[arm].workload.options} for arm in ARMS)
-        self._changed_options = {change.name for change in diff_stacks(*options)}
+        self._changed_options = {each.name for each in diff_stacks(*options)}
         self._same_work = self._changed_options <= plan.framework.neutral_options
         kept = complete_pairs(earlier)
         # A crash of the candidate is not forgotten, unless the cluster caused it.
@@ -141,8 +141,8 @@ class GateLoop:
         finished = [launch for launch in self._launches if not launch.failure]
         if complete_pairs(finished) and (problems := prove(self._stacks, finished).problems):
             return invalid("the swap is not proven", *problems)
-        if self._first_attempt and (change := changed_versions(finished)):
-            return invalid("a stack changed while the run was interrupted", change)
+        if self._first_attempt and (changed := changed_versions(finished)):
+            return invalid("a stack changed while the run was interrupted", changed)
         return None
 
     def _with_nan_diagnosis(self, result: GateResult) -> GateResult:
@@ -264,8 +264,8 @@ class GateLoop:
 def _progress_line(result: GateResult) -> str:
     if result.ratio is None:
         return result.headline
-    interval = f" ({wording.interval(result.interval)})" if result.interval else ""
-    return f"After {count(result.pairs, 'pair')}: ratio {result.ratio:.3f}{interval}"
+    interval = f" ({span(*result.interval, around=result.ratio)})" if result.interval else ""
+    return f"After {count(result.pairs, 'pair')}: {change(result.ratio)}{interval}"
 
 
 def _seconds(pair: Pair) -> float:

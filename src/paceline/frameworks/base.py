@@ -101,8 +101,6 @@ class Framework:
     requires: tuple[str, ...] = ()
     # How many steps a complete launch logs.
     expected_steps: Callable[[Workload], int | None] = lambda workload: None
-    # Whether more `steps` only add to a launch's end, so that Paceline may choose them if the spec does not.
-    extensible: bool = False
     # Paceline's own count for forward and backward, without rematerialisation.
     flops_per_token: Callable[[Workload], float | None] = lambda workload: None
     # Options that leave the data, the weights and the precision alone: arms that differ only in these
@@ -110,3 +108,7 @@ class Framework:
     neutral_options: frozenset[str] = frozenset()
     # Options that pause between steps or write outside the run. A gate refuses them, and a run is given time.
     solo_options: frozenset[str] = frozenset()
+    # Whether more `steps` only add to a launch's end, so that Paceline may choose them if the spec does not.
+    extensible: bool = False
+    # What all ranks together hold on CPUs besides their runtimes, if that can be told before they start.
+    cpu_bytes: Callable[[Workload, ClusterSpec], int | None] = lambda workload, cluster: None

@@ -14,6 +14,7 @@ from paceline.spec.workload import Workload
 from paceline.train.config import LAYOUT_OPTIONS, PATH_OPTIONS, Config, parse_config
 from paceline.train.data import read_documents, reference_text
 from paceline.train.errors import ConfigError
+from paceline.train.estimate import estimate
 from paceline.train.flops import flops_per_token
 from paceline.train.hub import HUB_NAME
 from paceline.train.layout import batch_size, fewest_devices, lay_out
@@ -94,6 +95,16 @@ def _flops_per_token(workload: Workload) -> float | None:
     return None if config.lora_rank else flops_per_token(config.shape, config.seq_len)
 
 
+def _cpu_bytes(workload: Workload, cluster: ClusterSpec) -> int | None:
+    config = parse_config(workload.options)
+    devices = max(cluster.ranks, fewest_devices(config))
+    try:
+        layout = lay_out(config, devices, batch=batch_size(config, cluster.ranks))
+    except ConfigError:  # It counts on more devices, which only the trainer can find.
+        return None
+    return devices * sum(estimate(config, layout).memory.values())
+
+
 def _check_sweep(workload: Workload, cluster: ClusterSpec) -> None:
     with _as_option_errors():
         parse_sweep(workload.options)
@@ -110,6 +121,7 @@ FRAMEWORK = Framework(
     requires=("jax", "numpy", "optax"),
     expected_steps=_expected_steps,
     extensible=True,
+    cpu_bytes=_cpu_bytes,
     flops_per_token=_flops_per_token,
     neutral_options=frozenset({"steps", *LAYOUT_OPTIONS}),
     solo_options=frozenset({"checkpoint", "export", "eval_every", "eval_data"}),

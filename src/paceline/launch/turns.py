@@ -19,6 +19,8 @@ TURN_STEPS = (4, 5)
 MEMORY_SHARE = 0.9
 # How long after the first rank parks the others have to show that they have the hook.
 _HOOK_SECONDS = 10
+# For a guess at a launch's memory that errs on the high side.
+_ESTIMATE_MARGIN, _RUNTIME_BYTES = 4, 1 << 30
 
 
 class PairRunner:
@@ -29,7 +31,8 @@ class PairRunner:
         self._forced = turns == "on"
         self._sharing = turns != "off" and all(plan.hooked for plan in launcher.plans.values())
         self._failures = 0
-        self._retry_alone = self._start_together = False
+        self._retry_alone = False
+        self._start_together = self._sharing and _surely_fit_on_cpus(launcher)
 
     def run(self, pair: int, order: Sequence[Arm]) -> Iterator[list[Launch]]:
         """Run one pair, and yield launches as they end, so that the caller can stop halfway through."""
@@ -121,6 +124,18 @@ class PairRunner:
         if self._sharing:
             self._sharing = False
             self._note(f"Whole launches alternate instead of taking turns: {why}.")
+
+
+def _surely_fit_on_cpus(launcher: Launcher) -> bool:
+    """Tell whether both arms can be started at once without having seen how much memory one holds."""
+    machines, needed = launcher.nodes.machines, 0
+    if any(machine.gpus for machine in machines):
+        return False
+    for plan in launcher.plans.values():
+        if (own := plan.framework.cpu_bytes(plan.workload, plan.spec.cluster)) is None:
+            return False
+        needed += _ESTIMATE_MARGIN * own + plan.spec.cluster.ranks * _RUNTIME_BYTES
+    return needed < MEMORY_SHARE * min(machine.available_bytes for machine in machines)
 
 
 def _failed(arms: list[LiveLaunch]) -> bool:

@@ -14,7 +14,7 @@ UNITS: dict[CostName, str] = {
 }
 
 
-class Cost(Record, frozen=True):
+class CostChange(Record, frozen=True):
     """One cost of both arms: the median over their launches, each on its worst rank."""
 
     name: CostName

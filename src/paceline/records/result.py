@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from paceline.records.base import Loss, Record
-from paceline.records.costs import Cost, CostName
+from paceline.records.costs import CostChange, CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.profile import ProfileDifference
 from paceline.records.steps import Size
@@ -117,7 +117,7 @@ class GateResult(Record, frozen=True):
     reasons: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     measures: tuple[Measure, ...] = ()
-    costs: tuple[Cost, ...] = ()
+    costs: tuple[CostChange, ...] = ()
     # The weightiest first.
     findings: tuple[Finding, ...] = ()
     # The conclusion in one line.

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from paceline.records.base import Record
-from paceline.records.costs import Cost, CostName
+from paceline.records.costs import CostChange, CostName
 from paceline.records.result import Cause
 
 SEARCH_FORMAT = 1
@@ -42,7 +42,7 @@ class Attempt(Record, frozen=True):
     interval: tuple[float, float] | None = None
     # Of a gate that found a regression. Older searches did not store it.
     cause: Cause | None = None
-    costs: tuple[Cost, ...] = ()
+    costs: tuple[CostChange, ...] = ()
     detail: str = ""
     run: Path | None = None
 
@@ -57,7 +57,7 @@ class BisectResult(Record, frozen=True):
     # Of first_bad against last_good.
     ratio: float | None = None
     # In a search for a cost: last_good's as `baseline`, and first_bad's as `candidate`.
-    cost: Cost | None = None
+    cost: CostChange | None = None
     # The fewest of their differences that cause it.
     culprits: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class Trial(Record, frozen=True):
     settings: dict[str, JsonValue]
     # Of sustained throughput. None if it failed, may harm the loss, or is over gate.max_growth.
     ratio: float | None
-    costs: tuple[Cost, ...] = ()
+    costs: tuple[CostChange, ...] = ()
     detail: str = ""
     run: Path | None = None
 
@@ -103,7 +103,7 @@ class TuneResult(Record, frozen=True):
     headline: str
     ratio: float | None = None
     interval: tuple[float, float] | None = None
-    costs: tuple[Cost, ...] = ()
+    costs: tuple[CostChange, ...] = ()
     settings: dict[str, JsonValue] = {}
     profile: Path | None = None
     trials: tuple[Trial, ...] = ()

@@ -1,6 +1,6 @@
 """What a workload reports as it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.records.base import Loss, Record
 
@@ -19,7 +19,8 @@ class Step:
     # On held-out data.
     eval_loss: Loss = None
     # When it was logged, in seconds after the first step: by the line's timestamp, or by Paceline's clock.
-    time: float | None = None
+    # Two reports of a step are equal whenever they were logged.
+    time: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

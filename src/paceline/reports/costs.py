@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from paceline.records.costs import Cost, CostName
+from paceline.records.costs import CostChange, CostName
 from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, cost_figure, size
 from paceline.reports import wording
 from paceline.reports.tables import Table
 
 
-def flagged_costs(costs: Sequence[Cost]) -> list[tuple[str, str]]:
+def flagged_costs(costs: Sequence[CostChange]) -> list[tuple[str, str]]:
     """Label and describe each cost that grew, or that is not known to be within its limit."""
     return [
         (COST_LABELS[cost.name], f"{_both(cost)} ({_growth(cost)}): {_remark(cost)}")
@@ -18,7 +18,7 @@ def flagged_costs(costs: Sequence[Cost]) -> list[tuple[str, str]]:
     ]
 
 
-def other_costs(costs: Sequence[Cost]) -> str:
+def other_costs(costs: Sequence[CostChange]) -> str:
     """Write the costs that are not flagged in one line."""
     return ", ".join(f"{COST_LABELS[cost.name].lower()} {_both(cost)}" for cost in costs if not _is_flagged(cost))
 
@@ -28,7 +28,7 @@ def costs_of_one_arm(costs: Mapping[CostName, float]) -> str:
     return ", ".join(f"{label.lower()} {cost_figure(name, costs[name])}" for label, name in named)
 
 
-def costs_table(costs: Sequence[Cost]) -> Table:
+def costs_table(costs: Sequence[CostChange]) -> Table:
     rows = [
         (
             COST_LABELS[cost.name],
@@ -58,16 +58,16 @@ def launch_costs_table(launches: Sequence[Launch]) -> Table:
     return Table(("Launch", *labels), rows, numeric=labels)
 
 
-def _is_flagged(cost: Cost) -> bool:
+def _is_flagged(cost: CostChange) -> bool:
     return cost.grew or bool(cost.over_limit) or (cost.limit is not None and cost.over_limit is None)
 
 
-def _both(cost: Cost) -> str:
+def _both(cost: CostChange) -> str:
     before, after = cost_figure(cost.name, cost.baseline), cost_figure(cost.name, cost.candidate)
     return before if before == after else f"{before} to {after}"
 
 
-def _growth(cost: Cost) -> str:
+def _growth(cost: CostChange) -> str:
     """Word a change of cost: `12% more`, `3.1 times as much` or, of a count, `4 more`."""
     difference = cost.candidate - cost.baseline
     direction = "more" if difference > 0 else "less"
@@ -82,7 +82,7 @@ def _growth(cost: Cost) -> str:
     return f"{size(100 * abs(difference) / cost.baseline)}% {direction}"
 
 
-def _remark(cost: Cost) -> str:
+def _remark(cost: CostChange) -> str:
     growth = "grew" if cost.grew else "no clear growth"
     limit = "its limit" if cost.limit is None else f"its limit of {100 * cost.limit:g}%"
     if cost.over_limit:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich.console import RenderableType
 
 from paceline.records import phrases
-from paceline.records.costs import Cost
+from paceline.records.costs import CostChange
 from paceline.records.search import Attempt, BisectResult, TuneResult
 from paceline.reports.tables import Table
 from paceline.reports.terminal import tables_summary
@@ -18,12 +18,12 @@ def describe_settings(settings: Mapping[str, object]) -> str:
     return ", ".join(f"{key}={as_text(value)}" for key, value in settings.items()) or "no change"
 
 
-def cost_span(cost: Cost) -> str:
+def cost_span(cost: CostChange) -> str:
     """Write both arms' figures, such as `from 1 s to 3.1 s`."""
     return f"from {phrases.cost_figure(cost.name, cost.baseline)} to {phrases.cost_figure(cost.name, cost.candidate)}"
 
 
-def describe_cost(cost: Cost) -> str:
+def describe_cost(cost: CostChange) -> str:
     """Write a cost as part of a sentence, such as `compile time went from 1 s to 3.1 s`."""
     return f"{phrases.COST_LABELS[cost.name].lower()} went {cost_span(cost)}"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from paceline.records import phrases
-from paceline.records.costs import UNITS, Cost, CostName
+from paceline.records.costs import UNITS, CostChange, CostName
 from paceline.records.result import Cause, GateResult, Verdict
 from paceline.records.search import Answer, Attempt
 from paceline.reports.searches import cost_span
@@ -114,7 +114,7 @@ class GrowthGoal:
             return True
         return of_part.candidate - of_part.baseline >= 0.75 * (of_whole.candidate - of_whole.baseline)
 
-    def cost_in(self, comparison: GateResult | Attempt) -> Cost | None:
+    def cost_in(self, comparison: GateResult | Attempt) -> CostChange | None:
         return next((cost for cost in comparison.costs if cost.name == self.name), None)
 
 

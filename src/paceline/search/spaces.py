@@ -42,6 +42,8 @@ def _checked(loaded: LoadedSpec, key: str, value: Any) -> Any:
     """Return a value as the spec would hold it. A secret is refused, as it is there."""
     section, _, name = key.partition(".")
     if section == "options":
+        if "://" in str(value):
+            load_resolved(loaded.spec.model_dump(mode="json"), assignments_of(key, value))
         return yaml.safe_load(value) if isinstance(value, str) and re.fullmatch(r"[\w.+-]+", value) else value
     stack = load_resolved(loaded.spec.model_dump(mode="json"), assignments_of(key, value)).spec.candidate
     return getattr(stack, section)[name.lstrip("-")]

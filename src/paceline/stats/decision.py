@@ -10,7 +10,7 @@ from scipy.special import ndtri, stdtrit
 
 from paceline.records.result import LaunchNoise, Verdict
 from paceline.stats.pair import PairEstimate, sample_variance
-from paceline.stats.slowdown import Estimate, Pattern, stepwise_estimate, total_estimate
+from paceline.stats.slowdown import Pattern, SlowdownEstimate, stepwise_estimate, total_estimate
 
 # Every look spends some of the error rates, so looks thin out.
 LOOKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64)
@@ -70,7 +70,7 @@ class Rule:
         return alarm / self.measures, miss
 
 
-class Bounds(NamedTuple):
+class SlowdownBounds(NamedTuple):
     """A slowdown in log time, with its confidence bounds."""
 
     mean: float
@@ -145,7 +145,7 @@ class _Evidence:
             worst_total=_ratio(total.high),
         )
 
-    def _combine(self, stepwise: Bounds, total: Bounds, rule: Rule) -> tuple[Verdict, Bounds]:
+    def _combine(self, stepwise: SlowdownBounds, total: SlowdownBounds, rule: Rule) -> tuple[Verdict, SlowdownBounds]:
         """Give the stepwise verdict, unless pauses at random steps stand out from the machine's own."""
         verdict, of_total = _verdict(stepwise, rule), _verdict(total, rule)
         if verdict == of_total:
@@ -164,7 +164,9 @@ class _Evidence:
         gap = abs(self._total.mean - self._stepwise.mean)
         return self._pairs >= ENOUGH_PAIRS and gap > max(0.005, _DIFFERS * math.sqrt(sample_variance(gaps) / len(gaps)))
 
-    def _bounds(self, estimate: Estimate, rule: Rule, count: int, tails: tuple[float, float]) -> Bounds | None:
+    def _bounds(
+        self, estimate: SlowdownEstimate, rule: Rule, count: int, tails: tuple[float, float]
+    ) -> SlowdownBounds | None:
         """Bound the slowdown at `count` pairs like these. Returns None if that is too few."""
         if assumed := rule.assumed_noise(count):
             return self._around(estimate, assumed, count, [-float(ndtri(tail)) for tail in tails])
@@ -183,16 +185,18 @@ class _Evidence:
                 return at_worst
         return own
 
-    def _around(self, estimate: Estimate, assumed: LaunchNoise | None, count: int, widths: Sequence[float]) -> Bounds:
+    def _around(
+        self, estimate: SlowdownEstimate, assumed: LaunchNoise | None, count: int, widths: Sequence[float]
+    ) -> SlowdownBounds:
         """Lay so many standard errors below and above. A few pairs can agree by luck, so their steps set a floor."""
         variance = max(estimate.between, estimate.within + (assumed.value**2 if assumed else 0))
         error = math.sqrt(variance / count)
         below, above = (math.hypot(width * error, self.doubt) for width in widths)
         noise = assumed or LaunchNoise(value=math.sqrt(variance), source="measured")
-        return Bounds(estimate.mean, estimate.mean - below, estimate.mean + above, error, noise)
+        return SlowdownBounds(estimate.mean, estimate.mean - below, estimate.mean + above, error, noise)
 
 
-def _verdict(bounds: Bounds, rule: Rule) -> Verdict:
+def _verdict(bounds: SlowdownBounds, rule: Rule) -> Verdict:
     # Rounding must not pass a slowdown of exactly the tolerance.
     if bounds.high < rule.threshold - 1e-6:
         return Verdict.PASS

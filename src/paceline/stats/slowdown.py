@@ -21,7 +21,7 @@ _PADDING = 0.1
 
 
 @dataclass(frozen=True)
-class Estimate:
+class SlowdownEstimate:
     """A slowdown in log time, and how much one pair scatters around it."""
 
     mean: float
@@ -45,13 +45,13 @@ class Pattern:
     paused: float = 0
 
 
-def total_estimate(pairs: Sequence[PairEstimate]) -> Estimate:
+def total_estimate(pairs: Sequence[PairEstimate]) -> SlowdownEstimate:
     """Estimate from each pair's total times. A stall that is not known to recur may be the machine's, and is noise."""
     slowdowns = [pair.slowdown for pair in pairs]
     everywhere = set.intersection(*({(place, share > 0) for place, share in pair.stalls} for pair in pairs))
     recurring = {place for place, _ in everywhere} if len(pairs) > 1 else set()
     within = fmean(pair.variance + _chance_variance(pair, recurring) for pair in pairs)
-    return Estimate(fmean(slowdowns), tuple(slowdowns), sample_variance(slowdowns), within)
+    return SlowdownEstimate(fmean(slowdowns), tuple(slowdowns), sample_variance(slowdowns), within)
 
 
 def _chance_variance(pair: PairEstimate, recurring: set[int]) -> float:
@@ -72,7 +72,7 @@ def period_of(places: Sequence[int]) -> int | None:
     return min(distances) if len(places) > 2 and len(distances) == 1 and min(distances) > 1 else None
 
 
-def stepwise_estimate(pairs: Sequence[PairEstimate]) -> tuple[Estimate, Pattern]:
+def stepwise_estimate(pairs: Sequence[PairEstimate]) -> tuple[SlowdownEstimate, Pattern]:
     """Estimate each step's slowdown over the pairs, and add the steps up by their time."""
     if not all(pair.places for pair in pairs):
         total = total_estimate(pairs)
@@ -92,7 +92,7 @@ def stepwise_estimate(pairs: Sequence[PairEstimate]) -> tuple[Estimate, Pattern]
     kept = count - 2 * cut
     inflation = count * (count - 1) / (kept * (kept - 1)) if cut else 1
     between = sample_variance(by_pair.tolist()) * inflation
-    estimate = Estimate(mean, tuple(by_pair.tolist()), between, fmean(pair.variance for pair in pairs), cut)
+    estimate = SlowdownEstimate(mean, tuple(by_pair.tolist()), between, fmean(pair.variance for pair in pairs), cut)
     return estimate, _pattern(places, lengths, candidate * level, centres)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from paceline.records.costs import UNITS, Cost, CostName
+from paceline.records.costs import UNITS, CostChange, CostName
 from paceline.records.counts import count
 from paceline.records.phrases import COST_LABELS, cost_figure, size
 from paceline.records.result import Finding
@@ -26,7 +26,9 @@ _FINDING_KINDS: dict[CostName, str] = {
 _NEEDS_JAX = "It is read from inside a Python process that runs JAX and logs its steps from the main thread."
 
 
-def compare_costs(pairs: Sequence[Pair], limits: Mapping[CostName, float], *, last_look: bool) -> tuple[Cost, ...]:
+def compare_costs(
+    pairs: Sequence[Pair], limits: Mapping[CostName, float], *, last_look: bool
+) -> tuple[CostChange, ...]:
     """Compare each cost that both arms have."""
     costs = []
     for name, scatter in _SCATTER.items():
@@ -35,7 +37,7 @@ def compare_costs(pairs: Sequence[Pair], limits: Mapping[CostName, float], *, la
             limit = limits.get(name)
             growth = find_growth(baseline, candidate, scatter, limit=limit, last_look=last_look)
             costs.append(
-                Cost(
+                CostChange(
                     name=name,
                     unit=UNITS[name],
                     baseline=median(baseline),
@@ -69,7 +71,7 @@ def unmeasured_limits(pairs: Sequence[Pair], limits: Mapping[CostName, float]) -
     return reasons
 
 
-def growth_clause(cost: Cost) -> str:
+def growth_clause(cost: CostChange) -> str:
     """Word a cost that grew, to follow `it` or `the candidate`."""
     more = cost.candidate - cost.baseline
     if cost.name == "recompiles":
@@ -82,7 +84,7 @@ def growth_clause(cost: Cost) -> str:
     return f"compiles {size(factor)} times as long" if factor >= 2 else f"compiles {size(100 * (factor - 1))}% longer"
 
 
-def cost_sentence(cost: Cost) -> str:
+def cost_sentence(cost: CostChange) -> str:
     figures = (cost_figure(cost.name, figure) for figure in (cost.candidate, cost.baseline))
     sentence = "{}: {} in the candidate, and {} in the baseline.".format(COST_LABELS[cost.name], *figures)
     if cost.limit is None:
@@ -90,7 +92,7 @@ def cost_sentence(cost: Cost) -> str:
     return f"{sentence} gate.max_growth allows {100 * cost.limit:g}% more."
 
 
-def cost_findings(costs: Sequence[Cost]) -> list[Finding]:
+def cost_findings(costs: Sequence[CostChange]) -> list[Finding]:
     grown = [cost for cost in costs if cost.grew and cost.name in _FINDING_KINDS]
     grown.sort(key=lambda cost: (not cost.over_limit, cost.baseline / cost.candidate))
     return [Finding(kind=_FINDING_KINDS[cost.name], text=cost_sentence(cost)) for cost in grown]

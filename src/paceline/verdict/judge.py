@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from paceline.records.costs import Cost, CostName
+from paceline.records.costs import CostChange, CostName
 from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult, Measure, SuiteResult, Verdict
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
@@ -127,7 +127,7 @@ def _weigh(
     return timing, None, None
 
 
-def _remarks(costs: Sequence[Cost], launches: Sequence[Launch], objection: Objection | None) -> list[str]:
+def _remarks(costs: Sequence[CostChange], launches: Sequence[Launch], objection: Objection | None) -> list[str]:
     """List what a headline must tell of besides its verdict, each to follow `it`."""
     clauses = [growth_clause(cost) for cost in costs if cost.grew]
     if failed := candidate_failures(launches):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from paceline.records.costs import Cost
+from paceline.records.costs import CostChange
 from paceline.records.counts import count
 from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, change
@@ -78,7 +78,7 @@ def _parting_sentence(parting: Parting) -> str:
     )
 
 
-def cost_objections(costs: Sequence[Cost]) -> Iterator[Objection]:
+def cost_objections(costs: Sequence[CostChange]) -> Iterator[Objection]:
     for each in costs:
         if each.over_limit:
             yield Objection(f"the candidate {growth_clause(each)}", cost_sentence(each), Cause(each.name))

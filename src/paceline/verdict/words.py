@@ -25,7 +25,8 @@ def explain(decision: Decision, series: Series, rule: Rule) -> Words:
         headline = f"the candidate measures {change(decision.ratio)}{where} so far"
         return Words(headline, ["There are too few pairs for an interval."])
     low, high = decision.interval
-    figure = f"{change(decision.ratio)}{where} ({span(low, high, around=decision.ratio)}) at {confidence(decision.confidence)}"
+    interval = f"({span(low, high, around=decision.ratio)}) at {confidence(decision.confidence)}"
+    figure = f"{change(decision.ratio)}{where} {interval}"
     tolerance = _percent(rule.tolerance)
     ratio, least, most = (f"{each:.3f}" if each >= 0.1 else f"{each:.3g}" for each in (decision.ratio, low, high))
     reasons = [
