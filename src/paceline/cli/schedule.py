@@ -29,7 +29,7 @@ def schedule(
 
     from paceline.cli.output import show
     from paceline.pipeline.schedules import PipelineError, make_schedule, stages_per_rank
-    from paceline.pipeline.simulator import CostChange, simulate
+    from paceline.pipeline.simulator import Cost, simulate
     from paceline.reports.timeline import timeline_svg, timeline_text
 
     if not forward + backward + weights > 0:
@@ -39,7 +39,7 @@ def schedule(
     except PipelineError as error:
         raise InputError(str(error)) from None
     share = 1 / stages_per_rank(made.name)
-    timeline = simulate(made, [CostChange(forward * share, backward * share, weights * share, share)] * len(made.ranks))
+    timeline = simulate(made, [Cost(forward * share, backward * share, weights * share, share)] * len(made.ranks))
     rows = timeline.rows()
     if svg:
         try:
