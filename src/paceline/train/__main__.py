@@ -1,5 +1,6 @@
 """One process of the trainer: python -m paceline.train [OPTIONS_JSON [TEXT_FILE [TIMELINE_FILE]]]"""
 
+import gc
 import json
 import os
 import sys
@@ -31,7 +32,10 @@ def main(options: str = "{}", text_file: str | None = None, timeline_file: str |
         schedule, split = pipelined.pipeline.schedule, pipelined.pipeline.split
         _print_line(f"pipeline: {schedule.name}, parts in each stage: {list(split)}")
     engine: Engine = pipelined or SpmdEngine(config, layout)
-    for completed in train(config, engine, corpus, batch):
+    for index, completed in enumerate(train(config, engine, corpus, batch)):
+        if index == 0:
+            # Walking what importing and tracing left would pause some step for 0.1 s, and the exit for longer.
+            gc.freeze()
         _print_line(_step_line(completed, batch * config.seq_len, flops_per_token(config.shape, config.seq_len)))
     if pipelined and timeline_file:
         timelines = pipelined.timelines(corpus.batch(0, batch))

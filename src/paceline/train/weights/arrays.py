@@ -17,6 +17,8 @@ from paceline.train.weights.inventory import WeightSpec
 Weights = dict[str, Array]
 
 _INITIAL_STD = 0.02
+# Up to this many values, NumPy makes a weight sooner than a program for it is compiled.
+_MADE_ON_HOST = 1 << 20
 
 
 class Snapshot(NamedTuple):
@@ -32,7 +34,11 @@ def initialize(structs: Mapping[str, ShapeDtypeStruct], specs: Mapping[str, Weig
     weights = {}
     for name, like in structs.items():
         if specs[name].init == "noise" and is_addressable(like):
-            weights[name] = _noise_program(like)(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
+            keys = np.array([seed], np.uint32), np.array([zlib.crc32(name.encode())], np.uint32)
+            if math.prod(like.shape) <= _MADE_ON_HOST:
+                weights[name] = from_host(_noise(np, like.shape, like.dtype, *keys), like)
+            else:
+                weights[name] = _noise_program(like)(*keys)
         else:
             weights[name] = filled(like, 1 if specs[name].init == "ones" else 0)
     return weights
@@ -45,22 +51,22 @@ def filled(like: ShapeDtypeStruct, value: float) -> Array:
 @cache
 def _noise_program(like: ShapeDtypeStruct) -> Any:
     """The program that fills one shape with noise. Small ones compile much faster than one for the whole model."""
-    return jax.jit(partial(_noise, like.shape, like.dtype), out_shardings=like.sharding)
+    return jax.jit(partial(_noise, jnp, like.shape, like.dtype), out_shardings=like.sharding)
 
 
-def _noise(size: tuple[int, ...], dtype: Any, seed: Array, stream: Array) -> Array:
+def _noise(numpy: Any, size: tuple[int, ...], dtype: Any, seed: Any, stream: Any) -> Any:
+    """Make uniform noise, the same with NumPy and with JAX's."""
     # jax.random may change its values between releases and settings, which are what a gate compares.
     # A hash of each element's index cannot, is the same on every mesh, and compiles faster.
-    steps = (
-        jax.lax.broadcasted_iota(jnp.uint32, size, axis) * math.prod(size[axis + 1 :]) for axis in range(len(size))
-    )
-    bits = _mix(_mix(sum(steps, jnp.uint32(0))) ^ _mix(_mix(seed) + stream))
-    centred = (bits >> 8).astype(jnp.float32) - 2**23
-    return (centred * (_INITIAL_STD * math.sqrt(3) / 2**23)).astype(dtype)
+    positions = numpy.indices(size, np.uint32, sparse=True)
+    index = sum(each * np.uint32(math.prod(size[axis + 1 :])) for axis, each in enumerate(positions))
+    bits = _mix(_mix(index) ^ _mix(_mix(seed) + stream))
+    centred = (bits >> 8).astype(np.float32) - 2**23
+    return (centred * np.float32(_INITIAL_STD * math.sqrt(3) / 2**23)).astype(dtype)
 
 
-def _mix(bits: Array) -> Array:
+def _mix(bits: Any) -> Any:
     """MurmurHash3's 32-bit finaliser."""
-    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return jnp.bitwise_xor(bits, bits >> 16)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
