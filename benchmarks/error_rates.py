@@ -1,16 +1,43 @@
-"""How often the gate is wrong, beside the rule of one run against a fixed 2% threshold.
+"""How often the gate is wrong.
 
-    python benchmarks/error_rates.py [--recorded turn-noise.jsonl]
-
-The recorded file has one pair of identical arms a line: {"machine": NAME, "a": [SECONDS], "b": [SECONDS]}.
+python benchmarks/error_rates.py [recorded] [synthetic] [--gates 1000]
 """
 
 import argparse
-from pathlib import Path
+from functools import cache, partial
+from multiprocessing import Pool
 
-from simulation import TOLERANCE, Recorded, Synthetic, rates
+import numpy as np
+from replay import FOLDER, Recording, Replay
+from simulation import PATTERNS, TOLERANCE, Synthetic, rates
 
-from paceline.stats.decision import MAX_PAIRS
+recording_named = cache(Recording)
+
+
+def replayed(name, slowdown, pattern, seed):
+    result = Replay(recording_named(name), np.random.default_rng(seed), slowdown=slowdown, pattern=pattern).gate()
+    grew = any(cost.grew for cost in result.costs)
+    return result.verdict == "pass", result.verdict == "regression", grew, result.seconds
+
+
+def one_run_alarms(recording):
+    """One run of each arm, the mean throughput of the last ten steps, and a fixed threshold."""
+    last = [[np.array(row[arm]["steps"][-10:]) for arm in ("baseline", "candidate")] for row in recording.later]
+    return np.mean([np.mean(1 / candidate) / np.mean(1 / baseline) < 1 - TOLERANCE for baseline, candidate in last])
+
+
+def recorded(pool, gates):
+    """Through the gate's own loop, with a budget of 10 minutes."""
+    cases = [(0, "even"), (TOLERANCE, "even"), (TOLERANCE, "one step"), *((0.03, pattern) for pattern in PATTERNS)]
+    for name in sorted((path.stem for path in FOLDER.glob("*.jsonl")), reverse=True):
+        recording = recording_named(name)
+        print(f"\n{name}: {len(recording.first) + len(recording.later)} pairs.", end=" ")
+        print(f"One run against a fixed 2% fails {one_run_alarms(recording):.0%} of them.\n")
+        print("| Slowdown | Pass | Regression | A cost grew | Median time |\n|---" + "|--:" * 4 + "|")
+        for slowdown, pattern in cases:
+            outcomes = np.array(pool.map(partial(replayed, name, slowdown, pattern), range(gates)))
+            shares = " | ".join(f"{share:.1%}" for share in outcomes[:, :3].mean(axis=0))
+            print(f"| {slowdown:.0%}, {pattern} | {shares} | {np.median(outcomes[:, 3]):.0f} s |", flush=True)
 
 
 def synthetic_cases():
@@ -32,28 +59,32 @@ def synthetic_cases():
     yield "launch noise 0.3%, given, 3 pairs", Synthetic(0.003, offset=0.002), {"room": 3, "launch_noise": 0.003}
 
 
-def recorded_cases(path):
-    for machine in Recorded(path).machines:
-        noise = Recorded(path, machine)
-        yield f"recorded, {machine}, 10 min", noise, {"room": min(MAX_PAIRS, int(595 / noise.pair_seconds))}
+def synthetic_row(gates, numbered):
+    seed, (name, noise, case) = numbered
+    same, even, one_step = (
+        rates(noise, gates=gates, seed=seed, slowdown=slowdown, pattern=pattern, **case)
+        for slowdown, pattern in ((0, "even"), (TOLERANCE, "even"), (TOLERANCE, "one step"))
+    )
+    cells = same["regression"], same["pass"], even["pass"], one_step["pass"]
+    return f"| {name} | {' | '.join(f'{cell:.1%}' for cell in cells)} |"
+
+
+def synthetic(pool, gates):
+    """Through the decision rule alone."""
+    print("\n| Noise | Identical: regression | Identical: pass | 2%, even: pass | 2%, one step: pass |")
+    print("|---" + "|--:" * 4 + "|")
+    for row in pool.imap(partial(synthetic_row, gates), enumerate(synthetic_cases())):
+        print(row, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gates", type=int, default=2000)
-    parser.add_argument("--recorded", type=Path)
+    parser.add_argument("parts", nargs="*", default=["recorded", "synthetic"])
+    parser.add_argument("--gates", type=int, default=1000)
     arguments = parser.parse_args()
-    print("| Noise | Identical: regression | Identical: pass | 2% slower: pass | 3% slower: regression |", end="")
-    print(" One run, identical: regression | One run, 2% slower: pass |\n|---" + "|--:" * 6 + "|")
-    recorded = list(recorded_cases(arguments.recorded)) if arguments.recorded else []
-    for seed, (name, noise, case) in enumerate([*recorded, *synthetic_cases()]):
-        same, edge, slow = (
-            rates(noise, gates=arguments.gates, seed=seed, slowdown=slowdown, **case)
-            for slowdown in (0, TOLERANCE, 0.03)
-        )
-        cells = [same["regression"], same["pass"], edge["pass"], slow["regression"]]
-        cells += [same["one-run regression"], edge["one-run pass"]]
-        print(f"| {name} | {' | '.join(f'{cell:.1%}' for cell in cells)} |", flush=True)
+    with Pool() as pool:
+        for part in arguments.parts:
+            {"recorded": recorded, "synthetic": synthetic}[part](pool, arguments.gates)
 
 
 if __name__ == "__main__":

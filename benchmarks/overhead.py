@@ -20,8 +20,7 @@ for step in range(int(sys.argv[1])):
 DEFAULT_GATE = """
 import json, resource, paceline
 result = paceline.gate()
-step = 1024 / result.measures[0].candidate
-print(json.dumps([result.headline, step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+print(json.dumps([result.headline, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
 """
 SUPERVISED = """
 import sys
@@ -62,10 +61,10 @@ def main():
     helping = median(measure(PACELINE, "--help")[0] for _ in range(9))
     print(f"--help: {helping:.2f} s, {helping / bare:.1f} times an empty Python")
     seconds, _, output = measure(sys.executable, "-c", DEFAULT_GATE)
-    headline, step, megabytes = json.loads(output)
+    headline, megabytes = json.loads(output)
     print(f"default gate: {seconds:.0f} s, controller {megabytes:.0f} MB ({headline})")
     print("supervision, as the CPU time of hook, agent and controller together:")
-    for name, length in (("the default gate's", step), ("a longer", 0.1)):
+    for name, length in (("a", 0.02), ("a longer", 0.1)):
         supervised = cpu_per_step(length, sys.executable, "-c", SUPERVISED)
         extra = supervised - cpu_per_step(length, sys.executable, "-u", "-c")
         print(f"  {extra * 1e6:.0f} us, {extra / length:.2%} of {name} step of {length * 1000:.0f} ms")

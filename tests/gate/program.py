@@ -20,6 +20,18 @@ fault = get("FAULT") if affected else None
 if once := get("ONLY_ONCE"):
     fault = None if Path(once).exists() else fault
     Path(once).touch()
+if starts := get("EVERY_OTHER"):
+    with Path(starts).open("a") as file:
+        file.write(".")
+    fault = fault if len(Path(starts).read_text()) % 2 else None
+if fault == "absent":
+    sys.exit(0)
+if get("IMPORT"):
+    __import__(get("IMPORT"))
+ballast = b"x" * int(get("BALLAST_MB", 0)) * 10**6
+ready = time.monotonic() + float(get("START_SECONDS", 0))
+while time.monotonic() < ready:
+    pass
 if pids := get("PIDS"):
     child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
     with Path(pids).open("a") as file:
@@ -46,8 +58,11 @@ for step in range(int(get("STEPS", 30))):
     seconds = float(get("SECONDS_PER_STEP", 1)) * batch / 1024 * math.exp(offset) * (9 if step == 0 else 1)
     seconds *= 3 if get("STALL_EVERY") and step % int(get("STALL_EVERY")) == 3 else 1
     loss = math.nan if fault == "nan" and step >= 9 else (8 - step / 10) * float(get("LOSS_SCALE", 1))
+    loss += 100 * max(0, step - 9) if fault == "climb" else 0
     started = time.monotonic()
     time.sleep(float(get("SLEEP", 0)))
+    if str(step) in get("PAUSE_AT", "").split():
+        time.sleep(0.5)
     if trace := get("TRACE"):
         with Path(trace).open("a") as file:
             file.write(f"{get('ARM')} {step} {started} {time.monotonic()}\n")

@@ -39,7 +39,7 @@ def test_a_regression_exits_1_and_its_run_is_kept_safe(write, spec_for, tmp_path
     code, result = paceline_json("gate", spec, "--out", out)
     assert (code, result["verdict"], result["diagnosis"]) == (1, "regression", None)
     assert result["ratio"] == result["measures"][0]["ratio"] == pytest.approx(0.8)
-    assert "<title>Regression: the candidate is 20.0% slower" in Path(result["report"]).read_text()
+    assert "<title>Regression: the candidate is 20% slower (19 to 20%)" in Path(result["report"]).read_text()
     before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
     again = paceline("gate", spec, "--out", out)
     assert (again.returncode, "never overwritten" in again.stderr) == (2, True)

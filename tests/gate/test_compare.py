@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 from support import SHARED, needs_shared, paceline_json
@@ -36,7 +37,7 @@ def test_a_small_difference_asks_for_more_launches(log):
 
 def test_every_launch_counts_when_the_arms_have_different_numbers(log):
     result = paceline.compare([log()], [log(1.0), log(1.25), log(1.25)])
-    assert (result.pairs, result.ratio) == (1, pytest.approx(0.8))
+    assert (result.pairs, result.ratio) == (1, pytest.approx(3 / 3.5))
 
 
 def test_a_resumed_job_is_matched_by_position(log):
@@ -118,7 +119,7 @@ def test_collectives_are_judged_by_size_and_the_worst_is_on_top(tmp_path):
 @pytest.mark.parametrize(
     "name", ["maxtext-tpu-dpo-500steps", "torchtitan-xpu-105steps", "nccl-tests-superbench-allreduce"]
 )
-def test_a_real_log_equals_itself(name):
+def test_a_real_log_equals_its_copy(name, tmp_path):
     path = SHARED / f"data/logs/{name}.log"
-    result = paceline.compare([path], [path])
+    result = paceline.compare([path], [shutil.copy(path, tmp_path)])
     assert (result.verdict, result.ratio) == ("pass", 1)

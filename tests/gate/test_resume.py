@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -133,6 +134,17 @@ def test_a_package_that_has_changed_since_makes_it_invalid(tmp_path):
     code, result = command("gate", "--resume", tmp_path / "run")
     assert (code, result["verdict"]) == (3, "invalid")
     assert "had optax 1.0, and has 2.0" in result["reasons"][0]
+
+
+def test_an_inconclusive_gate_goes_on_by_the_command_that_it_gives(spec_for, tmp_path):
+    spec = spec_for(candidate={"SECONDS_PER_STEP": 1.01}, gate={"max_pairs": 2})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    code, first = command("gate", tmp_path / "spec.yaml", "--out", tmp_path / "a run")
+    assert code == 4
+    code, result = command(*shlex.split(first["reasons"][-1].removeprefix("To go on: paceline ")))
+    assert (code, result["pairs"]) == (0, 3)
+    launches = [json.loads(file.read_text()) for file in tmp_path.glob("a run/launches/*/launch.json")]
+    assert result["seconds"] >= sum(launch["wall_seconds"] for launch in launches)
 
 
 def test_only_a_gates_folder_can_be_resumed(spec_for, tmp_path):

@@ -10,7 +10,7 @@ from paceline.store.folder import RunFolder
 LOOSE = {"launch_noise": "0.2%", "tolerance": "40%"}
 
 
-def test_arms_never_run_at_once_and_each_turn_drops_its_first_step(run_gate, spec_for, tmp_path):
+def test_arms_never_run_at_once_and_no_step_is_dropped_for_opening_a_turn(run_gate, spec_for, tmp_path):
     trace = tmp_path / "trace"
     env = {"SLEEP": 0.01, "TRACE": str(trace), "ARM": "b"}
     result = run_gate(spec_for(env, {"ARM": "c"}, hook=True, gate=LOOSE, cluster={"nodes": 2}))
@@ -19,11 +19,13 @@ def test_arms_never_run_at_once_and_each_turn_drops_its_first_step(run_gate, spe
     spans = sorted((float(start), float(end), arm) for arm, _, start, end in rows)
     assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans) if one[2] != other[2])
     assert len(list(itertools.groupby(arm for _, _, arm in spans))) >= 7
+    # An arm's turns follow each other in twos, and each has four or five steps on two ranks.
+    runs = [len(list(steps)) // 2 for _, steps in itertools.groupby(arm for _, _, arm in spans)]
+    assert set(runs[2:-2]) <= {8, 9, 10}
     baseline, candidate = RunFolder(result.run).load().launches[:2]
-    firsts = [drop.step for drop in baseline.dropped if drop.reason == "first step of a turn"]
-    assert firsts == [drop.step for drop in candidate.dropped if drop.reason == "first step of a turn"]
-    assert firsts[0] == 3
-    assert {later - earlier for earlier, later in itertools.pairwise(firsts)} == {4, 5}
+    for launch in (baseline, candidate):
+        assert [drop.step for drop in launch.dropped] == list(range(len(launch.dropped)))
+        assert all(step.seconds >= 0.009 for step in launch.steps[1:])
     assert len({evidence.host for evidence in baseline.evidence}) == 2
 
 
@@ -31,6 +33,13 @@ def test_the_hooks_clock_outranks_the_programs(run_gate, spec_for):
     result = run_gate(spec_for({"SLEEP": 0.005}, {"SLEEP": 0.03, "SECONDS_PER_STEP": 0.5}, hook=True))
     assert result.verdict == "regression"
     assert result.ratio < 0.6
+
+
+def test_a_pause_in_a_step_that_opens_a_turn_counts(run_gate, spec_for):
+    spec = spec_for({"SLEEP": 0.01, "STEPS": 14}, {"PAUSE_AT": "3 11"}, hook=True, gate={})
+    result = run_gate(spec)
+    assert (result.verdict, result.cause, result.took_turns) == ("regression", "stalls", True)
+    assert "pauses at steps 3, 11" in result.headline
 
 
 def test_running_out_of_memory_while_sharing_falls_back_to_alternating(run_gate, spec_for, tmp_path):
@@ -88,6 +97,16 @@ def test_a_gpu_is_held_by_what_jax_reserved_not_by_what_it_used(monkeypatch, env
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"steps": 40}], ids=["open", "given"])
+def test_noisy_launches_get_more_steps_unless_the_spec_gives_their_number(run_gate, options):
+    workload = {"extends": "llama-nano", "options": {"layers": 1, "seq_len": 32} | options}
+    result = run_gate({"workload": workload, "gate": {"tolerance": "0.01%", "max_pairs": 2}})
+    first, _, *later = [len(launch.steps) for launch in RunFolder(result.run).load().launches]
+    assert first == 40 and later[0] == later[1]
+    assert (later[0] > 40) == (not options)
+
+
+@pytest.mark.full
 def test_turns_keep_asynchronous_dispatch(run_gate, spec_for, tmp_path):
     workload = {"command": ["python", str(Path(__file__).with_name("overlap.py"))], "hook": True}
     env = {"JAX_PLATFORMS": "cpu", "EVENTS": str(tmp_path / "events"), "ARM": "baseline"}
@@ -99,8 +118,10 @@ def test_turns_keep_asynchronous_dispatch(run_gate, spec_for, tmp_path):
     # An arm parks with an idle device: nothing of the other arm's comes between a step's dispatch and its end.
     assert events[::2] == [[arm, step, "dispatched"] for arm, step, _ in events[1::2]]
     for launch in launches:
-        parked = {drop.step - 1 for drop in launch.dropped if drop.reason == "first step of a turn"}
-        assert len(parked) >= 4
         # The last step may end a turn too, and no later one shows it.
         ends = [event for arm, _, event in events[1::2] if arm == launch.arm][:-1]
-        assert ends == ["awaited" if step in parked else "overlapped" for step in range(19)]
+        assert len(ends) == 19
+        # It waits for the device after the warm-up and at the end of each turn, and at no other step.
+        parked = [step for step, event in enumerate(ends) if event == "awaited"]
+        assert parked[0] == 2 and len(parked) >= 4
+        assert {later - earlier for earlier, later in itertools.pairwise(parked)} <= {4, 5}

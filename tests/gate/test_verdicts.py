@@ -1,5 +1,8 @@
 """The promises of a verdict, through real agents and processes."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from paceline.store.folder import RunFolder
@@ -22,7 +25,7 @@ def test_identical_arms_pass_after_three_pairs_in_balanced_order(run_gate, spec_
 
 
 @pytest.mark.parametrize(
-    ("seconds", "verdict", "words"), [(1.05, "regression", "4.8% slower"), (0.8, "pass", "25.0% faster")]
+    ("seconds", "verdict", "words"), [(1.05, "regression", "4.8% slower"), (0.8, "pass", "25% faster")]
 )
 def test_a_change_is_reported_as_measured(run_gate, spec_for, seconds, verdict, words):
     result = run_gate(spec_for(candidate={"SECONDS_PER_STEP": seconds}))
@@ -52,8 +55,8 @@ def test_a_budget_too_short_for_one_pair_measures_nothing(run_gate, spec_for):
 def test_stalls_count_only_if_the_candidate_alone_has_them(run_gate, spec_for):
     assert run_gate(spec_for({"STALL_EVERY": 5})).verdict == "pass"
     result = run_gate(spec_for(candidate={"STALL_EVERY": 5}))
-    assert (result.verdict, result.ratio) == ("regression", 1)
-    assert "stalls" in result.headline
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(28 / 40, rel=1e-4))
+    assert "pauses every 5th step from step 3 cost 30%" in result.headline
     assert result.cause == "stalls"
     assert {stall.step for stall in result.stalls} == {3, 8, 13, 18, 23, 28}
 
@@ -81,9 +84,10 @@ def test_a_crash_that_recurs_is_a_regression_with_its_diagnosis(run_gate, spec_f
     assert result.cause == "crash"
 
 
-def test_a_crash_that_does_not_recur_is_only_noted(run_gate, spec_for, tmp_path):
+def test_after_one_crash_a_pass_takes_five_clean_launches_and_tells_of_it(run_gate, spec_for, tmp_path):
     result = run_gate(spec_for(candidate={"FAULT": "crash", "ONLY_ONCE": str(tmp_path / "once")}))
-    assert result.verdict == "pass"
+    assert (result.verdict, result.pairs) == ("pass", 5)
+    assert result.headline.startswith("Pass, but it crashed once")
     assert any("crashed in launch 002-candidate" in note for note in result.notes)
 
 
@@ -157,3 +161,39 @@ def test_a_missing_program_is_named(run_gate, spec_for):
     result = run_gate(spec_for(workload={"command": ["no-such-program"]}))
     assert result.verdict == "invalid"
     assert "could not start no-such-program" in said(result)
+
+
+def test_time_outside_the_programs_own_timer_counts(run_gate, spec_for):
+    result = run_gate(spec_for({"SECONDS_PER_STEP": 0.02, "SLEEP": 0.02, "STEPS": 14}, {"SLEEP": 0.1}))
+    assert (result.verdict, result.cause) == ("regression", "slowdown")
+    assert result.ratio < 0.5
+
+
+def test_a_rank_that_never_trained_is_invalid(run_gate, spec_for):
+    result = run_gate(spec_for(candidate={"FAULT": "absent", "ONLY_RANK": 2}, cluster={"processes": 4}))
+    assert result.verdict == "invalid"
+    assert "rank 2" in said(result)
+
+
+def test_the_loss_of_one_rank_is_enough(run_gate, spec_for):
+    result = run_gate(spec_for(candidate={"FAULT": "climb", "ONLY_RANK": 2}, cluster={"processes": 4}))
+    assert (result.verdict, result.cause) == ("regression", "loss")
+
+
+def test_a_crash_in_every_other_launch_is_a_regression(run_gate, spec_for, tmp_path):
+    result = run_gate(spec_for(candidate={"FAULT": "crash", "EVERY_OTHER": str(tmp_path / "starts")}))
+    assert (result.verdict, result.cause) == ("regression", "crash")
+
+
+def test_a_source_tree_that_another_copy_hides_is_invalid(run_gate, spec_for, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for tree in ("old", "new"):
+        Path(tree).mkdir()
+        Path(tree, "model.py").touch()
+    spec = spec_for({"IMPORT": "model", "PYTHONPATH": "old"}, {"PYTHONPATH": "new"})
+    spec["workload"]["command"][1] = shutil.copy(spec["workload"]["command"][1], tmp_path)
+    assert run_gate(spec).verdict == "pass"
+    Path("model.py").touch()
+    result = run_gate(spec)
+    assert result.verdict == "invalid"
+    assert f"Python found {tmp_path / 'model.py'} first" in said(result)

@@ -131,7 +131,9 @@ def test_the_command(tmp_path):
     assert (code, answer["format"], answer["summary"]["step_seconds"]) == (0, "maxtext", 2)
     shown = paceline("read", "-", stdin=CLEAN.decode()).stdout.splitlines()
     assert shown[0].startswith("maxtext: 4,000.0 tokens/s/device, 2.000 s/step")
-    assert shown[6].split()[0] == "3" and "too fast" in shown[6]
+    # Steps 2 to 7 took 17 s.
+    assert shown[1] == "Sustained, pauses included: 2,823.2 tokens/s/device, 2.834 s/step"
+    assert shown[7].split()[0] == "3" and "too fast" in shown[7]
     missing = paceline("read", tmp_path / "missing.log")
     assert missing.returncode == 2 and "No such file" in missing.stderr
 

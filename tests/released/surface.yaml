@@ -505,10 +505,10 @@ json:
       resumable: boolean
       run: any
       report: any
-  - run: compare --baseline baseline.log --candidate baseline.log --launch-noise 0.2%
+  - run: compare --baseline baseline.log --candidate copy.log --launch-noise 0.2%
     exit: 0
     prints: *compare
-  - run: compare --baseline baseline.log --candidate baseline.log --launch-noise 5%
+  - run: compare --baseline baseline.log --candidate copy.log --launch-noise 5%
     exit: 4
     prints:
       verdict: string

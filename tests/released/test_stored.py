@@ -123,7 +123,7 @@ def test_a_bundle_is_replayed_without_its_project_or_its_python(stored, command)
     (stored / "project/train.py").unlink()
     code, result = command("replay", "bundle.zip", "--out", "replayed")
     assert (code, result["workload"], result["ratio"]) == (1, "toy", pytest.approx(0.8))
-    assert result["headline"] == REGRESSIONS["slowdown"]
+    assert result["headline"] == "Regression: the candidate is 20% slower (19 to 20%) at 99% confidence"
 
 
 def test_a_finished_bisection_gives_its_answer_and_launches_nothing(stored, command):

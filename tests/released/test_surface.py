@@ -176,6 +176,7 @@ def folder(stored, stand_ins):
     for arm in ("baseline", "candidate"):
         [log] = stored.glob(f"gate-interrupted/launches/00[12]-{arm}/*.log")
         shutil.copy(log, f"{arm}.log")
+    shutil.copy("baseline.log", "copy.log")
     warning = "NCCL WARN Cuda failure 'out of memory'\n"
     Path("failed.log").write_text(Path("baseline.log").read_text() + warning * 200)
     row = "  1048576  262144  float  sum  -1  50.0  20.97  36.70  0  50.0  20.97  36.70  0\n"

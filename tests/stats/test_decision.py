@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from simulation import Recorded, Synthetic, rates
-from support import SHARED, needs_shared
+from replay import Recording, Replay
+from simulation import Synthetic, rates
 
 from paceline.stats.decision import Rule, decide, pairs_needed
 from paceline.stats.loss import compare_losses
@@ -18,15 +18,19 @@ COSTS = st.lists(st.floats(0.5, 2), min_size=3, max_size=40)
 def test_error_rates_hold(size):
     noise = Synthetic(size, offset=size / 2, correlation=0.8, drift=size / 2, stalls=0.05)
     assert rates(noise, gates=200, slowdown=0, room=8)["regression"] <= 0.01
-    assert rates(noise, gates=200, slowdown=0.02, room=8)["pass"] <= 0.05
+    for pattern in ("even", "one step"):
+        assert rates(noise, gates=200, slowdown=0.02, pattern=pattern, room=8)["pass"] <= 0.05
 
 
-@needs_shared
-def test_recorded_noise_gets_answers_within_ten_minutes():
-    noise = Recorded(SHARED / "data/turn-noise.jsonl")
-    room = int(595 / noise.pair_seconds)
-    assert rates(noise, gates=150, slowdown=0, room=room)["pass"] >= 0.9
-    assert rates(noise, gates=150, slowdown=0.03, room=room)["regression"] >= 0.95
+@pytest.mark.parametrize("gates", [3, pytest.param(40, marks=pytest.mark.full)])
+@pytest.mark.parametrize("pattern", [None, "even", "periodic", "late", "one step"])
+def test_the_real_loop_answers_on_recorded_noise_within_ten_minutes(pattern, gates):
+    recording, rng = Recording("quiet"), np.random.default_rng(0)
+    slowdown = {"slowdown": 0.03, "pattern": pattern} if pattern else {}
+    results = [Replay(recording, rng, **slowdown).gate() for _ in range(gates)]
+    right = sum(result.verdict == ("regression" if pattern else "pass") for result in results)
+    assert right >= (0.95 if pattern else 0.9) * gates
+    assert not any(cost.grew for result in results for cost in result.costs)
 
 
 def test_many_measures_share_the_false_alarms():
@@ -40,12 +44,37 @@ def test_many_measures_share_the_false_alarms():
 def test_noise_that_both_arms_meet_cancels(costs, factor):
     estimate = estimate_pair(costs, [cost * factor for cost in costs])
     assert estimate.slowdown == pytest.approx(math.log(factor), abs=1e-9)
-    assert estimate.candidate_stalls == estimate.baseline_stalls == ()
+    assert estimate.stalls == ()
 
 
-def test_consecutive_slow_steps_are_one_stall():
-    estimate = estimate_pair([1] * 12, [1, 1, 3, 3, 1, 1, 1, 1, 2, 1, 1, 1])
-    assert (estimate.slowdown, estimate.candidate_stalls, estimate.stalled) == (0, (2, 8), 5)
+@given(
+    hit=st.sets(st.integers(0, 29), min_size=1),
+    shared=st.lists(st.floats(1, 8), min_size=30, max_size=30),
+    slowdown=st.floats(0.03, 0.99),
+    room=st.integers(1, 12),
+)
+def test_a_slowdown_is_found_at_its_size_whichever_steps_it_is_in(hit, shared, slowdown, room):
+    """`shared` are the pauses that both arms have."""
+    rng, extra = np.random.default_rng(0), np.zeros(30)
+    extra[list(hit)] = sum(shared) * slowdown / (1 - slowdown) / len(hit)
+    launches = np.array([shared, shared + extra]) * rng.lognormal(0, 0.001, (room, 2, 30))
+    pairs = [estimate_pair(*pair.tolist()) for pair in launches]
+    looks = [decide(pairs[:count], Rule(0.02, room, launch_noise=0.002)) for count in range(1, room + 1)]
+    assert "pass" not in [look.verdict for look in looks]
+    assert looks[-1].ratio == pytest.approx(1 - slowdown, rel=0.005)
+    # In one launch, a lone spike may be the machine's.
+    assert looks[-1].verdict == "regression" or room == 1
+
+
+def test_pauses_at_random_steps_count_once_they_stand_out_from_the_machines():
+    found = rates(Synthetic(0.005), gates=60, slowdown=0.05, pattern="random step", room=12)
+    assert found["pass"] == 0 and found["regression"] >= 0.95
+
+
+def test_a_large_effect_needs_one_pair():
+    for factor, verdict in ((1 / 1.48, "pass"), (1.5, "regression")):
+        pair = estimate_pair([1] * 30, [factor] * 30)
+        assert decide([pair], Rule(0.02, room=60, ceiling=0.05)).verdict == verdict
 
 
 @pytest.mark.parametrize(

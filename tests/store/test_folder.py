@@ -14,8 +14,8 @@ def test_format_1_opens_whole():
     stored = {"run.json": run.manifest} | {f"launches/{each.name}/launch.json": each for each in run.launches}
     assert len(stored) == 3
     for name, record in stored.items():
-        # A step has since gained a field.
-        read = record.model_dump(mode="json", exclude_unset=True, exclude={"steps": {"__all__": {"eval_loss"}}})
+        # A step has since gained fields.
+        read = record.model_dump(mode="json", exclude_unset=True, exclude={"steps": {"__all__": {"eval_loss", "time"}}})
         assert read == json.loads((folder.path / name).read_text())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.history.differences import node_differences, stack_differences
 from paceline.records.costs import UNITS, CostName
-from paceline.records.history import CostChange, CostTrend, Entry, TrendPoint
+from paceline.records.history import CostShift, CostTrend, Entry, TrendPoint
 from paceline.stats.changes import MIN_RUNS, NOTABLE_GROWTH, LevelShift, fit_levels
 
 # Added before the logarithm is taken, since a cost may be zero, and a few milliseconds more are no step.
@@ -34,9 +34,9 @@ def _cost_trend(name: CostName, runs: Sequence[Entry]) -> CostTrend:
     return CostTrend(name=name, unit=UNITS[name], changes=tuple(changes), points=tuple(points))
 
 
-def _change(shift: LevelShift, runs: Sequence[Entry], fitted: Sequence[float]) -> CostChange:
+def _change(shift: LevelShift, runs: Sequence[Entry], fitted: Sequence[float]) -> CostShift:
     before, after = runs[shift.first - 1], runs[shift.last]
-    return CostChange(
+    return CostShift(
         kind="step" if shift.first == shift.last else "drift",
         time=runs[shift.first].time,
         entry=runs[shift.first].id,

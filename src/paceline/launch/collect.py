@@ -32,7 +32,7 @@ def collect(live: LiveLaunch) -> Launch:
             yield parsed
 
     job = merge_ranks(each_rank())
-    dropped = _dropped(job.steps, live.warm_up_until)
+    dropped = unsteady_steps(job.steps, parked_after=live.warm_up_until)
     failure = diagnose_launch(live)
     launch = Launch(
         name=live.name,
@@ -97,7 +97,7 @@ def _hook_times(ticks: Ticks) -> dict[int, float]:
     return times
 
 
-def _dropped(steps: Sequence[Step], parked_after: int | None) -> tuple[Dropped, ...]:
+def unsteady_steps(steps: Sequence[Step], *, parked_after: int | None) -> tuple[Dropped, ...]:
     """Find the steps that are not steady. Until a launch first parks, the other arm may be starting."""
     reasons = {drop.step: drop.reason for drop in find_dropped(steps)}
     if parked_after is not None:

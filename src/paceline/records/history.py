@@ -72,7 +72,7 @@ class TrendPoint(Record, frozen=True):
     fitted: float
 
 
-class CostChange(Record, frozen=True):
+class CostShift(Record, frozen=True):
     """A step or a drift in a cost."""
 
     kind: Literal["step", "drift"]
@@ -92,7 +92,7 @@ class CostTrend(Record, frozen=True):
 
     name: CostName
     unit: str
-    changes: tuple[CostChange, ...] = ()
+    changes: tuple[CostShift, ...] = ()
     points: tuple[TrendPoint, ...] = ()
 
 

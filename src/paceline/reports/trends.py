@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from paceline.records import phrases
 from paceline.records.costs import CostName
-from paceline.records.history import CostChange, Trend, TrendChange
+from paceline.records.history import CostShift, Trend, TrendChange
 from paceline.reports import wording
 from paceline.stats.changes import MIN_RUNS
 
@@ -25,7 +25,7 @@ def describe_change(change: TrendChange) -> str:
     return f"{size} since {change.time:%Y-%m-%d %H:%M}"
 
 
-def describe_cost_change(name: CostName, change: CostChange) -> str:
+def describe_cost_change(name: CostName, change: CostShift) -> str:
     """Say from what to what a cost went, and when."""
     before, after = (cost_figure(name, value) for value in (change.before, change.after))
     verb = "grew" if change.after > change.before else "fell"

@@ -35,7 +35,7 @@ _SEARCH_ENDS, _PRUNING_ENDS = 0.5, 0.7
 _SECTIONS = {"env": "env", "xla_flag": "xla_flags"}
 # Among the choices for a key: leave it as it is.
 _UNCHANGED = -1
-_LOSS_IN_DOUBT = re.compile("loss (may diverge|diverges)")
+_LOSS_IN_DOUBT = re.compile("loss (may diverge|diverges)|The losses part at")
 
 
 def check_tuning(loaded: LoadedSpec) -> LoadedSpec:

@@ -1,0 +1,172 @@
+"""`compare` judges all the time that passed, on every rank, and never passes what it could not see."""
+
+import itertools
+import lzma
+import math
+import random
+from datetime import datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import paceline as command
+
+import paceline
+
+
+def falling(step):
+    return 3 + 6 / (1 + step / 40)
+
+
+def text(steps=100, *, pace=lambda step: 1, seconds=2.0, loss=falling, rate=True, gap=None, digits=6):
+    """A log. `pace` lengthens steps. With a `gap`, lines have timestamps, and so much time passes unclaimed."""
+    rng, now, lines = random.Random(f"{steps} {seconds} {gap}"), datetime(2026, 3, 1, 23, 59), []
+    for step in range(steps):
+        claimed = seconds * pace(step) * (1 + rng.gauss(0, 0.0004))
+        now += timedelta(seconds=claimed + (gap or 0))
+        stamp = f"{now:%Y-%m-%d %H:%M:%S.%f}"[: 20 + digits].rstrip(".") + " " if gap is not None else ""
+        tokens = f" Tokens/s/device: {4096 / claimed:.3f}," if rate else ""
+        lines.append(f"{stamp}completed step: {step}, seconds: {claimed:.3f},{tokens} loss: {loss(step):.3f}\n")
+    return "".join(lines)
+
+
+def every(period, factor, start=None):
+    return lambda step: factor if step % period == (period - 1 if start is None else start) else 1
+
+
+def nodes(count=4, **changed):
+    return {f"node{node}.log": changed.get(f"node{node}", text()) for node in range(count)}
+
+
+@pytest.fixture(scope="module")
+def compare(tmp_path_factory):
+    """Each launch is a log's text, or a folder's files by name."""
+    root, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
+
+    def save(launch):
+        (folder := root / str(next(numbers))).mkdir()
+        for name, content in (launch if isinstance(launch, dict) else {"job.log": launch}).items():
+            (folder / name).write_bytes(lzma.compress(content.encode()) if name.endswith(".xz") else content.encode())
+        return folder
+
+    return lambda baseline, *others, **options: paceline.compare([save(baseline)], list(map(save, others)), **options)
+
+
+def said(result):
+    return " ".join([result.headline, *result.reasons])
+
+
+def test_pauses_count_in_full_though_the_baseline_pauses_too(compare):
+    result = compare(text(500, pace=every(10, 2)), text(500, pace=every(10, 10, start=8)))
+    assert (result.verdict, result.cause, result.ratio) == ("regression", "stalls", pytest.approx(11 / 19, abs=0.003))
+    assert "pauses every 10th step from step 8 cost 42%" in result.headline
+    [measure] = result.measures
+    assert (measure.ratio, measure.typical_ratio) == (result.ratio, pytest.approx(1, abs=0.002))
+    assert (measure.baseline, measure.candidate) == pytest.approx((2048, 2048), rel=0.002)
+    assert measure.sustained_candidate / measure.sustained_baseline == pytest.approx(result.ratio)
+
+
+def test_a_slow_end_is_not_excused_by_a_slow_step_of_the_baseline(compare):
+    result = compare(text(pace=every(100, 1.06, start=40)), text(pace=lambda step: 3 if step >= 80 else 1))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(98 / 138, abs=0.003))
+    assert "slow steps from 80 to 99" in result.headline
+
+
+@pytest.mark.parametrize("digits", [6, 3, 0])
+def test_timestamps_overrule_the_seconds_that_lines_claim(compare, digits):
+    result = compare(text(gap=0, digits=digits), text(gap=2, digits=digits))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(0.5, abs=0.005))
+    assert compare(text(gap=0, digits=digits), text(gap=0, digits=digits)).verdict == "pass"
+
+
+def test_time_that_only_one_log_can_show_is_named_and_does_not_pass(compare):
+    result = compare(text(), text(gap=2))
+    assert result.verdict == "inconclusive"
+    assert "Give both logs timestamps" in said(result)
+
+
+def test_pauses_at_other_steps_in_each_launch_are_not_pooled_away(compare):
+    result = compare(text(), *(text(pace=every(20, 10, start)) for start in (3, 8, 13)))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(98 / 143, abs=0.003))
+
+
+@given(st.sets(st.integers(20, 39), min_size=1), st.floats(0.025, 0.9))
+def test_no_pattern_of_slowdown_passes(compare, hit, lost):
+    extra = 38 * lost / (1 - lost) / len(hit)
+    result = compare(text(40), text(40, pace=lambda step: 1 + extra * (step in hit)))
+    assert result.verdict != "pass"
+    assert result.ratio == pytest.approx(1 - lost, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "verdict", "words"),
+    [
+        (nodes(node2=text(seconds=2.6)), "regression", "23% slower"),
+        (nodes(node2=text(10)), "invalid", "node2"),
+        (nodes(2), "invalid", "from 4 and"),
+        (nodes(3) | {"node3.log.xz": text(loss=lambda step: math.nan if step > 50 else 5)}, "regression", "NaN"),
+        (nodes(node1=text(loss=lambda step: falling(step) + max(0, step - 60))), "regression", "loss diverges"),
+    ],
+    ids=["slow", "ends early", "missing", "compressed NaN", "diverging"],
+)
+def test_every_node_counts(compare, candidate, verdict, words):
+    result = compare(nodes(), candidate)
+    assert result.verdict == verdict
+    assert words in said(result)
+
+
+def test_jobs_of_different_sizes_are_compared_only_when_declared(compare):
+    assert compare(nodes(1), nodes(2)).verdict == "invalid"
+    assert compare(nodes(1), nodes(2), different_work=True).verdict == "pass"
+
+
+@pytest.mark.parametrize(("baseline", "candidate"), [(0.0106, 0.0114), (0.01048, 0.01052)])
+def test_too_few_digits_decide_nothing(compare, baseline, candidate):
+    result = compare(text(seconds=baseline, rate=False), text(seconds=candidate, rate=False))
+    assert result.verdict == "inconclusive"
+    assert "rounding" in result.headline
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate"),
+    [
+        (text(), text(190, pace=lambda step: 1 + (step >= 100))),
+        (text(), text(190, loss=lambda step: step if step >= 100 else falling(step))),
+        (text(), text(51)),
+        (text(1000), text(1000, loss=lambda step: 11 if step >= 988 else falling(step))),
+        (text(), text() + text(seconds=2.6)),
+    ],
+    ids=["slow after the end", "wrong after the end", "stops", "jumps at the end", "rerun appended"],
+)
+def test_steps_that_have_no_match_are_not_overlooked(compare, baseline, candidate):
+    assert compare(baseline, candidate).verdict != "pass"
+
+
+def test_another_seed_is_no_regression(compare):
+    assert compare(text(30), text(30, loss=lambda step: 0.988 * falling(step))).verdict != "regression"
+
+
+def test_one_file_cannot_be_both_arms(tmp_path):
+    (log := tmp_path / "job.log").write_text(text())
+    (link := tmp_path / "link.log").symlink_to(log)
+    done = command("compare", "--baseline", log, "--candidate", link)
+    assert done.returncode == 2
+    assert "is given as both arms" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("pace", "words"),
+    [(lambda step: 100 if step < 12 else 1, "longer to start up"), (every(30, 39, start=0), "takes 76 s longer")],
+)
+def test_a_slow_start_passes_and_is_in_the_headline(compare, pace, words):
+    result = compare(text(30), text(30, pace=pace))
+    assert result.headline.startswith("Pass, but it")
+    assert words in result.headline
+    assert [(cost.name, cost.grew) for cost in result.costs] == [("startup", True)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"), [(400, "200 times slower"), (2 / 0.92, "8% slower (5.7 to 9.6%) at 94% confidence")]
+)
+def test_the_headline_says_how_much_and_how_sure(compare, seconds, words):
+    assert words in compare(text(), text(seconds=seconds)).headline
