@@ -90,6 +90,11 @@ def test_pauses_at_other_steps_in_each_launch_are_not_pooled_away(compare):
     assert (result.verdict, result.ratio) == ("regression", pytest.approx(98 / 143, abs=0.003))
 
 
+def test_a_fast_start_counts_though_most_steps_are_far_slower(compare):
+    result = compare(text(40, pace=lambda step: 1 if step < 16 else 5), text(40, pace=lambda step: 5))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx((14 + 24 * 5) / (38 * 5), abs=0.003))
+
+
 @given(st.sets(st.integers(20, 39), min_size=1), st.floats(0.025, 0.9))
 def test_no_pattern_of_slowdown_passes(compare, hit, lost):
     extra = 38 * lost / (1 - lost) / len(hit)
@@ -166,7 +171,7 @@ def test_a_slow_start_passes_and_is_in_the_headline(compare, pace, words):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "words"), [(400, "200 times slower"), (2 / 0.92, "8% slower (5.7 to 9.6%) at 94% confidence")]
+    ("seconds", "words"), [(400, "200 times slower"), (2 / 0.92, "8% slower (5.8 to 9.5%) at 94% confidence")]
 )
 def test_the_headline_says_how_much_and_how_sure(compare, seconds, words):
     assert words in compare(text(), text(seconds=seconds)).headline

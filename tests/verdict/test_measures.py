@@ -31,7 +31,8 @@ def pair(baseline, candidate):
 )
 def test_throughput_is_in_the_first_unit_that_both_arms_give(fields, same_work, units):
     richer = {"seconds": 2, "batch": 8, "tokens_per_s_per_device": 9}
-    assert [series.unit for series in measures.collect_series([pair(richer, fields)], same_work=same_work)] == units
+    found = measures.Collector(same_work=same_work).collect([pair(richer, fields)])
+    assert [series.unit for series in found] == units
 
 
 def test_the_row_in_the_manual_is_all_that_a_new_measure_needs(monkeypatch):
@@ -42,7 +43,7 @@ def test_the_row_in_the_manual_is_all_that_a_new_measure_needs(monkeypatch):
     monkeypatch.setattr(measures, "MEASURES", (*measures.MEASURES, eval(row, names)))
 
     longer_steps = pair({"seconds": 1, "tokens_per_s_per_device": 9}, {"seconds": 2, "tokens_per_s_per_device": 9})
-    result = judge([longer_steps], Rule(tolerance=0.02, room=1), same_work=False)
+    result = judge([longer_steps], Rule(tolerance=0.02, room=1), measures.Collector(same_work=False))
     assert [(each.name, each.verdict) for each in result.measures] == [
         ("throughput", "pass"),
         ("step time", "regression"),

@@ -37,7 +37,7 @@ from paceline.stats.decision import (
 from paceline.stats.loss import first_non_finite
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
 from paceline.verdict.judge import judge, pair_limit_remark
-from paceline.verdict.measures import Pair, complete_pairs
+from paceline.verdict.measures import Collector, Pair, complete_pairs
 from paceline.verdict.objections import candidate_failures
 from paceline.verdict.results import inconclusive, invalid, with_reason
 from paceline.verdict.validity import changed_versions, check_validity
@@ -54,6 +54,7 @@ class GateLoop:
         options = ({"options": launcher.plans[arm].workload.options} for arm in ARMS)
         self._changed_options = {each.name for each in diff_stacks(*options)}
         self._same_work = self._changed_options <= plan.framework.neutral_options
+        self._collector = Collector(same_work=self._same_work)
         kept = complete_pairs(earlier)
         # A crash of the candidate is not forgotten, unless the cluster caused it.
         crashes = [launch for launch in candidate_failures(earlier) if not blames_cluster(launch)]
@@ -211,7 +212,7 @@ class GateLoop:
         result = judge(
             pairs,
             rule,
-            same_work=self._same_work,
+            self._collector,
             launches=self._launches,
             max_growth=gate.max_growth,
             loss_tolerance=gate.loss_tolerance,

@@ -8,7 +8,7 @@ from paceline.launch.plan import ArmPlan
 from paceline.records.base import Arm
 from paceline.stats.decision import ENOUGH_PAIRS
 from paceline.stats.steady import scored_steps
-from paceline.verdict.measures import Pair, collect_series
+from paceline.verdict.measures import Collector, Pair
 
 # Launches differ for reasons that no number of steps averages out, so steps get at most this many starts' time.
 MOST_STEP_TIME = 3
@@ -26,7 +26,7 @@ def choose_steps(plans: Mapping[Arm, ArmPlan], pairs: Sequence[Pair], *, same_wo
     if pairs[-1].baseline.lengthened:  # before the run was resumed
         return len(pairs[-1].baseline.steps)
     first, tolerance = pairs[0], plans["baseline"].spec.gate.tolerance
-    if not (series := collect_series([first], same_work=same_work)):
+    if not (series := Collector(same_work=same_work).collect([first])):
         return None
     have = len(first.baseline.steps)
     scored = [scored_steps(launch.steps, launch.dropped) for launch in first]

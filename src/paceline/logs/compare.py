@@ -27,7 +27,7 @@ from paceline.stats.decision import Rule
 from paceline.stats.steady import cost, median_of, scored_steps, warm_up_seconds
 from paceline.verdict.failures import describe_failure, diagnosis_of
 from paceline.verdict.judge import judge, pair_limit_remark
-from paceline.verdict.measures import Pair
+from paceline.verdict.measures import Collector, Pair
 from paceline.verdict.results import invalid, with_reason
 from paceline.verdict.validity import check_validity
 
@@ -89,7 +89,7 @@ def _judge_logs(
         return invalid("these logs cannot be compared", *problems)
     count = min(map(len, finished))
     pairs = [Pair(*(_pooled(arm[index::count]) for arm in finished)) for index in range(count)]
-    result = judge(pairs, Rule(tolerance, count, noise), same_work=not different_work, launches=launches)
+    result = judge(pairs, Rule(tolerance, count, noise), Collector(same_work=not different_work), launches=launches)
     if not result.more_pairs:
         return result
     advice = f"About {result.more_pairs} more launches of each arm would settle it.{pair_limit_remark(result)}"

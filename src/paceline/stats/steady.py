@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean, median
 
 from paceline.records.steps import Dropped, Step, Summary
@@ -14,6 +14,8 @@ ALWAYS_WARM_UP = 2
 BOGUS_SPEEDUP = 3
 # A warm-up dies away. A step that takes this many times as long as the one before is a pause.
 _PAUSE = 1.5
+# So many steps that are too fast may end a warm-up. More in a row are the pace of a launch that slows down later.
+_MOST_DISPATCHES = 3
 TOO_FAST = "too fast to be a real step"
 
 
@@ -61,6 +63,9 @@ def scored_steps(steps: Sequence[Step], dropped: Collection[Dropped]) -> list[St
     """
     reasons = {drop.step: drop.reason for drop in dropped}
     first = next((index for index, step in enumerate(steps) if step.step not in reasons), len(steps))
+    fast = list(takewhile(lambda step: reasons[step.step] == TOO_FAST, reversed(steps[:first])))
+    if len(fast) > _MOST_DISPATCHES:
+        first -= len(fast)
     return [step for step in steps[first:] if reasons.get(step.step, TOO_FAST) == TOO_FAST]
 
 

@@ -12,7 +12,7 @@ from paceline.records.result import Cause, GateResult, Measure, SuiteResult, Ver
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
 from paceline.verdict.costs import compare_costs, cost_findings, cost_sentence, growth_clause, unmeasured_limits
 from paceline.verdict.failures import losses
-from paceline.verdict.measures import Pair, Series, collect_series
+from paceline.verdict.measures import Collector, Pair, Series
 from paceline.verdict.objections import (
     Objection,
     candidate_failures,
@@ -32,8 +32,8 @@ _WORST_FIRST = (Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdi
 def judge(
     pairs: Sequence[Pair],
     rule: Rule,
+    collector: Collector,
     *,
-    same_work: bool,
     launches: Sequence[Launch] = (),
     max_growth: Mapping[CostName, float] | None = None,
     loss_tolerance: float | None = None,
@@ -42,7 +42,7 @@ def judge(
 
     `inconclusive` means "go on" for as long as the rule has room for more pairs.
     """
-    measured, limits = collect_series(pairs, same_work=same_work), max_growth or {}
+    measured, limits, same_work = collector.collect(pairs), max_growth or {}, collector.same_work
     if not measured:
         reason = "The arms share no figure to compare. Both must log tokens/s, or seconds for the same work."
         return invalid("nothing was measured", reason)

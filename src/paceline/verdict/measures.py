@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -120,6 +120,16 @@ class Series:
     # Why its figures are less exact than their noise suggests.
     doubts: list[str] = field(default_factory=list)
 
+    def extend(self, other: "Series") -> None:
+        """Append the same measure of further pairs."""
+        self.estimates += other.estimates
+        self.baseline += other.baseline
+        self.candidate += other.candidate
+        self.sustained += other.sustained
+        self.stalls += other.stalls
+        self.steps |= other.steps
+        self.doubts += other.doubts
+
 
 def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
     """List the pairs in which both launches ran to their end."""
@@ -128,30 +138,49 @@ def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
     return [Pair(done[pair, "baseline"], done[pair, "candidate"]) for pair in numbers]
 
 
-def collect_series(pairs: Sequence[Pair], *, same_work: bool) -> list[Series]:
-    """Collect the series of each row that counts. There is none if the launches have no figure in common."""
-    found: dict[str, list[Series]] = {}
-    timed = [time_pair(*pair) for pair in pairs]
-    for row in MEASURES:
-        if row.name not in found and (series := _series_of_row(row, zip(pairs, timed, strict=True), same_work)):
-            found[row.name] = series
-    return [each for series in found.values() for each in series]
+class Collector:
+    """Collects the series of pairs. It reduces each pair only once, as a gate judges them all after every new one."""
 
+    def __init__(self, *, same_work: bool) -> None:
+        self.same_work = same_work
+        # By the names of the pair's launches, and the row.
+        self._reduced: dict[tuple[str, str, MeasureRow], list[Series]] = {}
 
-def _series_of_row(row: MeasureRow, pairs: Iterable[tuple[Pair, Timed]], same_work: bool) -> list[Series]:
-    """Return the row's series, or none if some pair lacks its samples."""
-    found: dict[str, Series] = {}
-    for pair, timed in pairs:
-        claimed = [_by_label(row.samples(launch, same_work)) for launch in pair]
-        baseline, candidate = (_by_label(row.samples(launch, same_work)) for launch in timed.launches)
-        if not (labels := [label for label in baseline if label in candidate]):
-            return []
-        for label in labels:
-            series = found.setdefault(label, Series(label or row.name, row.unit))
-            if not _add_estimate(series, row, pair, timed, _match(baseline[label], candidate[label])):
+    def collect(self, pairs: Sequence[Pair]) -> list[Series]:
+        """Collect the series of each row that counts. There is none if the launches have no figure in common."""
+        found: dict[str, list[Series]] = {}
+        for row in MEASURES:
+            if row.name not in found and (series := self._series_of_row(row, pairs)):
+                found[row.name] = series
+        return [each for series in found.values() for each in series]
+
+    def _series_of_row(self, row: MeasureRow, pairs: Sequence[Pair]) -> list[Series]:
+        """Return the row's series, or none if some pair lacks its samples."""
+        found: dict[str, Series] = {}
+        for pair in pairs:
+            key = pair.baseline.name, pair.candidate.name, row
+            if key not in self._reduced:
+                self._reduced[key] = _reduce(row, pair, self.same_work)
+            if not self._reduced[key]:
                 return []
-            _add_values(series, row, claimed[0][label], claimed[1][label])
-    return list(found.values())
+            for part in self._reduced[key]:
+                found.setdefault(part.name, Series(part.name, part.unit)).extend(part)
+        return list(found.values())
+
+
+def _reduce(row: MeasureRow, pair: Pair, same_work: bool) -> list[Series]:
+    """Return the row's series for one pair, or none if it lacks the samples."""
+    timed = time_pair(*pair)
+    claimed = [_by_label(row.samples(launch, same_work)) for launch in pair]
+    baseline, candidate = (_by_label(row.samples(launch, same_work)) for launch in timed.launches)
+    found = []
+    for label in [label for label in baseline if label in candidate]:
+        series = Series(label or row.name, row.unit)
+        if not _add_estimate(series, row, pair, timed, _match(baseline[label], candidate[label])):
+            return []
+        _add_values(series, row, claimed[0][label], claimed[1][label])
+        found.append(series)
+    return found
 
 
 def _by_label(samples: Iterator[Sample]) -> dict[str, list[Sample]]:
