@@ -95,6 +95,7 @@ def test_a_short_gradient_is_a_finding_and_under_a_loss_tolerance_a_regression(j
     assert jax_gate({}, loss_tolerance="0.001%").verdict == "pass"
 
 
+@pytest.mark.full
 def test_arms_that_repeat_their_losses_and_part_get_a_finding(run_gate, spec_for):
     spec = spec_for(candidate={"LOSS_SCALE": 1.002}, gate={})
     result = run_gate(spec)

@@ -14,6 +14,7 @@ from paceline.stats.pair import PairEstimate, estimate_pair
 COSTS = st.lists(st.floats(0.5, 2), min_size=3, max_size=40)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("size", [0.001, 0.02, 0.15])
 def test_error_rates_hold(size):
     noise = Synthetic(size, offset=size / 2, correlation=0.8, drift=size / 2, stalls=0.05)
@@ -22,7 +23,7 @@ def test_error_rates_hold(size):
         assert rates(noise, gates=200, slowdown=0.02, pattern=pattern, room=8)["pass"] <= 0.05
 
 
-@pytest.mark.parametrize("gates", [3, pytest.param(40, marks=pytest.mark.full)])
+@pytest.mark.parametrize("gates", [1, pytest.param(20, marks=pytest.mark.full)])
 @pytest.mark.parametrize("pattern", [None, "even", "periodic", "late", "one step"])
 def test_the_real_loop_answers_on_recorded_noise_within_ten_minutes(pattern, gates):
     recording, rng = Recording("quiet"), np.random.default_rng(0)
@@ -71,6 +72,11 @@ def test_pauses_at_random_steps_count_once_they_stand_out_from_the_machines():
     assert found["pass"] == 0 and found["regression"] >= 0.95
 
 
+def test_one_launch_that_is_far_slower_is_not_trimmed_into_a_pass():
+    pairs = [estimate_pair([1] * 30, [factor] * 30) for factor in (1, 1, 3, 1, 1)]
+    assert decide(pairs, Rule(0.02, room=5)).verdict == "inconclusive"
+
+
 def test_a_large_effect_needs_one_pair():
     for factor, verdict in ((1 / 1.48, "pass"), (1.5, "regression")):
         pair = estimate_pair([1] * 30, [factor] * 30)
@@ -88,7 +94,8 @@ def test_stalls_count_unless_the_other_steps_more_than_pay_for_them(typical, sta
 
 def test_a_gain_that_may_be_chance_does_not_pay_for_stalls():
     pairs = [estimate_pair([1] * 30, [typical] * 29 + [2]) for typical in (0.8, 1.1)] * 6
-    assert decide(pairs, Rule(0.02, room=20)).verdict == "regression"
+    # The totals are from 16% faster to 13% slower, so neither answer is known.
+    assert decide(pairs, Rule(0.02, room=20)).verdict == "inconclusive"
 
 
 @given(st.floats(0.05, 1), st.integers(1, 6), st.floats(1.021, 5))

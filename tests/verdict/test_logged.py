@@ -18,14 +18,16 @@ def falling(step):
     return 3 + 6 / (1 + step / 40)
 
 
-def text(steps=100, *, pace=lambda step: 1, seconds=2.0, loss=falling, rate=True, gap=None, digits=6):
+def text(
+    steps=100, *, pace=lambda step: 1, seconds=2.0, loss=falling, rate=True, gap=None, digits=6, work=lambda step: 1
+):
     """A log. `pace` lengthens steps. With a `gap`, lines have timestamps, and so much time passes unclaimed."""
     rng, now, lines = random.Random(f"{steps} {seconds} {gap}"), datetime(2026, 3, 1, 23, 59), []
     for step in range(steps):
         claimed = seconds * pace(step) * (1 + rng.gauss(0, 0.0004))
         now += timedelta(seconds=claimed + (gap or 0))
         stamp = f"{now:%Y-%m-%d %H:%M:%S.%f}"[: 20 + digits].rstrip(".") + " " if gap is not None else ""
-        tokens = f" Tokens/s/device: {4096 / claimed:.3f}," if rate else ""
+        tokens = f" Tokens/s/device: {4096 * work(step) / claimed:.3f}," if rate else ""
         lines.append(f"{stamp}completed step: {step}, seconds: {claimed:.3f},{tokens} loss: {loss(step):.3f}\n")
     return "".join(lines)
 
@@ -108,7 +110,7 @@ def test_no_pattern_of_slowdown_passes(compare, hit, lost):
     [
         (nodes(node2=text(seconds=2.6)), "regression", "23% slower"),
         (nodes(node2=text(10)), "invalid", "node2"),
-        (nodes(2), "invalid", "from 4 and"),
+        (nodes(2), "invalid", "from 4 ranks, and"),
         (nodes(3) | {"node3.log.xz": text(loss=lambda step: math.nan if step > 50 else 5)}, "regression", "NaN"),
         (nodes(node1=text(loss=lambda step: falling(step) + max(0, step - 60))), "regression", "loss diverges"),
     ],
@@ -118,6 +120,84 @@ def test_every_node_counts(compare, candidate, verdict, words):
     result = compare(nodes(), candidate)
     assert result.verdict == verdict
     assert words in said(result)
+
+
+@pytest.mark.parametrize("pace", [lambda step: 5 if step < 45 else 1, every(100, 50, start=0)])
+def test_start_up_is_that_of_the_slowest_node(compare, pace):
+    assert "longer to start up" in compare(nodes(), nodes(node1=text(pace=pace))).headline
+
+
+def test_a_long_warm_up_is_in_the_headline_though_it_takes_under_a_second(compare):
+    result = compare(text(30, seconds=0.02), text(30, seconds=0.02, pace=lambda step: 2 if step < 14 else 1))
+    assert result.headline.startswith("Pass, but it is slow for its first 14 steps")
+
+
+def test_the_baselines_warm_up_hides_no_pause_and_excuses_no_slowdown(compare):
+    def warming(step):
+        return 1.3 if step < 40 else 1
+
+    result = compare(text(pace=warming), text(pace=lambda step: 10 if step in (10, 20, 30) else warming(step)))
+    assert (result.verdict, result.cause) == ("regression", "stalls")
+    assert compare(text(pace=warming), text(seconds=2.2)).ratio == pytest.approx(1 / 1.1, abs=0.001)
+
+
+@pytest.mark.parametrize("gap", [None, 0])
+def test_each_step_has_its_own_work(compare, gap):
+    def packed(phase):
+        return text(gap=gap, work=lambda step: 1 + 0.15 * math.sin(step + phase))
+
+    for different_work in (False, True):
+        assert compare(packed(0), packed(2), different_work=different_work).ratio == pytest.approx(1, abs=0.005)
+    less = text(gap=gap, work=every(4, 0.1))
+    assert "The work differs" in compare(text(gap=gap), less).headline
+    assert compare(text(gap=gap), less, different_work=True).ratio == pytest.approx(0.77, abs=0.003)
+
+
+@pytest.mark.parametrize("gap", [None, 0])
+def test_a_step_without_tokens_still_takes_its_time(compare, gap):
+    result = compare(text(gap=gap, work=every(10, 0)), text(gap=gap, work=every(10, 0), pace=every(10, 10)))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(98 / 188, abs=0.003))
+
+
+def test_other_work_that_rounding_leaves_unknown_does_not_pass(compare):
+    result = compare(text(seconds=0.0104, gap=0), text(seconds=0.0106, gap=0.0007), different_work=True)
+    assert result.verdict == "inconclusive"
+
+
+def test_claims_that_coarse_timestamps_can_hardly_check_are_named(compare):
+    logs = [text(30, seconds=0.1, gap=0, digits=0)] * 2
+    assert "too coarse or bunched to rule out" in said(compare(*logs))
+
+
+def test_a_pause_of_half_a_day_is_no_clock_that_was_set_back(compare):
+    paused = text(gap=0).replace("2026-03-02 00:", "2026-03-02 13:")
+    assert compare(text(gap=0), paused).verdict == "regression"
+
+
+def test_pooling_launches_loses_neither_timestamps_nor_early_pauses(compare):
+    assert compare(text(gap=0), text(gap=2), text()).ratio == pytest.approx(2 / 3, abs=0.003)
+    warming, pausing = (
+        text(pace=lambda step: 1.3 if step < 45 else 1),
+        text(pace=lambda step: 20 if step in (10, 20, 30) else 1),
+    )
+    assert compare(text(), warming, pausing).verdict == "regression"
+
+
+def test_steps_that_the_candidate_leaves_out_are_named(compare):
+    lines = text(110).splitlines(keepends=True)
+    result = compare(text(), "".join(line for step, line in enumerate(lines) if step % 10 != 5))
+    assert result.verdict == "invalid"
+    assert "lacks 5, 15, 25" in result.headline
+    assert compare(text(1000), text(990)).verdict == "invalid"
+
+
+def test_a_resumed_candidates_last_steps_are_not_ignored(compare):
+    lines = text(145, pace=lambda step: 3 if step > 105 else 1).splitlines(keepends=True)
+    assert compare(text(), "".join(lines[45:])).verdict == "inconclusive"
+
+
+def test_a_loss_that_explodes_and_recovers_diverges(compare):
+    assert compare(text(), text(loss=lambda step: falling(step) * (50 if 30 < step < 70 else 1))).cause == "loss"
 
 
 def test_jobs_of_different_sizes_are_compared_only_when_declared(compare):

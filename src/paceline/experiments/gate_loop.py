@@ -61,6 +61,7 @@ class GateLoop:
         paired = [launch for pair in kept for launch in pair]
         self._launches = [launch for launch in earlier if any(launch is each for each in (*paired, *crashes))]
         self._notes: list[str] = []
+        self._checked: set[str] = set()
         self._length_is_chosen = False
         # Of each complete pair.
         self._pair_seconds = [_seconds(pair) for pair in kept]
@@ -137,8 +138,11 @@ class GateLoop:
 
     def _check_validity(self) -> GateResult | None:
         """Return a final verdict if a failure or the evidence decides, and None if timing may."""
-        if result := check_validity(self._launches, same_work=self._same_work, same_length=not self._changed_options):
+        launches = [launch for launch in self._launches if launch.name not in self._checked]
+        if result := check_validity(launches, same_work=self._same_work, same_length=not self._changed_options):
             return result if result.diagnosis else self._with_nan_diagnosis(result)
+        # The first pair stays, as the others are held against it.
+        self._checked = {launch.name for pair in complete_pairs(self._launches)[1:] for launch in pair}
         finished = [launch for launch in self._launches if not launch.failure]
         if complete_pairs(finished) and (problems := prove(self._stacks, finished).problems):
             return invalid("the swap is not proven", *problems)

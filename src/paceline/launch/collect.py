@@ -14,8 +14,8 @@ from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.costs import CostName
 from paceline.records.launch import Launch, PipelineTimeline
 from paceline.records.steps import Dropped, Rounding, Size, Step
-from paceline.stats.clock import on_clock
-from paceline.stats.steady import find_dropped, scored_steps, warm_up_seconds
+from paceline.stats.steady import WARM_UP, find_dropped, scored_steps, warm_up_seconds
+from paceline.stats.work import on_clock
 
 
 def collect(live: LiveLaunch) -> Launch:
@@ -23,12 +23,16 @@ def collect(live: LiveLaunch) -> Launch:
     hooked = live.plan.hooked and all(rank.ticks for rank in live.ranks)
     logged: list[int] = []
     rows: list[tuple[Size, ...]] = []
+    startups: list[float] = []
 
     def each_rank() -> Iterator[Parsed]:
         for rank in live.ranks:
             parsed = _parse_rank(rank, live, hooked=hooked)
             logged.append(len(parsed.steps))
             rows.append(parsed.sizes)
+            if rank.startup is not None:
+                unsteady = unsteady_steps(parsed.steps, parked_after=live.warm_up_until)
+                startups.append(rank.startup + warm_up_seconds(parsed.steps, unsteady))
             yield parsed
 
     job = merge_ranks(each_rank())
@@ -49,7 +53,7 @@ def collect(live: LiveLaunch) -> Launch:
         lengthened=live.plan.lengthened,
         sizes=max(rows, key=len),
         dropped=dropped,
-        costs=_costs(live.ranks, job.steps, dropped),
+        costs=_costs(live.ranks, startups, scored_steps(job.steps, dropped)),
         warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
         evidence=tuple(rank.evidence for rank in live.ranks if rank.evidence),
         failure=failure,
@@ -101,19 +105,19 @@ def unsteady_steps(steps: Sequence[Step], *, parked_after: int | None) -> tuple[
     """Find the steps that are not steady. Until a launch first parks, the other arm may be starting."""
     reasons = {drop.step: drop.reason for drop in find_dropped(steps)}
     if parked_after is not None:
-        reasons |= {step.step: "warm-up" for step in steps if step.step <= parked_after}
+        reasons |= {step.step: WARM_UP for step in steps if step.step <= parked_after}
     return tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
 
 
-def _costs(ranks: Sequence[RankState], steps: Sequence[Step], dropped: Sequence[Dropped]) -> dict[CostName, float]:
+def _costs(ranks: Sequence[RankState], startups: Sequence[float], scored: Sequence[Step]) -> dict[CostName, float]:
     """Take each cost from its worst rank. One that no rank could measure is left out."""
     costs: dict[CostName, float] = {}
-    if starts := [rank.startup for rank in ranks if rank.startup is not None]:
-        costs["startup"] = max(starts) + warm_up_seconds(steps, dropped)
+    if startups:
+        costs["startup"] = max(startups)
     usages = [rank.usage for rank in ranks if rank.usage]
     if compiling := [usage["compile_seconds"] for usage in usages if usage["compile_seconds"] is not None]:
         costs["compile"] = max(compiling)
-        if scored := scored_steps(steps, dropped):
+        if scored:
             late = ([n for step, n in rank.ticks.compiles.items() if step >= scored[0].step] for rank in ranks)
             costs["recompiles"] = max(map(sum, late))
     if device_bytes := max((usage["device_bytes"] for usage in usages), default=0):

@@ -1,34 +1,31 @@
 """The gate's verdict, from logs that were made elsewhere."""
 
-import math
 import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from paceline.logs.diagnose import diagnose
 from paceline.logs.files import find_logs
+from paceline.logs.pooling import pool
 from paceline.logs.read import read_log
 from paceline.records.base import ARMS, Arm
-from paceline.records.costs import CostName
 from paceline.records.errors import InputError
 from paceline.records.launch import Failure, Launch
+from paceline.records.phrases import ranges
 from paceline.records.reading import Reading
 from paceline.records.result import GateResult
-from paceline.records.steps import Dropped, Step
 from paceline.spec.units import parse_fraction
 from paceline.stats.decision import Rule
-from paceline.stats.steady import cost, median_of, scored_steps, warm_up_seconds
 from paceline.verdict.failures import describe_failure, diagnosis_of
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Collector, Pair
-from paceline.verdict.results import invalid, with_reason
+from paceline.verdict.results import invalid, untrusted, with_reason
 from paceline.verdict.validity import check_validity
 
 Logs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -86,9 +83,9 @@ def _judge_logs(
             "the candidate failed", *map(describe_failure, failed), advice, diagnosis=diagnosis_of(failed[-1])
         )
     if problems := list(_mismatches(logs, different_work)):
-        return invalid("these logs cannot be compared", *problems)
+        return untrusted("these logs cannot be compared", problems)
     count = min(map(len, finished))
-    pairs = [Pair(*(_pooled(arm[index::count]) for arm in finished)) for index in range(count)]
+    pairs = [Pair(*(pool(arm[index::count]) for arm in finished)) for index in range(count)]
     result = judge(pairs, Rule(tolerance, count, noise), Collector(same_work=not different_work), launches=launches)
     if not result.more_pairs:
         return result
@@ -185,18 +182,11 @@ def _read(arm: Arm, index: int, path: str) -> _LoggedLaunch:
         highest_losses=reading.highest_losses,
         logging_ranks=reading.logging_ranks,
         rounding=reading.rounding,
-        costs=_logged_costs(reading),
+        costs={} if reading.startup is None else {"startup": reading.startup},
         problems=problems,
         failure=failure,
     )
     return _LoggedLaunch(launch, reading, cut_short=diagnosis.cause is not None)
-
-
-def _logged_costs(reading: Reading) -> dict[CostName, float]:
-    """A log shows of its start-up only the first step's seconds, which hold the compiling, and the warm-up."""
-    if not reading.steps or reading.steps[0].seconds is None or not math.isfinite(reading.steps[0].seconds):
-        return {}
-    return {"startup": reading.steps[0].seconds + warm_up_seconds(reading.steps, reading.dropped)}
 
 
 def _mismatches(logs: Sequence[_LoggedLaunch], different_work: bool) -> Iterator[str]:
@@ -213,43 +203,20 @@ def _mismatches(logs: Sequence[_LoggedLaunch], different_work: bool) -> Iterator
         short, long = sorted((first, launch), key=lambda each: len(each.steps))
         # What the candidate would have done in the baseline's last steps is unknown.
         lacking = len(first.steps) - len(launch.steps) if launch.arm != first.arm and not cut_short else 0
-        if len(short.steps) < len(long.steps) / 2 or lacking > max(2, 0.02 * len(first.steps)):
+        if len(short.steps) < len(long.steps) / 2 or lacking > min(2, 0.02 * len(first.steps)):
             counts = f"{short.name} has {len(short.steps)} and {long.name} has {len(long.steps)}"
             yield f"Steps are missing: {counts}. Check that the job ran to its end, or cut the longer log."
+        elif launch.arm != first.arm and (skipped := _skipped_steps(first, launch)):
+            yield f"Steps are missing: {launch.name} lacks {ranges(skipped)}, which {first.name} has. Give all of it."
 
 
-def _pooled(launches: Sequence[Launch]) -> Launch:
-    """Merge several launches of the arm that has more into one, so that no launch of the other counts twice."""
-    if len(launches) == 1 or launches[0].sizes:
-        by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
-        sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
-        return launches[0].model_copy(update={"sizes": sizes})
-    # Means, since a median would hide pauses that come at other steps in each launch.
-    starts = [next(iter(scored_steps(launch.steps, launch.dropped)), launch.steps[0]) for launch in launches]
-    warm_up = max(launch.steps.index(start) for launch, start in zip(launches, starts, strict=True))
-    steps = tuple(map(_mean_step, zip(*(launch.steps for launch in launches), strict=False)))
-    dropped = [Dropped(step.step, "warm-up") for step in steps[:warm_up]]
-    dropped += [Dropped(step.step, "no timing") for step in steps[warm_up:] if not cost(step)]
-    highest: dict[int, float] = {}
-    for number, loss in (each for launch in launches for each in launch.highest_losses.items()):
-        highest[number] = max(loss, highest.get(number, loss))
-    return launches[0].model_copy(update={"steps": steps, "dropped": tuple(dropped), "highest_losses": highest})
-
-
-def _mean_step(alike: Sequence[Step]) -> Step:
-    def mean(values: Sequence[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return fmean(known) if len(known) == len(values) else None
-
-    per_token = mean([1 / rate if (rate := step.tokens_per_s_per_device) else None for step in alike])
-    return replace(
-        alike[0],
-        # No launch's divergence is hidden.
-        loss=max((step.loss for step in alike if step.loss is not None), default=None),
-        seconds=mean([step.seconds for step in alike]),
-        tokens_per_s_per_device=1 / per_token if per_token else None,
-        time=mean([step.time for step in alike]),
-    )
+def _skipped_steps(baseline: Launch, candidate: Launch) -> list[int]:
+    """List the baseline's steps that the candidate leaves out, unless it logs at even distances with timestamps."""
+    numbers = [step.step for step in candidate.steps]
+    even = len({after - before for before, after in pairwise(numbers[1:])}) <= 1
+    if not numbers or (even and all(step.time is not None for step in candidate.steps)):
+        return []
+    return sorted({step.step for step in baseline.steps if numbers[0] < step.step < numbers[-1]} - set(numbers))
 
 
 def _describe_dropped(launch: Launch) -> Iterator[str]:

@@ -8,6 +8,7 @@ from paceline.logs.steps import Parsed, fill_in
 from paceline.records.steps import Size, Step
 from paceline.stats.clock import read_clock
 from paceline.stats.steady import cost, find_dropped, scored_steps
+from paceline.stats.work import evened
 
 # Ranks that step together differ by less than this, and the first of them is kept.
 _SLOWER = 1.001
@@ -52,9 +53,9 @@ def _with_times_of(slowest: Step | None, merged: Step) -> Step:
 
 def _pace(rank: Parsed) -> float:
     """Return a rank's mean time for a unit of work after its warm-up, with the time that it does not claim."""
-    steps = scored_steps(rank.steps, find_dropped(rank.steps))
-    if not steps:
+    scored = scored_steps(rank.steps, find_dropped(rank.steps))
+    if not (costs := [each for each in map(cost, evened(scored)) if each]):
         return 0
-    clock = read_clock(rank.steps, steps)
+    clock = read_clock(rank.steps, scored)
     stretch = clock.stretch if clock and clock.best_seconds() else 1
-    return stretch * sum(cost(step) or 0 for step in steps) / len(steps)
+    return stretch * sum(costs) / len(costs)

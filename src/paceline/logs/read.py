@@ -18,7 +18,7 @@ from paceline.logs.work import stated_work
 from paceline.records.errors import InputError
 from paceline.records.reading import Reading
 from paceline.records.steps import Size, Step, Summary
-from paceline.stats.steady import cost, find_dropped, median_of, summarise
+from paceline.stats.steady import cost, find_dropped, logged_startup, median_of, summarise
 
 _MAX_NODE_DIFFERENCE = 0.02
 # Nodes that are ended together may still be this many steps apart.
@@ -48,6 +48,7 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
     non_finite = (step.step for step in steps if step.loss is not None and not math.isfinite(step.loss))
     non_finite_step = next(non_finite, None)
     unsteady = _why_unsteady(steps, summary, non_finite_step)
+    startups = [logged_startup(each.steps) for each in parsed.values()]
     return Reading(
         format=format_name,
         steps=steps,
@@ -63,6 +64,7 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         highest_losses=job.highest_losses,
         logging_ranks=len(logged),
         rounding=job.rounding,
+        startup=max((each for each in startups if each is not None), default=None),
         problems=problems,
     )
 

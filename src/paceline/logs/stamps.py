@@ -5,6 +5,8 @@ import re
 from decimal import Decimal
 
 _DAY = 86_400
+# A time that is earlier than the one before by more than this is of the next day. Summer time ends with an hour.
+_SET_BACK = 2 * 3600
 # After `<`, it is a progress bar's estimate of the time left.
 _TIME_OF_DAY = re.compile(r"(?<![<\d])([01]\d|2[0-3]):([0-5]\d):([0-6]\d)(?:[.,](\d{1,9}))?")
 # From `srun --label`, torchrun and `mpirun --tag-output`.
@@ -25,7 +27,7 @@ class Timestamps:
         hours, minutes, seconds, fraction = found[-1]
         time = 3600 * int(hours) + 60 * int(minutes) + float(f"{seconds}.{fraction}")
         if self._last is not None:
-            time += _DAY * round((self._last - time) / _DAY)
+            time += _DAY * math.ceil((self._last - _SET_BACK - time) / _DAY)
         self._last = time
         return time
 

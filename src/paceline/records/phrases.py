@@ -29,8 +29,16 @@ def span(low: float, high: float, *, around: float | None = None) -> str:
         return f"{''.join(_size_and_words(low))} to {''.join(_size_and_words(high))}"
     least, most = (high, low) if high < 1 else (low, high)
     if factors:
-        return f"{size(max(least, 1 / least))} to {size(max(most, 1 / most))} times"
-    return f"{size(100 * abs(least - 1))} to {size(100 * abs(most - 1))}%"
+        return f"{_from_to(max(least, 1 / least), max(most, 1 / most))} times"
+    return f"{_from_to(100 * abs(least - 1), 100 * abs(most - 1))}%"
+
+
+def _from_to(least: float, most: float) -> str:
+    """Write two sizes, with a further digit if they would read the same."""
+    if size(least) != size(most):
+        return f"{size(least)} to {size(most)}"
+    digits = 2 if most < 10 else 1
+    return f"{least:,.{digits}f} to {most:,.{digits}f}"
 
 
 def _is_factor(ratio: float) -> bool:

@@ -26,6 +26,7 @@ class Reading(Record, frozen=True):
     highest_losses: dict[int, float] = Field(default={}, exclude=True, repr=False)
     logging_ranks: int = Field(default=1, exclude=True, repr=False)
     rounding: Rounding = Field(default=Rounding(), exclude=True, repr=False)
+    startup: float | None = Field(default=None, exclude=True, repr=False)
     # Those of the notes that say why it may not be one whole job.
     problems: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     # What the log says about the model and the batch. A name that it does not state is absent.

@@ -1,8 +1,8 @@
 """Holds the seconds that a program claims against the times at which its steps were logged."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
@@ -60,7 +60,7 @@ def read_clock(steps: Sequence[Step], scored: Sequence[Step]) -> Clock | None:
     if not elapsed or len(elapsed) < 0.9 * len(numbers):
         return None
     gaps = [elapsed[number] * spans[number] for number in elapsed]
-    resolution, mean_gap = _resolution(steps), sum(gaps) / len(gaps)
+    resolution, mean_gap = resolution_of(steps), sum(gaps) / len(gaps)
     expected = {number: claimed.get(number, mean_gap / spans[number]) for number in elapsed}
     bunched = [number for number in elapsed if elapsed[number] < _BUNCHED * expected[number]]
     exact = resolution <= _FINE * mean_gap and len(bunched) <= 0.2 * len(elapsed)
@@ -72,34 +72,7 @@ def read_clock(steps: Sequence[Step], scored: Sequence[Step]) -> Clock | None:
     return Clock(elapsed, claimed, exact, sum(gaps) / total, error / total)
 
 
-def _resolution(steps: Sequence[Step]) -> float:
+def resolution_of(steps: Sequence[Step]) -> float:
+    """Return the unit of the timestamps' last digit, in seconds."""
     times = [step.time for step in steps[:200] if step.time is not None]
     return next((10.0**-digits for digits in range(4) if all(round(time, digits) == time for time in times)), 1e-6)
-
-
-def on_clock(steps: Sequence[Step], seconds: Mapping[int, float]) -> tuple[Step, ...]:
-    """Give steps these seconds in place of their own, and the rates that follow. Only their work is kept."""
-    tokens, tflops = (_work(steps, seconds, rate) for rate in ("tokens_per_s_per_device", "tflops_per_device"))
-    return tuple(
-        replace(
-            step,
-            seconds=(time := seconds.get(step.step)),
-            tokens_per_s_per_device=tokens / time if tokens and time else None,
-            tflops_per_device=tflops / time if tflops and time else None,
-        )
-        for step in steps
-    )
-
-
-def _work(steps: Sequence[Step], seconds: Mapping[int, float], rate: str) -> float | None:
-    """Work out one step's work from its rate and its seconds, over the later steps."""
-    late = [(getattr(step, rate), step) for step in steps[len(steps) // 2 :]]
-    timed = [value * seconds[step.step] for value, step in late if value and step.step in seconds]
-    by_clock = median(timed) if timed else None
-    claimed = [(value, step.seconds) for value, step in late if value and step.seconds]
-    if not (known := [each for each in claimed if math.isfinite(math.prod(each))]):
-        return by_clock
-    # From the step in which rounding the two matters least. Where the clock agrees with that, it has more digits.
-    value, time = max(known, key=min)
-    rounded = round(time, 3) == time and by_clock and abs(by_clock - value * time) <= 0.0005 * value
-    return by_clock if rounded else float(value * time)

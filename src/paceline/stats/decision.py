@@ -153,7 +153,9 @@ class _Evidence:
         if of_total == Verdict.REGRESSION:
             return of_total, total
         lost = total.mean > stepwise.mean and total.mean - total.error > rule.threshold / 2
-        if verdict == Verdict.PASS and lost:
+        # One slow launch among quiet ones is as large as its own standard error, however slow it is.
+        trimmed_away = min(total.mean, total.mean - stepwise.mean) > rule.threshold
+        if verdict == Verdict.PASS and (lost or trimmed_away):
             return Verdict.INCONCLUSIVE, total
         if verdict == Verdict.REGRESSION and total.mean + total.error < 0:
             return (of_total if self._totals_differ() else Verdict.INCONCLUSIVE), total

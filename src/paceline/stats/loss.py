@@ -18,6 +18,8 @@ LATE_LIMIT = 0.10
 SEED_LIMIT = 0.05
 # A jump at the very end hardly moves the last quarter's mean, so the last steps are looked at alone.
 LAST_STEPS, JUMP_LIMIT = 3, 0.25
+# A loss that doubles for some steps has diverged, though it may recover before the last quarter.
+EXPLOSION_LIMIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def compare_losses(
         windows.append((steps[-LAST_STEPS:], JUMP_LIMIT))
     if same_work:
         windows.append((early, EARLY_LIMIT))
+        if len(exploded := _exploded(baseline[0], candidate, steps, floor)) >= LAST_STEPS:
+            windows.append((exploded, EXPLOSION_LIMIT))
     findings = []
     for window, limit in windows:
         baseline_means, candidate_means = _means(baseline, window), _means(candidate, window)
@@ -77,6 +81,15 @@ def compare_losses(
                 beyond_seeds = same_seed or abs(gap) > SEED_LIMIT * max(abs(baseline_means[0]), floor)
                 findings.append(LossFinding(sentence, certain=last_look and beyond_seeds))
     return max(findings, key=lambda finding: finding.certain, default=None)
+
+
+def _exploded(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int], floor: float) -> list[int]:
+    """List the steps at which every launch of the candidate is far above the baseline."""
+    return [
+        step
+        for step in steps
+        if all(curve[step] > (1 + EXPLOSION_LIMIT) * max(abs(baseline[step]), floor) for curve in candidate)
+    ]
 
 
 def _jumps(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int]) -> bool:

@@ -6,7 +6,8 @@ from itertools import pairwise, takewhile
 from statistics import fmean, median
 
 from paceline.records.steps import Dropped, Step, Summary
-from paceline.stats.clock import on_clock, read_clock
+from paceline.stats.clock import read_clock
+from paceline.stats.work import evened, on_clock
 
 # Compilation lands in the first step or, where a framework's clock lags by one, in the second.
 ALWAYS_WARM_UP = 2
@@ -16,7 +17,7 @@ BOGUS_SPEEDUP = 3
 _PAUSE = 1.5
 # So many steps that are too fast may end a warm-up. More in a row are the pace of a launch that slows down later.
 _MOST_DISPATCHES = 3
-TOO_FAST = "too fast to be a real step"
+WARM_UP, NO_TIMING, TOO_FAST = "warm-up", "no timing", "too fast to be a real step"
 
 
 def cost(step: Step) -> float | None:
@@ -29,11 +30,11 @@ def cost(step: Step) -> float | None:
 
 def find_dropped(steps: Sequence[Step]) -> tuple[Dropped, ...]:
     """Find the warm-up and bogus steps. Slow steps after the warm-up are stalls, and stay."""
-    reasons = {step.step: "warm-up" for step in steps[:ALWAYS_WARM_UP]}
+    reasons = {step.step: WARM_UP for step in steps[:ALWAYS_WARM_UP]}
     costs = {}
     for step in steps[ALWAYS_WARM_UP:]:
         if (step_cost := cost(step)) is None:
-            reasons[step.step] = "no timing"
+            reasons[step.step] = NO_TIMING
         else:
             costs[step.step] = step_cost
     if costs:
@@ -46,7 +47,7 @@ def find_dropped(steps: Sequence[Step]) -> tuple[Dropped, ...]:
         for number in numbers[: len(numbers) // 2]:
             if floor <= costs[number] <= typical + band or (before >= floor and costs[number] > _PAUSE * before):
                 break
-            reasons[number], before = "warm-up", costs[number]
+            reasons[number], before = WARM_UP, costs[number]
         reasons |= {number: TOO_FAST for number in numbers if costs[number] < floor}
     return tuple(Dropped(number, reasons[number]) for number in sorted(reasons))
 
@@ -59,14 +60,13 @@ def steady_steps(steps: Iterable[Step], dropped: Collection[Dropped]) -> list[St
 def scored_steps(steps: Sequence[Step], dropped: Collection[Dropped]) -> list[Step]:
     """List the steps whose time counts: all from the end of the warm-up on.
 
-    That includes those that are too fast, since the rest of their time is booked on a neighbour.
+    That includes those that are too fast, since the rest of their time is booked on a neighbour, and those without a
+    rate, which may have taken time all the same.
     """
     reasons = {drop.step: drop.reason for drop in dropped}
     first = next((index for index, step in enumerate(steps) if step.step not in reasons), len(steps))
     fast = list(takewhile(lambda step: reasons[step.step] == TOO_FAST, reversed(steps[:first])))
-    if len(fast) > _MOST_DISPATCHES:
-        first -= len(fast)
-    return [step for step in steps[first:] if reasons.get(step.step, TOO_FAST) == TOO_FAST]
+    return list(steps[first - len(fast) if len(fast) > _MOST_DISPATCHES else first :])
 
 
 def warm_up_seconds(steps: Sequence[Step], dropped: Collection[Dropped]) -> float:
@@ -83,12 +83,19 @@ def warm_up_seconds(steps: Sequence[Step], dropped: Collection[Dropped]) -> floa
     return sum(max(0, times[step.step] - typical) * (step.step - before.step) for before, step in warming)
 
 
+def logged_startup(steps: Sequence[Step]) -> float | None:
+    """Return what a log shows of its start-up: the first step's seconds, which hold the compiling, and the warm-up."""
+    if not steps or steps[0].seconds is None or not math.isfinite(steps[0].seconds):
+        return None
+    return steps[0].seconds + warm_up_seconds(steps, find_dropped(steps))
+
+
 def summarise(steps: Sequence[Step], dropped: Collection[Dropped]) -> Summary:
     """The medians of the steady steps, and the sustained figures."""
     steady, scored = steady_steps(steps, dropped), scored_steps(steps, dropped)
     if (clock := read_clock(steps, scored)) and (seconds := clock.best_seconds()):
         scored = list(on_clock(scored, seconds))
-    per_token = _mean_of(1 / rate for step in scored if (rate := step.tokens_per_s_per_device))
+    per_token = _mean_of(1 / rate for step in evened(scored) if (rate := step.tokens_per_s_per_device))
     return Summary(
         step_seconds=median_of(step.seconds for step in steady),
         tokens_per_s_per_device=median_of(step.tokens_per_s_per_device for step in steady),

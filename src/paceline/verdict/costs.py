@@ -8,6 +8,7 @@ from paceline.records.counts import count
 from paceline.records.phrases import COST_LABELS, cost_figure, size
 from paceline.records.result import Finding
 from paceline.stats.growth import Scatter, find_growth
+from paceline.stats.steady import scored_steps, warm_up_seconds
 from paceline.verdict.measures import Pair
 
 _SCATTER: dict[CostName, Scatter] = {
@@ -23,6 +24,8 @@ _FINDING_KINDS: dict[CostName, str] = {
     "recompiles": "recompile",
     "memory": "memory",
 }
+# A warm-up is told of if it has so many more steps, and its extra time is this share of the scored time.
+_LONGER_WARM_UP, _WARM_UP_SHARE = 5, 0.2
 _NEEDS_JAX = "It is read from inside a Python process that runs JAX and logs its steps from the main thread."
 
 
@@ -82,6 +85,23 @@ def growth_clause(cost: CostChange) -> str:
         return f"takes {cost_figure(cost.name, more)} longer to start up"
     factor = cost.candidate / cost.baseline
     return f"compiles {size(factor)} times as long" if factor >= 2 else f"compiles {size(100 * (factor - 1))}% longer"
+
+
+def warm_up_clause(pairs: Sequence[Pair]) -> str | None:
+    """Word a warm-up that is far longer in each of the candidate's launches, however few seconds it takes."""
+    lengths = []
+    for baseline, candidate in pairs:
+        scored = scored_steps(candidate.steps, candidate.dropped)
+        before = len(baseline.steps) - len(scored_steps(baseline.steps, baseline.dropped))
+        after = len(candidate.steps) - len(scored)
+        if after < before + _LONGER_WARM_UP:
+            return None
+        if warm_up_seconds(candidate.steps, candidate.dropped) <= _WARM_UP_SHARE * sum(
+            step.seconds or 0 for step in scored
+        ):
+            return None
+        lengths.append(after)
+    return f"is slow for its first {min(lengths)} steps"
 
 
 def cost_sentence(cost: CostChange) -> str:

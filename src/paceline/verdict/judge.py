@@ -10,7 +10,14 @@ from paceline.records.costs import CostChange, CostName
 from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult, Measure, SuiteResult, Verdict
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
-from paceline.verdict.costs import compare_costs, cost_findings, cost_sentence, growth_clause, unmeasured_limits
+from paceline.verdict.costs import (
+    compare_costs,
+    cost_findings,
+    cost_sentence,
+    growth_clause,
+    unmeasured_limits,
+    warm_up_clause,
+)
 from paceline.verdict.failures import losses
 from paceline.verdict.measures import Collector, Pair, Series
 from paceline.verdict.objections import (
@@ -75,7 +82,7 @@ def judge(
         ratio=worst.ratio,
         interval=worst.interval,
         confidence=worst.confidence if worst.interval else None,
-        headline=_headline(verdict, objection, words, _remarks(costs, launches, objection)),
+        headline=_headline(verdict, objection, words, _remarks(pairs, costs, launches, objection)),
         reasons=tuple(dict.fromkeys(reasons)),
         measures=tuple(_as_record(each, decision) for each, decision in decided if decision.interval),
         costs=costs,
@@ -127,9 +134,13 @@ def _weigh(
     return timing, None, None
 
 
-def _remarks(costs: Sequence[CostChange], launches: Sequence[Launch], objection: Objection | None) -> list[str]:
+def _remarks(
+    pairs: Sequence[Pair], costs: Sequence[CostChange], launches: Sequence[Launch], objection: Objection | None
+) -> list[str]:
     """List what a headline must tell of besides its verdict, each to follow `it`."""
     clauses = [growth_clause(cost) for cost in costs if cost.grew]
+    if not any(cost.grew and cost.name == "startup" for cost in costs) and (slow_start := warm_up_clause(pairs)):
+        clauses.append(slow_start)
     if failed := candidate_failures(launches):
         clauses.insert(0, failure_clause(failed))
     return [clause for clause in clauses if not (objection and clause in objection.headline)]

@@ -52,7 +52,7 @@ def _step_samples(
     # On the hook's clock, a step's tokens are a rounded estimate. Equal work needs none.
     by_clock = same_work and launch.clock == "hook"
     for step in steady_steps(launch.steps, launch.dropped):
-        yield Sample(step.step, rate(step), step.seconds if by_clock else None, rounding=rounding)
+        yield Sample(step.step, rate(step), step.seconds if by_clock else None, rounding=None if by_clock else rounding)
 
 
 def _tokens_per_second(launch: Launch, same_work: bool) -> Iterator[Sample]:
@@ -119,6 +119,8 @@ class Series:
     steps: dict[int, int] = field(default_factory=dict)
     # Why its figures are less exact than their noise suggests.
     doubts: list[str] = field(default_factory=list)
+    # How far the programs' claims were taken on trust.
+    trusted: list[str] = field(default_factory=list)
 
     def extend(self, other: "Series") -> None:
         """Append the same measure of further pairs."""
@@ -129,6 +131,7 @@ class Series:
         self.stalls += other.stalls
         self.steps |= other.steps
         self.doubts += other.doubts
+        self.trusted += other.trusted
 
 
 def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
@@ -217,10 +220,12 @@ def _add_estimate(
             series.stalls.append(Stall(launch=pair[arm].name, step=by_place[place][arm].number))
     if timed.why:
         series.doubts.append(timed.why)
+    if timed.trusted:
+        series.trusted.append(timed.trusted)
     if rounding > _NOTABLE_ROUNDING:
         series.doubts.append(
             f"The logs print too few digits: their rounding alone can move the ratio by {math.expm1(rounding):.1%}. "
-            "Print more digits, tokens/s or timestamps."
+            "Print more digits or, for the same work, tokens/s or timestamps."
         )
     return True
 

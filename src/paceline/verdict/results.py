@@ -1,5 +1,7 @@
 """Makes the results that have no figures, and adds to any result."""
 
+from collections.abc import Sequence
+
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.result import Cause, GateResult, Verdict
 
@@ -12,6 +14,11 @@ def invalid(headline: str, *reasons: str, diagnosis: Diagnosis | None = None, re
         diagnosis=diagnosis,
         resumable=resumable,
     )
+
+
+def untrusted(headline: str, problems: Sequence[str]) -> GateResult:
+    """Make an invalid result whose headline ends in the first sentence of its first problem."""
+    return invalid(f"{headline}. {problems[0].partition('. ')[0].removesuffix('.')}", *dict.fromkeys(problems))
 
 
 def inconclusive(headline: str, *reasons: str, diagnosis: Diagnosis | None = None) -> GateResult:

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import median
+from typing import NamedTuple
 
 from paceline.records.base import ARMS
+from paceline.records.counts import count
 from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult
 from paceline.stats.loss import first_non_finite
-from paceline.stats.steady import median_of, steady_steps
+from paceline.stats.pair import sample_variance
+from paceline.stats.steady import median_of, scored_steps
+from paceline.stats.work import HALF_DIGIT, find_work
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
-from paceline.verdict.results import invalid, regression
+from paceline.verdict.results import invalid, regression, untrusted
 
 MIN_STEADY_STEPS = 3
 _DECLARE = "If that is meant, declare it: in the candidate's `options`, or for logs with --different-work."
@@ -30,7 +33,7 @@ def check_validity(launches: Sequence[Launch], *, same_work: bool, same_length: 
     if wrong := _wrong_answer(baseline):
         return invalid("the baseline's answer is wrong", wrong)
     if problems := [problem for launch in baseline for problem in _problems(launch)]:
-        return invalid("the baseline's measurement cannot be trusted", *dict.fromkeys(problems))
+        return untrusted("the baseline's measurement cannot be trusted", problems)
 
     reference = next((launch for launch in baseline if not launch.failure), None)
     if wrong := _wrong_answer(candidate):
@@ -43,7 +46,7 @@ def check_validity(launches: Sequence[Launch], *, same_work: bool, same_length: 
         if reference and launch is not reference and not launch.failure and not _problems(launch):
             same_arm = launch.arm == "baseline"
             problems += _undeclared_differences(reference, launch, same_work or same_arm, same_length or same_arm)
-    return invalid("the measurement cannot be trusted", *dict.fromkeys(problems)) if problems else None
+    return untrusted("the measurement cannot be trusted", problems) if problems else None
 
 
 def changed_versions(launches: Sequence[Launch]) -> str | None:
@@ -108,16 +111,19 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     # In a gate the arms have the same nodes, whatever their work.
     if all(ranks) and ranks[0] != ranks[1] and (same_work or launch.evidence):
         remedy = "Each rank that logs in one arm must in the other." if launch.evidence else _MISSING_LOGS
-        yield f"The ranks differ: {first} has steps from {ranks[0]} and {other} from {ranks[1]}. {remedy}"
+        ours, theirs = (count(each or 0, "rank") for each in ranks)
+        yield f"The ranks differ: {first} has steps from {ours}, and {other} from {theirs}. {remedy}"
     if not same_work:
         return
     batches = [median_of(step.batch for step in each.steps) for each in (reference, launch)]
     if batches[0] and batches[1] and abs(batches[1] / batches[0] - 1) > 0.02:
         yield f"The work differs: a step's batch is {batches[0]:g} in {first} and {batches[1]:g} in {other}. {_DECLARE}"
         return
-    (low, high), (other_low, other_high) = _tokens_per_step(reference), _tokens_per_step(launch)
-    if high and other_high and (other_low > 1.02 * high or low > 1.02 * other_high):
-        tokens = f"about {(low + high) / 2:.0f} tokens per device in {first} and {(other_low + other_high) / 2:.0f}"
+    before, after = _tokens_per_step(reference), _tokens_per_step(launch)
+    if not (before and after):
+        return
+    if abs(after.mean - before.mean) > 0.02 * before.mean + before.chance + before.rounding + after.rounding:
+        tokens = f"about {before.mean:.0f} tokens per device in {first} and {after.mean:.0f}"
         yield f"The work differs: a step has {tokens} in {other}. {_DECLARE}"
 
 
@@ -127,9 +133,18 @@ def _devices(launch: Launch) -> str | None:
     return f"{len(kinds)} x {'/'.join(sorted(set(kinds)))}" if kinds and whole else None
 
 
-def _tokens_per_step(launch: Launch) -> tuple[float, float]:
-    """Bound a step's tokens, since logs round seconds to three decimals. Both are zero where the log does not say."""
-    steps = steady_steps(launch.steps, launch.dropped)
-    known = [(step.tokens_per_s_per_device, step.seconds) for step in steps]
-    bounds = [(rate * (time - 0.0005), rate * (time + 0.0005)) for rate, time in known if rate and time]
-    return (median(low for low, _ in bounds), median(high for _, high in bounds)) if bounds else (0, 0)
+class _Tokens(NamedTuple):
+    """A step's mean tokens, and by how many the rounding of its seconds, or other batches, may move that."""
+
+    mean: float
+    rounding: float
+    chance: float
+
+
+def _tokens_per_step(launch: Launch) -> _Tokens | None:
+    steps = scored_steps(launch.steps, launch.dropped)
+    if not (work := find_work(steps)):
+        return None
+    each = list(work.varying.values())
+    chance = 4 * math.sqrt(2 * sample_variance(each) / len(each)) if each else 0
+    return _Tokens(work.mean, HALF_DIGIT * (median_of(step.tokens_per_s_per_device for step in steps) or 0), chance)

@@ -52,6 +52,7 @@ def explain(decision: Decision, series: Series, rule: Rule) -> Words:
     reasons.append(f"A slowdown of {tolerance} is ruled out.")
     if series.steps and decision.worst_total:
         reasons.append(_random_pauses(decision.worst_total, series))
+    reasons += dict.fromkeys(series.trusted)
     if low > 1:
         return Words(f"the candidate is {figure}", reasons)
     return Words(f"the candidate measures {figure}, and is not {tolerance} slower", reasons)
