@@ -11,6 +11,8 @@ import numpy as np
 from replay import FOLDER, Recording, Replay
 from simulation import PATTERNS, TOLERANCE, Synthetic, rates
 
+from paceline.launch.turns import WARM_UP_STEPS
+
 recording_named = cache(Recording)
 
 
@@ -26,18 +28,27 @@ def one_run_alarms(recording):
     return np.mean([np.mean(1 / candidate) / np.mean(1 / baseline) < 1 - TOLERANCE for baseline, candidate in last])
 
 
+def own_slowdown(recording):
+    """The share of its throughput that the recorded candidate loses. Drawing pairs does not average it out."""
+    totals = [[sum(row[arm]["steps"][WARM_UP_STEPS:]) for arm in ("baseline", "candidate")] for row in recording.later]
+    return 1 - np.exp(np.mean([np.log(baseline / candidate) for baseline, candidate in totals]))
+
+
 def recorded(pool, gates):
     """Through the gate's own loop, with a budget of 10 minutes."""
     cases = [(0, "even"), (TOLERANCE, "even"), (TOLERANCE, "one step"), *((0.03, pattern) for pattern in PATTERNS)]
     for name in sorted((path.stem for path in FOLDER.glob("*.jsonl")), reverse=True):
         recording = recording_named(name)
         print(f"\n{name}: {len(recording.first) + len(recording.later)} pairs.", end=" ")
-        print(f"One run against a fixed 2% fails {one_run_alarms(recording):.0%} of them.\n")
+        print(f"One run against a fixed 2% fails {one_run_alarms(recording):.0%} of them.", end=" ")
+        print(f"By chance, its candidate is {own_slowdown(recording):+.2%} slower.\n")
+        # Exactly the tolerance, with what the recording has of its own.
+        in_all = 1 - (1 - TOLERANCE) / (1 - own_slowdown(recording))
         print("| Slowdown | Pass | Regression | A cost grew | Median time |\n|---" + "|--:" * 4 + "|")
-        for slowdown, pattern in cases:
+        for slowdown, pattern in (*cases, (in_all, "even")):
             outcomes = np.array(pool.map(partial(replayed, name, slowdown, pattern), range(gates)))
             shares = " | ".join(f"{share:.1%}" for share in outcomes[:, :3].mean(axis=0))
-            print(f"| {slowdown:.0%}, {pattern} | {shares} | {np.median(outcomes[:, 3]):.0f} s |", flush=True)
+            print(f"| {slowdown:.2%}, {pattern} | {shares} | {np.median(outcomes[:, 3]):.0f} s |", flush=True)
 
 
 def synthetic_cases():
