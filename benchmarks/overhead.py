@@ -50,9 +50,10 @@ def measure(*argv):
 
 
 def cpu_per_step(step, *argv):
-    """The long run is long enough to drown the noise of starting up."""
+    """The time to start up varies by as much as hundreds of steps cost, so each figure is a median."""
     count = round(30 / step)
-    short, long = (measure(*argv, IDLE, str(steps), str(step))[1] for steps in (10, 10 + count))
+    runs = [[measure(*argv, IDLE, str(steps), str(step))[1] for steps in (10, 10 + count)] for _ in range(3)]
+    short, long = map(median, zip(*runs, strict=True))
     return (long - short) / count
 
 
