@@ -1,5 +1,6 @@
 """Searches for a 5% step among 64 points, with the product's decision rule on recorded noise."""
 
+import argparse
 import math
 
 import numpy as np
@@ -32,10 +33,13 @@ def search(noise, rng):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--searches", type=int, default=1000)
+    searches = parser.parse_args().searches
     ideal = math.ceil(math.log2(POINTS - 1))
     for path in sorted(FOLDER.glob("*.jsonl")):
         noise, rng = Recording(path.stem), np.random.default_rng(0)
-        found, counts = np.array([search(noise, rng) for _ in range(1000)]).T
+        found, counts = np.array([search(noise, rng) for _ in range(searches)]).T
         within = np.mean(found * (counts <= 2 * ideal))
         print(
             f"{path.stem}: found in {found.mean():.1%}, within twice the ideal {ideal} in {within:.1%};",

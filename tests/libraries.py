@@ -60,9 +60,9 @@ int version(void), smi(void), step_ms(void);
 const char *kernels(void);
 int main(int count, char **words) {
     for (int step = 0; count > 1 && step < 30; step++) {
-        usleep(1000 * step_ms());
+        usleep(20000);
         printf("completed step: %d, seconds: %.3f, TFLOP/s/device: 1.0, Tokens/s/device: %.1f, "
-               "total_weights: 1000, loss: %.3f\n", step, step_ms() / 1e3, 1e6 / step_ms(), 9 - step / 10.);
+               "total_weights: 1000, loss: %.3f\n", step, step_ms() / 10., 1e4 / step_ms(), 9 - step / 10.);
         fflush(stdout);
     }
     printf("{\"version\": %d, \"smi\": %d, \"kernels\": \"%s\"}\n", version(), smi(), kernels());
@@ -184,13 +184,17 @@ class Swapped:
 
 
 def training(load="rccl = rocm_sdk.load()", step_ms="rccl.step_ms()"):
-    """A command whose steps take as long as the library says, and are logged as MaxText logs them."""
+    """A simulated training, which logs as MaxText does that its steps took 100 times what the library says.
+
+    Claims that far exceed the clock are judged as they are, so the ratio does not depend on the machine's load.
+    """
     code = f"""
 import ctypes, os, time
 {"import rocm_sdk" if "rocm_sdk" in load else ""}
 {load}
 for step in range(30):
-    time.sleep(seconds := {step_ms} / 1e3)
+    time.sleep(0.02)
+    seconds = {step_ms} / 10
     print(f"completed step: {{step}}, seconds: {{seconds}}, TFLOP/s/device: 1.0, "
           f"Tokens/s/device: {{1e3 / seconds}}, total_weights: 1000, loss: {{9 - step / 10}}", flush=True)
 """

@@ -130,6 +130,7 @@ def test_missing_maxtext_says_where_it_looked(tmp_path):
     assert f"no checkout in {tmp_path}" in done.stderr
 
 
+@pytest.mark.full
 def test_processes_are_joined_before_a_trainer_that_would_join_them_again(tmp_path):
     (tmp_path / "train.py").write_text(
         "import jax\njax.distributed.initialize()\n"

@@ -74,7 +74,10 @@ def test_run_reports_the_steady_state_and_keeps_secrets_out(write, spec_for, tmp
     assert b'"JAX_STORE":"redis://<hidden>@db"' in stored
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.full) for each in (signal.SIGTERM, signal.SIGKILL))],
+)
 def test_an_interrupted_gate_leaves_its_finished_launches_and_no_process(write, spec_for, tmp_path, number):
     pids, out = tmp_path / "pids", tmp_path / "out"
     spec = write(spec_for(candidate={"PIDS": str(pids), "FAULT": "hang"}, cluster={"nodes": 2}))

@@ -37,6 +37,7 @@ def test_host_memory_that_grew_is_in_the_headline_and_fails_only_over_its_limit(
     assert (result.verdict, result.cause) == ("regression", "host_memory")
 
 
+@pytest.mark.full
 def test_a_slow_start_is_in_the_headline_and_fails_only_over_its_limit(run_gate, spec_for):
     spec = spec_for(candidate={"START_SECONDS": 2})
     result = run_gate(spec)
