@@ -79,6 +79,36 @@ def test_a_killed_run_resumes_exactly_also_on_other_layouts_and_keeps_what_is_go
     assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["20", "24", "28"]
 
 
+# Half of the reads fail at once, and the others end while the process lingers.
+RESTORE_CUT_OFF = """
+import os, pathlib, sys, time, jax, numpy as np
+from paceline.train.config import parse_config
+from paceline.train.errors import ConfigError
+from paceline.train.weights.arrays import Snapshot
+from paceline.train.weights.checkpoints import Checkpoints
+config = parse_config({"checkpoint": sys.argv[1]})
+where = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.sharding.PartitionSpec())
+weights = {name: jax.device_put(np.random.default_rng(0).random((1024, 1024), "f"), where) for name in "abcdef"}
+Checkpoints(config, 4, "text").save(1, Snapshot(weights, weights, weights))
+largest = max(pathlib.Path(sys.argv[1], "1/state").rglob("d/*"), key=os.path.getsize)
+os.truncate(largest, os.path.getsize(largest) // 2)
+shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where) for name, array in weights.items()}
+for _ in range(3):
+    try:
+        Checkpoints(config, 4, "text").restore(shapes)
+    except ConfigError as error:
+        print(error)
+    time.sleep(0.5)
+"""
+
+
+@full
+def test_the_reads_that_a_damaged_checkpoint_leaves_under_way_print_no_tracebacks(tmp_path):
+    (output,) = outputs_of(start_ranks([sys.executable, "-c", RESTORE_CUT_OFF, str(tmp_path / "saved")], ranks=1))
+    assert "Traceback" not in output
+    assert output.count("saved/1 is damaged") == 3 and "pybind11" not in output
+
+
 @full
 def test_a_layer_that_two_processes_share_is_evaluated_and_exported_whole(tmp_path):
     short = {"seq_len": 32, "dtype": "float32", "steps": 4, "eval_every": 4, "eval_batches": 1}

@@ -1,6 +1,9 @@
 """Orbax checkpoints. One appears whole or not at all, and loads on any layout."""
 
-from collections.abc import Mapping
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -47,14 +50,29 @@ class Checkpoints:
         args = self._orbax.args
         request = args.Composite(state=args.StandardRestore(dict.fromkeys(Snapshot._fields, trained)))
         try:
-            state: Any = jax.block_until_ready(self._manager.restore(self.latest, args=request)["state"])  # type: ignore[no-untyped-call, unused-ignore]
+            with _abandoned_reads_silenced():
+                state: Any = jax.block_until_ready(self._manager.restore(self.latest, args=request)["state"])  # type: ignore[no-untyped-call, unused-ignore]
         except Exception as error:  # noqa: BLE001 - Orbax and TensorStore raise every kind, and the base too.
+            cause = str(error.__cause__ or error).partition("\n")[0]
             raise ConfigError(
-                f"the checkpoint {self._folder / str(self.latest)} is damaged: {str(error).splitlines()[0][:200]} "
+                f"the checkpoint {self._folder / str(self.latest)} is damaged ({cause[:200]}). "
                 "Nothing was changed. Move it away to resume from the one before.",
                 option="checkpoint",
             ) from None
         return Snapshot(**state)
+
+
+@contextmanager
+def _abandoned_reads_silenced() -> Iterator[None]:
+    """Keep the reads that Orbax abandons after a failed one from each printing a traceback.
+
+    They end in other threads at any later time, so after a failure the silence lasts until the process exits.
+    """
+    logger = logging.getLogger("asyncio")
+    before = sys.unraisablehook, logger.disabled
+    sys.unraisablehook, logger.disabled = lambda unraisable: None, True
+    yield
+    sys.unraisablehook, logger.disabled = before
 
 
 def _to_global(array: Any) -> Any:
