@@ -13,6 +13,8 @@ from support import paceline as command
 
 import paceline
 
+TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-02T00:10:00 DUE TO TIME LIMIT ***\n"
+
 
 def falling(step):
     return 3 + 6 / (1 + step / 40)
@@ -42,7 +44,7 @@ def nodes(count=4, **changed):
 
 @pytest.fixture(scope="module")
 def compare(tmp_path_factory):
-    """Each launch is a log's text, or a folder's files by name."""
+    """Each launch is a log's text, or a folder's files by name. The baseline may be a list of launches."""
     root, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
 
     def save(launch):
@@ -51,7 +53,11 @@ def compare(tmp_path_factory):
             (folder / name).write_bytes(lzma.compress(content.encode()) if name.endswith(".xz") else content.encode())
         return folder
 
-    return lambda baseline, *others, **options: paceline.compare([save(baseline)], list(map(save, others)), **options)
+    def compare(baseline, *candidates, **options):
+        baselines = baseline if isinstance(baseline, list) else [baseline]
+        return paceline.compare(list(map(save, baselines)), list(map(save, candidates)), **options)
+
+    return compare
 
 
 def said(result):
@@ -181,6 +187,45 @@ def test_pooling_launches_loses_neither_timestamps_nor_early_pauses(compare):
         text(pace=lambda step: 20 if step in (10, 20, 30) else 1),
     )
     assert compare(text(), warming, pausing).verdict == "regression"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_pooling_keeps_the_steps_that_only_the_longer_launch_has(compare, order):
+    result = compare(text(), *[text(98), text(pace=every(100, 21))][::order])
+    assert (result.verdict, result.ratio) == ("inconclusive", pytest.approx(98 / 118, abs=0.003))
+
+
+@pytest.mark.parametrize(("factor", "steps", "verdict"), [(1.4, 2, "regression"), (3, 1, "inconclusive")])
+def test_a_loss_that_jumps_as_the_log_ends_does_not_pass(compare, factor, steps, verdict):
+    jumping = text(400, loss=lambda step: falling(step) * (factor if step >= 400 - steps else 1))
+    result = compare(text(400), jumping)
+    assert result.verdict == verdict
+    assert "loss" in result.headline
+    assert compare([text(400)] * 2, jumping, jumping).cause == "loss"
+
+
+@pytest.mark.parametrize(("lengths", "verdict"), [((100, 60, 99), "regression"), ((100, 60, 60), "inconclusive")])
+def test_a_short_pair_does_not_hide_a_loss_that_diverges_in_longer_ones(compare, lengths, verdict):
+    def diverging(step):
+        return falling(step) * (1.5 if step >= 70 else 1)
+
+    result = compare([text()] * len(lengths), *(text(steps, loss=diverging) + TIME_LIMIT for steps in lengths))
+    assert result.verdict == verdict
+    assert "loss" in result.headline
+
+
+@pytest.mark.parametrize("lengths", [(100, 60, 99), (100, 60, 60), (100, 60, 60, 60, 60)])
+def test_a_short_pair_does_not_hide_a_pause_in_longer_ones(compare, lengths):
+    pausing = [text(steps, pace=every(100, 30, start=80)) + TIME_LIMIT for steps in lengths]
+    assert compare([text()] * len(lengths), *pausing).verdict in ("regression", "inconclusive")
+
+
+def test_the_longest_pair_is_not_held_to_its_seed_where_the_others_show_that_seeds_differ(compare):
+    def seeded(steps, offset):
+        return text(steps, loss=lambda step: falling(step) * (1 + offset))
+
+    baselines = [seeded(100, offset) for offset in (-0.02, 0, 0.02)]
+    assert compare(baselines, seeded(100, 0.02), seeded(99, -0.02), seeded(99, 0)).verdict == "pass"
 
 
 def test_steps_that_the_candidate_leaves_out_are_named(compare):

@@ -8,27 +8,33 @@ from statistics import fmean
 from paceline.records.launch import Launch
 from paceline.records.steps import Dropped, Step
 from paceline.stats.clock import resolution_of
-from paceline.stats.steady import NO_TIMING, WARM_UP, cost, median_of, scored_steps
+from paceline.stats.steady import NO_TIMING, WARM_UP, cost, median_of, warm_up_length
 from paceline.stats.work import evened
 
 
 def pool(launches: Sequence[Launch]) -> Launch:
-    """Take each step's mean over the launches that are past their warm-up. A median would hide pauses that move."""
+    """Take each step's mean over the launches that have it past their warm-up. A median would hide pauses that move."""
     if len(launches) == 1 or launches[0].sizes:
         by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
         sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
         return launches[0].model_copy(update={"sizes": sizes})
-    warm_ups = [len(launch.steps) - len(scored_steps(launch.steps, launch.dropped)) for launch in launches]
+    warm_ups = [warm_up_length(launch.steps, launch.dropped) for launch in launches]
     timelines = [_with_gaps(launch.steps) for launch in launches]
     # The mean of coarse timestamps must not look finer than they are.
     units = [resolution_of(launch.steps) for launch in launches if any(step.time for step in launch.steps)]
+    longest = max(timelines, key=len)
     steps, now = [], 0.0
-    for place, alike in enumerate(zip(*timelines, strict=False)):
-        warm = [step for step, warm_up in zip(alike, warm_ups, strict=True) if place >= warm_up] or alike
+    for place, template in enumerate(longest):
+        alike = [timeline[place] for timeline in timelines if place < len(timeline)]
+        warm = [
+            timeline[place]
+            for timeline, warm_up in zip(timelines, warm_ups, strict=True)
+            if warm_up <= place < len(timeline)
+        ] or alike
         now += _mean(step.time for step in warm) or 0
         per_token = _mean(1 / rate if (rate := step.tokens_per_s_per_device) else None for step in warm)
         mean = replace(
-            alike[0],
+            template,
             # No launch's divergence is hidden.
             loss=max((step.loss for step in alike if step.loss is not None), default=None),
             seconds=_mean(step.seconds for step in warm),

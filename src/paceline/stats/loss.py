@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean, median, stdev, variance
 
 from scipy.special import stdtrit
@@ -38,7 +39,26 @@ def first_non_finite(curve: Curve) -> int | None:
 def compare_losses(
     baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, last_look: bool
 ) -> LossFinding | None:
-    """Compare finite curves over the steps that all of them have."""
+    """Compare the finite curves of pairs: of all, and then of the longest, as far as those go on."""
+    lengths = [len(before.keys() & after.keys()) for before, after in zip(baseline, candidate, strict=True)]
+    findings = []
+    for least in sorted({min(lengths), *sorted(lengths)[-2:]}):
+        before, after = (
+            [curve for curve, length in zip(arm, lengths, strict=True) if length >= least]
+            for arm in (baseline, candidate)
+        )
+        all_pairs = len(before) == len(lengths)
+        # The early steps, and a verdict from one pair, are left to the comparison that has every pair.
+        findings.append(
+            _compare_shared(before, after, same_work=same_work, with_early=all_pairs, last_look=last_look and all_pairs)
+        )
+    return max(filter(None, findings), key=lambda finding: finding.certain, default=None)
+
+
+def _compare_shared(
+    baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, with_early: bool, last_look: bool
+) -> LossFinding | None:
+    """Compare curves over the steps that all of them have."""
     steps = sorted(set.intersection(*(set(curve) for curve in (*baseline, *candidate))))
     if len(steps) < 4:
         return next(filter(None, map(rising_loss, candidate)), None)
@@ -47,12 +67,12 @@ def compare_losses(
     # Synthetic data drives the loss to zero, where any difference is a large share of it.
     floor = 0.1 * abs(baseline[0][steps[0]])
     windows = [(late, LATE_LIMIT)]
-    if _jumps(baseline[0], candidate, steps):
-        windows.append((steps[-LAST_STEPS:], JUMP_LIMIT))
-    if same_work:
+    for length in range(_jumped_steps(baseline[0], candidate, steps), 0, -1):
+        windows.append((steps[-length:], JUMP_LIMIT if length > 1 else EXPLOSION_LIMIT))
+    if same_work and with_early:
         windows.append((early, EARLY_LIMIT))
-        if len(exploded := _exploded(baseline[0], candidate, steps, floor)) >= LAST_STEPS:
-            windows.append((exploded, EXPLOSION_LIMIT))
+    if same_work and len(exploded := _exploded(baseline[0], candidate, steps, floor)) >= LAST_STEPS:
+        windows.append((exploded, EXPLOSION_LIMIT))
     findings = []
     for window, limit in windows:
         baseline_means, candidate_means = _means(baseline, window), _means(candidate, window)
@@ -62,10 +82,7 @@ def compare_losses(
         # Other work may learn more slowly. It is sane as long as it learns.
         if not same_work and window is late and fmean(candidate_means) < fmean(_means(candidate, steps[:quarter])):
             continue
-        sentence = (
-            f"The candidate's loss diverges: it averages {fmean(candidate_means):.4g} over steps "
-            f"{window[0]} to {window[-1]}, and the baseline's {fmean(baseline_means):.4g}."
-        )
+        sentence = _divergence_sentence(window, fmean(baseline_means), fmean(candidate_means))
         if len(baseline_means) > 1 and len(candidate_means) > 1:
             if abs(gap) > _chance_gap(baseline_means, candidate_means):
                 return LossFinding(sentence, certain=True)
@@ -75,12 +92,20 @@ def compare_losses(
             # One launch cannot show how much launches differ, so its steps stand in at the last look.
             gaps = [candidate[0][step] - baseline[0][step] for step in window]
             if window is not early:
-                findings.append(LossFinding(sentence, certain=last_look))
+                # One step may be one hard batch.
+                findings.append(LossFinding(sentence, certain=last_look and (window is late or len(window) > 1)))
             elif abs(gap) > 5 * stdev(gaps) / math.sqrt(len(gaps)):
                 same_seed = candidate[0][steps[0]] == baseline[0][steps[0]]
                 beyond_seeds = same_seed or abs(gap) > SEED_LIMIT * max(abs(baseline_means[0]), floor)
                 findings.append(LossFinding(sentence, certain=last_look and beyond_seeds))
     return max(findings, key=lambda finding: finding.certain, default=None)
+
+
+def _divergence_sentence(window: Sequence[int], baseline: float, candidate: float) -> str:
+    loss = f"averages {candidate:.4g} over steps {window[0]} to {window[-1]}"
+    if len(window) == 1:
+        loss = f"is {candidate:.4g} at step {window[0]}"
+    return f"The candidate's loss diverges: it {loss}, and the baseline's {baseline:.4g}."
 
 
 def _exploded(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int], floor: float) -> list[int]:
@@ -92,11 +117,12 @@ def _exploded(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int],
     ]
 
 
-def _jumps(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int]) -> bool:
-    """Tell whether the gap in the last steps is far higher than it was before, as other batches would not make it."""
+def _jumped_steps(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int]) -> int:
+    """Count the last steps whose gap is far higher than it was before, as other batches would not make it."""
     gaps = [fmean(curve[step] for curve in candidate) - baseline[step] for step in steps[len(steps) // 2 :]]
     usual = median(gaps)
-    return min(gaps[-LAST_STEPS:]) - usual > 6 * 1.48 * median(abs(gap - usual) for gap in gaps)
+    highest = usual + 6 * 1.48 * median(abs(gap - usual) for gap in gaps)
+    return len(list(takewhile(lambda gap: gap > highest, reversed(gaps[-LAST_STEPS:]))))
 
 
 @dataclass(frozen=True)

@@ -63,10 +63,15 @@ def scored_steps(steps: Sequence[Step], dropped: Collection[Dropped]) -> list[St
     That includes those that are too fast, since the rest of their time is booked on a neighbour, and those without a
     rate, which may have taken time all the same.
     """
+    return list(steps[warm_up_length(steps, dropped) :])
+
+
+def warm_up_length(steps: Sequence[Step], dropped: Collection[Dropped]) -> int:
+    """Count the steps before the first one that is scored."""
     reasons = {drop.step: drop.reason for drop in dropped}
     first = next((index for index, step in enumerate(steps) if step.step not in reasons), len(steps))
     fast = list(takewhile(lambda step: reasons[step.step] == TOO_FAST, reversed(steps[:first])))
-    return list(steps[first - len(fast) if len(fast) > _MOST_DISPATCHES else first :])
+    return first - len(fast) if len(fast) > _MOST_DISPATCHES else first
 
 
 def warm_up_seconds(steps: Sequence[Step], dropped: Collection[Dropped]) -> float:

@@ -8,7 +8,7 @@ from paceline.records.counts import count
 from paceline.records.phrases import COST_LABELS, cost_figure, size
 from paceline.records.result import Finding
 from paceline.stats.growth import Scatter, find_growth
-from paceline.stats.steady import scored_steps, warm_up_seconds
+from paceline.stats.steady import scored_steps, warm_up_length, warm_up_seconds
 from paceline.verdict.measures import Pair
 
 _SCATTER: dict[CostName, Scatter] = {
@@ -91,14 +91,11 @@ def warm_up_clause(pairs: Sequence[Pair]) -> str | None:
     """Word a warm-up that is far longer in each of the candidate's launches, however few seconds it takes."""
     lengths = []
     for baseline, candidate in pairs:
-        scored = scored_steps(candidate.steps, candidate.dropped)
-        before = len(baseline.steps) - len(scored_steps(baseline.steps, baseline.dropped))
-        after = len(candidate.steps) - len(scored)
+        before, after = (warm_up_length(launch.steps, launch.dropped) for launch in (baseline, candidate))
         if after < before + _LONGER_WARM_UP:
             return None
-        if warm_up_seconds(candidate.steps, candidate.dropped) <= _WARM_UP_SHARE * sum(
-            step.seconds or 0 for step in scored
-        ):
+        scored_seconds = sum(step.seconds or 0 for step in scored_steps(candidate.steps, candidate.dropped))
+        if warm_up_seconds(candidate.steps, candidate.dropped) <= _WARM_UP_SHARE * scored_seconds:
             return None
         lengths.append(after)
     return f"is slow for its first {min(lengths)} steps"

@@ -146,7 +146,8 @@ class Collector:
 
     def __init__(self, *, same_work: bool) -> None:
         self.same_work = same_work
-        # By the names of the pair's launches, and the row.
+        # By the names of the pair's launches.
+        self._timed: dict[tuple[str, str], Timed] = {}
         self._reduced: dict[tuple[str, str, MeasureRow], list[Series]] = {}
 
     def collect(self, pairs: Sequence[Pair]) -> list[Series]:
@@ -161,9 +162,11 @@ class Collector:
         """Return the row's series, or none if some pair lacks its samples."""
         found: dict[str, Series] = {}
         for pair in pairs:
-            key = pair.baseline.name, pair.candidate.name, row
-            if key not in self._reduced:
-                self._reduced[key] = _reduce(row, pair, self.same_work)
+            names = pair.baseline.name, pair.candidate.name
+            if names not in self._timed:
+                self._timed[names] = time_pair(*pair)
+            if (key := (*names, row)) not in self._reduced:
+                self._reduced[key] = _reduce(row, pair, self._timed[names], self.same_work)
             if not self._reduced[key]:
                 return []
             for part in self._reduced[key]:
@@ -171,9 +174,8 @@ class Collector:
         return list(found.values())
 
 
-def _reduce(row: MeasureRow, pair: Pair, same_work: bool) -> list[Series]:
+def _reduce(row: MeasureRow, pair: Pair, timed: Timed, same_work: bool) -> list[Series]:
     """Return the row's series for one pair, or none if it lacks the samples."""
-    timed = time_pair(*pair)
     claimed = [_by_label(row.samples(launch, same_work)) for launch in pair]
     baseline, candidate = (_by_label(row.samples(launch, same_work)) for launch in timed.launches)
     found = []
@@ -246,11 +248,15 @@ def _add_values(series: Series, row: MeasureRow, baseline: list[Sample], candida
 
 
 def _match(baseline: Sequence[Sample], candidate: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
-    """Match samples by number, or by position where the launches hardly overlap, as resumed jobs do not."""
-    by_number = {sample.number: sample for sample in candidate}
-    matches = [(sample, by_number[sample.number]) for sample in baseline if sample.number in by_number]
-    if 2 * len(matches) >= min(len(baseline), len(candidate)):
-        return matches
+    before, after = ({sample.number: sample for sample in samples} for samples in (baseline, candidate))
+    return [(before[first], after[second]) for first, second in match_numbers(list(before), list(after))]
+
+
+def match_numbers(baseline: Sequence[int], candidate: Sequence[int]) -> list[tuple[int, int]]:
+    """Match equal numbers, or match by position where the launches hardly overlap, as resumed jobs do not."""
+    shared = set(baseline) & set(candidate)
+    if 2 * len(shared) >= min(len(baseline), len(candidate)):
+        return [(number, number) for number in baseline if number in shared]
     return list(zip(baseline, candidate, strict=False))
 
 

@@ -13,7 +13,7 @@ from paceline.stats.loss import Curve, Parting, compare_losses, find_parting, re
 from paceline.stats.steady import cost
 from paceline.verdict.costs import cost_sentence, growth_clause
 from paceline.verdict.failures import describe_failure, is_failure, losses, ran_out_while_sharing
-from paceline.verdict.measures import Pair
+from paceline.verdict.measures import Pair, match_numbers
 from paceline.verdict.timing import time_pair
 
 # How many clean launches a pass takes after one has failed.
@@ -111,8 +111,8 @@ def failure_objections(launches: Sequence[Launch]) -> Iterator[Objection]:
 def surplus_objections(pairs: Sequence[Pair]) -> Iterator[Objection]:
     """Check the steps that the candidate ran past the baseline's end, which nothing can be compared with."""
     for baseline, candidate in pairs:
-        last = _last_matched_step(baseline, candidate)
-        if last is None or last >= candidate.steps[-1].step:
+        matches = match_numbers([step.step for step in baseline.steps], [step.step for step in candidate.steps])
+        if not matches or (last := matches[-1][1]) >= candidate.steps[-1].step:
             continue
         steps = time_pair(baseline, candidate).launches[1].steps
         shared, surplus = [step for step in steps if step.step <= last], [step for step in steps if step.step > last]
@@ -132,11 +132,3 @@ def surplus_objections(pairs: Sequence[Pair]) -> Iterator[Objection]:
             )
             yield Objection("the candidate gets worse after the baseline's last step", reason, more_pairs=None)
             return
-
-
-def _last_matched_step(baseline: Launch, candidate: Launch) -> int | None:
-    """Return the candidate's step at the baseline's end: by number or, where they hardly overlap, by position."""
-    if not (shorter := min(len(baseline.steps), len(candidate.steps))):
-        return None
-    overlap = {step.step for step in baseline.steps} & {step.step for step in candidate.steps}
-    return max(overlap) if 2 * len(overlap) >= shorter else candidate.steps[shorter - 1].step

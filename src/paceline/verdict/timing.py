@@ -7,7 +7,7 @@ from typing import NamedTuple
 from paceline.records.launch import Launch
 from paceline.records.steps import Rounding
 from paceline.stats.clock import Clock, read_clock
-from paceline.stats.steady import ALWAYS_WARM_UP, cost, scored_steps
+from paceline.stats.steady import ALWAYS_WARM_UP, cost, scored_steps, warm_up_length
 from paceline.stats.work import evened, find_work, on_clock
 
 # Between programs that claim far more time than they take, the clock decides only a gap beyond both of these.
@@ -33,7 +33,7 @@ def time_pair(baseline: Launch, candidate: Launch) -> Timed:
     """Let the clock overrule what the programs claim, wherever it knows better."""
     own, scored = (scored_steps(launch.steps, launch.dropped) for launch in (baseline, candidate))
     # The baseline's warm-up must not hide what the candidate does meanwhile.
-    warming = baseline.steps[ALWAYS_WARM_UP : len(baseline.steps) - len(own)]
+    warming = baseline.steps[ALWAYS_WARM_UP : warm_up_length(baseline.steps, baseline.dropped)]
     early = {step.step for step in warming} & {step.step for step in scored}
     launches = [
         launch.model_copy(update={"steps": tuple(steps), "dropped": ()})
