@@ -9,6 +9,7 @@ from simulation import Synthetic, rates
 
 from paceline.stats.decision import Rule, decide, pairs_needed
 from paceline.stats.loss import compare_losses
+from paceline.stats.loss_tails import compare_tails
 from paceline.stats.pair import PairEstimate, estimate_pair
 
 COSTS = st.lists(st.floats(0.5, 2), min_size=3, max_size=40)
@@ -139,6 +140,24 @@ def curve(scale=1.0, slope=-0.1):
 def test_loss_must_match_for_the_same_work_and_be_sane_for_other_work(candidate, same_work, diverges):
     finding = compare_losses([curve()] * 2, [candidate] * 2, same_work=same_work, last_look=False)
     assert bool(finding and finding.certain) == diverges
+
+
+@pytest.mark.parametrize("lengths", [(100,), (100, 100), (100, 99, 99), (60, 80, 100)])
+@pytest.mark.parametrize("kind", ["spikes", "heavy tails"])
+def test_noisy_unseeded_losses_are_no_regression_and_their_tails_rarely_hold_back_a_pass(kind, lengths):
+    rng = np.random.default_rng(0)
+
+    def noisy(steps):
+        factors = np.exp(0.1 * rng.standard_t(3, steps))
+        if kind == "spikes":
+            factors = rng.normal(1, 0.01, steps) * np.where(rng.random(steps) < 0.02, 2.5, 1)
+        return dict(enumerate(((3 + 6 / (1 + np.arange(steps) / 40)) * factors).tolist()))
+
+    gates = [[[noisy(steps) for steps in lengths] for _ in range(2)] for _ in range(200)]
+    tails = [finding for arms in gates if (finding := compare_tails(*arms, same_work=True))]
+    whole = [finding for arms in gates if (finding := compare_losses(*arms, same_work=True, last_look=True))]
+    assert sum(finding.certain for finding in tails + whole) <= 2
+    assert len(tails) <= 10
 
 
 def test_unseeded_launches_do_not_look_like_divergence():

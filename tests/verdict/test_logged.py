@@ -195,21 +195,57 @@ def test_pooling_keeps_the_steps_that_only_the_longer_launch_has(compare, order)
     assert (result.verdict, result.ratio) == ("inconclusive", pytest.approx(98 / 118, abs=0.003))
 
 
-@pytest.mark.parametrize(("factor", "steps", "verdict"), [(1.4, 2, "regression"), (3, 1, "inconclusive")])
-def test_a_loss_that_jumps_as_the_log_ends_does_not_pass(compare, factor, steps, verdict):
-    jumping = text(400, loss=lambda step: falling(step) * (factor if step >= 400 - steps else 1))
-    result = compare(text(400), jumping)
-    assert result.verdict == verdict
+def test_pooling_does_not_dilute_a_slow_launch_that_was_cut_short(compare):
+    result = compare(text(), text(), text(52, seconds=2.1) + TIME_LIMIT, launch_noise="0.3%")
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(1 / 1.025, abs=0.001))
+
+
+def test_pooling_launches_that_log_at_different_distances_keeps_their_time(compare):
+    def every_tenth(seconds):
+        return "".join(text(1000, seconds=seconds, gap=0, loss=lambda step: 5).splitlines(keepends=True)[::10])
+
+    result = compare(every_tenth(2), every_tenth(2.5), text(seconds=2.5, gap=0, loss=lambda step: 5))
+    assert (result.verdict, result.ratio) == ("regression", pytest.approx(0.8, abs=0.003))
+
+
+def resumed(start, steps, **options):
+    return "".join(text(start + steps, **options).splitlines(keepends=True)[start:])
+
+
+def diverging(start, factor=1.5):
+    return lambda step: falling(step) * (factor if step >= start else 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_pooling_with_a_resumed_launch_neither_hides_nor_invents_a_divergence(compare, order):
+    assert compare(text(), *[text(loss=diverging(50)), resumed(1000, 101)][::order]).cause == "loss"
+    assert compare(text(), *[text(), resumed(10, 101)][::order]).verdict == "pass"
+
+
+def test_pairs_that_were_resumed_at_different_steps_still_compare_their_losses(compare):
+    baselines = [text(), resumed(1000, 100)]
+    assert compare(baselines, *baselines).verdict == "pass"
+    assert (
+        compare(baselines, text(loss=diverging(50, 1.3)), resumed(1000, 100, loss=diverging(1050, 1.3))).cause == "loss"
+    )
+
+
+@pytest.mark.parametrize(("baseline", "start"), [(400, 398), (400, 399), (399, 398)])
+def test_a_loss_that_jumps_as_the_log_ends_does_not_pass(compare, baseline, start):
+    jumping = text(400, loss=diverging(start, 1.4))
+    result = compare(text(baseline), jumping)
+    assert result.verdict == "inconclusive"
     assert "loss" in result.headline
-    assert compare([text(400)] * 2, jumping, jumping).cause == "loss"
+    assert compare([text(baseline)] * 2, jumping, jumping).cause == "loss"
 
 
-@pytest.mark.parametrize(("lengths", "verdict"), [((100, 60, 99), "regression"), ((100, 60, 60), "inconclusive")])
-def test_a_short_pair_does_not_hide_a_loss_that_diverges_in_longer_ones(compare, lengths, verdict):
-    def diverging(step):
-        return falling(step) * (1.5 if step >= 70 else 1)
-
-    result = compare([text()] * len(lengths), *(text(steps, loss=diverging) + TIME_LIMIT for steps in lengths))
+@pytest.mark.parametrize(
+    ("healthy", "wrong", "verdict"),
+    [((60,), (100, 99), "regression"), ((60, 60), (100,), "inconclusive"), ((60, 100, 100), (80,), "inconclusive")],
+)
+def test_a_short_pair_does_not_hide_a_loss_that_diverges_in_longer_ones(compare, healthy, wrong, verdict):
+    candidates = [text(steps) for steps in healthy] + [text(steps, loss=diverging(70, 1.8)) for steps in wrong]
+    result = compare([text()] * len(candidates), *(log + TIME_LIMIT for log in candidates))
     assert result.verdict == verdict
     assert "loss" in result.headline
 

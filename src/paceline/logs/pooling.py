@@ -1,7 +1,7 @@
 """Merges several launches of one arm into one, so that no launch of the arm that has fewer counts twice."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -13,28 +13,28 @@ from paceline.stats.work import evened
 
 
 def pool(launches: Sequence[Launch]) -> Launch:
-    """Take each step's mean over the launches that have it past their warm-up. A median would hide pauses that move."""
+    """Take each step's mean over the launches that are past their warm-up. A median would hide pauses that move."""
     if len(launches) == 1 or launches[0].sizes:
         by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
         sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
         return launches[0].model_copy(update={"sizes": sizes})
+    # Steps are merged by position, under the numbers of the launch that starts earliest.
+    launches = sorted(launches, key=lambda launch: launch.steps[0].step)
     warm_ups = [warm_up_length(launch.steps, launch.dropped) for launch in launches]
     timelines = [_with_gaps(launch.steps) for launch in launches]
+    longest = max(timelines, key=len)
+    timelines = [_continued(timeline, longest, max(warm_ups)) for timeline in timelines]
     # The mean of coarse timestamps must not look finer than they are.
     units = [resolution_of(launch.steps) for launch in launches if any(step.time for step in launch.steps)]
-    longest = max(timelines, key=len)
-    steps, now = [], 0.0
-    for place, template in enumerate(longest):
-        alike = [timeline[place] for timeline in timelines if place < len(timeline)]
-        warm = [
-            timeline[place]
-            for timeline, warm_up in zip(timelines, warm_ups, strict=True)
-            if warm_up <= place < len(timeline)
-        ] or alike
-        now += _mean(step.time for step in warm) or 0
+    steps: list[Step] = []
+    now = 0.0
+    for place, alike in enumerate(zip(*timelines, strict=True)):
+        warm = [step for step, warm_up in zip(alike, warm_ups, strict=True) if place >= warm_up] or alike
+        if place:
+            now += (_mean(step.time for step in warm) or 0) * (alike[0].step - steps[-1].step)
         per_token = _mean(1 / rate if (rate := step.tokens_per_s_per_device) else None for step in warm)
         mean = replace(
-            template,
+            alike[0],
             # No launch's divergence is hidden.
             loss=max((step.loss for step in alike if step.loss is not None), default=None),
             seconds=_mean(step.seconds for step in warm),
@@ -51,14 +51,36 @@ def pool(launches: Sequence[Launch]) -> Launch:
 
 
 def _with_gaps(steps: Sequence[Step]) -> list[Step]:
-    """Replace each step's time by that since the line before: by the timestamps, or else as the line claims."""
+    """Replace each line's time by a step's since the line before: by the timestamps, or else as the line claims."""
     timeline = [replace(steps[0], time=0)]
     for before, step in zip(steps, evened(steps)[1:], strict=False):
         if step.time is not None and before.time is not None:
-            timeline.append(replace(step, time=step.time - before.time))
+            timeline.append(replace(step, time=(step.time - before.time) / (step.step - before.step)))
         else:
-            timeline.append(replace(step, time=(step.seconds or 0) * (step.step - before.step)))
+            timeline.append(replace(step, time=step.seconds or 0))
     return timeline
+
+
+def _continued(timeline: list[Step], longest: list[Step], warm_up: int) -> list[Step]:
+    """Let a shorter launch go on like the longest, at its own pace. No step is then cut off, and no launch diluted."""
+    end = len(timeline)
+
+    def pace(figure: Callable[[Step], float | None]) -> float:
+        own, other = (sum(figure(step) or 0 for step in steps[warm_up:end]) for steps in (timeline, longest))
+        return own / other if own and other else 1
+
+    claimed, elapsed, shift = pace(cost), pace(lambda step: step.time), timeline[-1].step - longest[end - 1].step
+    return timeline + [
+        replace(
+            step,
+            step=step.step + shift,
+            loss=None if shift else step.loss,
+            seconds=step.seconds and step.seconds * claimed,
+            tokens_per_s_per_device=step.tokens_per_s_per_device and step.tokens_per_s_per_device / claimed,
+            time=step.time and step.time * elapsed,
+        )
+        for step in longest[end:]
+    ]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, pairwise
 from statistics import fmean, median, stdev, variance
 
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 # Loss by step number, for one launch.
 Curve = Mapping[int, float]
@@ -21,6 +21,10 @@ SEED_LIMIT = 0.05
 LAST_STEPS, JUMP_LIMIT = 3, 0.25
 # A loss that doubles for some steps has diverged, though it may recover before the last quarter.
 EXPLOSION_LIMIT = 1.0
+# By so many a gap must stand out from the steps' own scatter, where no other launch can confirm it.
+STANDARD_ERRORS = 5
+# The chance that unseeded launches alone make one gap look certain.
+_FALSE_ALARM = 0.0005
 
 
 @dataclass(frozen=True)
@@ -39,40 +43,21 @@ def first_non_finite(curve: Curve) -> int | None:
 def compare_losses(
     baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, last_look: bool
 ) -> LossFinding | None:
-    """Compare the finite curves of pairs: of all, and then of the longest, as far as those go on."""
-    lengths = [len(before.keys() & after.keys()) for before, after in zip(baseline, candidate, strict=True)]
-    findings = []
-    for least in sorted({min(lengths), *sorted(lengths)[-2:]}):
-        before, after = (
-            [curve for curve, length in zip(arm, lengths, strict=True) if length >= least]
-            for arm in (baseline, candidate)
-        )
-        all_pairs = len(before) == len(lengths)
-        # The early steps, and a verdict from one pair, are left to the comparison that has every pair.
-        findings.append(
-            _compare_shared(before, after, same_work=same_work, with_early=all_pairs, last_look=last_look and all_pairs)
-        )
-    return max(filter(None, findings), key=lambda finding: finding.certain, default=None)
-
-
-def _compare_shared(
-    baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, with_early: bool, last_look: bool
-) -> LossFinding | None:
-    """Compare curves over the steps that all of them have."""
+    """Compare finite curves over the steps that all of them have."""
     steps = sorted(set.intersection(*(set(curve) for curve in (*baseline, *candidate))))
     if len(steps) < 4:
-        return next(filter(None, map(rising_loss, candidate)), None)
+        return next(filter(None, map(rising_loss, candidate)), None) or _pair_by_pair(baseline, candidate, same_work)
     quarter = len(steps) // 4
     late, early = steps[-quarter:], steps[EARLY] if len(steps) >= 16 else steps[len(steps) // 2 :]
     # Synthetic data drives the loss to zero, where any difference is a large share of it.
     floor = 0.1 * abs(baseline[0][steps[0]])
     windows = [(late, LATE_LIMIT)]
-    for length in range(_jumped_steps(baseline[0], candidate, steps), 0, -1):
-        windows.append((steps[-length:], JUMP_LIMIT if length > 1 else EXPLOSION_LIMIT))
-    if same_work and with_early:
+    if _jumps(baseline[0], candidate, steps):
+        windows.append((steps[-LAST_STEPS:], JUMP_LIMIT))
+    if same_work:
         windows.append((early, EARLY_LIMIT))
-    if same_work and len(exploded := _exploded(baseline[0], candidate, steps, floor)) >= LAST_STEPS:
-        windows.append((exploded, EXPLOSION_LIMIT))
+        if len(exploded := _exploded(baseline[0], candidate, steps, floor)) >= LAST_STEPS:
+            windows.append((exploded, EXPLOSION_LIMIT))
     findings = []
     for window, limit in windows:
         baseline_means, candidate_means = _means(baseline, window), _means(candidate, window)
@@ -82,30 +67,56 @@ def _compare_shared(
         # Other work may learn more slowly. It is sane as long as it learns.
         if not same_work and window is late and fmean(candidate_means) < fmean(_means(candidate, steps[:quarter])):
             continue
-        sentence = _divergence_sentence(window, fmean(baseline_means), fmean(candidate_means))
+        sentence = (
+            f"The candidate's loss diverges: it averages {fmean(candidate_means):.4g} over steps "
+            f"{window[0]} to {window[-1]}, and the baseline's {fmean(baseline_means):.4g}."
+        )
         if len(baseline_means) > 1 and len(candidate_means) > 1:
-            if abs(gap) > _chance_gap(baseline_means, candidate_means):
+            # A few launches can agree by luck, so the scatter of the baseline's steps sets a floor.
+            noise = step_noise([baseline[0][step] - baseline[1][step] for step in steps])
+            least = -float(ndtri(_FALSE_ALARM)) * noise / math.sqrt(len(window) * len(baseline))
+            if abs(gap) > max(least, _chance_gap(baseline_means, candidate_means)):
                 return LossFinding(sentence, certain=True)
             if window is not early:
                 findings.append(LossFinding(sentence, certain=False))
         else:
             # One launch cannot show how much launches differ, so its steps stand in at the last look.
             gaps = [candidate[0][step] - baseline[0][step] for step in window]
+            one_seed = candidate[0][steps[0]] == baseline[0][steps[0]]
             if window is not early:
-                # One step may be one hard batch.
-                findings.append(LossFinding(sentence, certain=last_look and (window is late or len(window) > 1)))
-            elif abs(gap) > 5 * stdev(gaps) / math.sqrt(len(gaps)):
-                same_seed = candidate[0][steps[0]] == baseline[0][steps[0]]
-                beyond_seeds = same_seed or abs(gap) > SEED_LIMIT * max(abs(baseline_means[0]), floor)
+                no_chance = one_seed or _stands_out(baseline[0], candidate[0], steps, window)
+                findings.append(LossFinding(sentence, certain=last_look and no_chance))
+            elif abs(gap) > STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)):
+                beyond_seeds = one_seed or abs(gap) > SEED_LIMIT * max(abs(baseline_means[0]), floor)
                 findings.append(LossFinding(sentence, certain=last_look and beyond_seeds))
     return max(findings, key=lambda finding: finding.certain, default=None)
 
 
-def _divergence_sentence(window: Sequence[int], baseline: float, candidate: float) -> str:
-    loss = f"averages {candidate:.4g} over steps {window[0]} to {window[-1]}"
-    if len(window) == 1:
-        loss = f"is {candidate:.4g} at step {window[0]}"
-    return f"The candidate's loss diverges: it {loss}, and the baseline's {baseline:.4g}."
+def _pair_by_pair(baseline: Sequence[Curve], candidate: Sequence[Curve], same_work: bool) -> LossFinding | None:
+    """Compare pairs that share no steps with each other, as those that were resumed at different ones do not."""
+    if len(baseline) == 1:
+        return None
+    pairs = zip(baseline, candidate, strict=True)
+    each = [compare_losses([before], [after], same_work=same_work, last_look=True) for before, after in pairs]
+    if not (found := [finding for finding in each if finding]):
+        return None
+    return LossFinding(found[0].sentence, certain=sum(finding.certain for finding in found) > 1)
+
+
+def step_noise(values: Sequence[float]) -> float:
+    """The standard deviation of one value, spikes included. It is taken from neighbours, so a drift does not count."""
+    return math.hypot(*(after - before for before, after in pairwise(values))) / math.sqrt(2 * (len(values) - 1))
+
+
+def _stands_out(baseline: Curve, candidate: Curve, steps: Sequence[int], window: Sequence[int]) -> bool:
+    """Tell whether one pair's gap in a window is more than the scatter that other batches give its later steps."""
+    inside = set(window)
+    # Scattered steps that were picked for their height would stand out from any noise.
+    if max(len(list(run)) for within, run in groupby(steps, inside.__contains__) if within) < LAST_STEPS:
+        return False
+    noise = step_noise([candidate[step] - baseline[step] for step in steps[len(steps) // 2 :]])
+    gap = fmean(candidate[step] - baseline[step] for step in window)
+    return abs(gap) > STANDARD_ERRORS * noise / math.sqrt(len(window))
 
 
 def _exploded(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int], floor: float) -> list[int]:
@@ -117,12 +128,11 @@ def _exploded(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int],
     ]
 
 
-def _jumped_steps(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int]) -> int:
-    """Count the last steps whose gap is far higher than it was before, as other batches would not make it."""
+def _jumps(baseline: Curve, candidate: Sequence[Curve], steps: Sequence[int]) -> bool:
+    """Tell whether the gap in the last steps is far higher than it was before, as other batches would not make it."""
     gaps = [fmean(curve[step] for curve in candidate) - baseline[step] for step in steps[len(steps) // 2 :]]
     usual = median(gaps)
-    highest = usual + 6 * 1.48 * median(abs(gap - usual) for gap in gaps)
-    return len(list(takewhile(lambda gap: gap > highest, reversed(gaps[-LAST_STEPS:]))))
+    return min(gaps[-LAST_STEPS:]) - usual > 6 * 1.48 * median(abs(gap - usual) for gap in gaps)
 
 
 @dataclass(frozen=True)
@@ -185,5 +195,5 @@ def _means(curves: Sequence[Curve], steps: Sequence[int]) -> list[float]:
 def _chance_gap(baseline_means: Sequence[float], candidate_means: Sequence[float], tests: int = 1) -> float:
     """The largest gap between the arms' means that unseeded launches would explain."""
     deviation = math.sqrt((variance(baseline_means) + variance(candidate_means)) / 2)
-    quantile = -float(stdtrit(len(baseline_means) + len(candidate_means) - 2, 0.0005 / tests))
+    quantile = -float(stdtrit(len(baseline_means) + len(candidate_means) - 2, _FALSE_ALARM / tests))
     return deviation * quantile * math.sqrt(1 / len(baseline_means) + 1 / len(candidate_means))

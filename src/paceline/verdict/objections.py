@@ -10,6 +10,7 @@ from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, change
 from paceline.records.result import Cause, Finding
 from paceline.stats.loss import Curve, Parting, compare_losses, find_parting, repeat_exactly
+from paceline.stats.loss_tails import compare_tails
 from paceline.stats.steady import cost
 from paceline.verdict.costs import cost_sentence, growth_clause
 from paceline.verdict.failures import describe_failure, is_failure, losses, ran_out_while_sharing
@@ -38,7 +39,9 @@ def loss_objections(
 ) -> Iterator[Objection]:
     """Compare the first rank's losses, and then the highest of any rank."""
     for curves, where in _loss_curves(pairs):
-        if divergence := compare_losses(*curves, same_work=same_work, last_look=last_look):
+        whole = compare_losses(*curves, same_work=same_work, last_look=last_look)
+        found = filter(None, (whole, compare_tails(*curves, same_work=same_work)))
+        if divergence := max(found, key=lambda finding: finding.certain, default=None):
             reason = divergence.sentence + where
             if divergence.certain:
                 yield Objection("the candidate's loss diverges", reason, Cause.LOSS)

@@ -71,7 +71,7 @@ def _abandoned_reads_silenced() -> Iterator[None]:
     logger = logging.getLogger("asyncio")
     before = sys.unraisablehook, logger.disabled
     sys.unraisablehook, logger.disabled = lambda unraisable: None, True
-    yield
+    yield  # Not in a `try`: a failure is to skip the next line.
     sys.unraisablehook, logger.disabled = before
 
 
