@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from paceline.records.evidence import Evidence
+from paceline.records.launch import Launch
 from paceline.stats.growth import Scatter, find_growth
 from paceline.store.folder import RunFolder
+from paceline.verdict.costs import compare_costs
+from paceline.verdict.measures import Pair
 
 # Steps of a few microseconds are all noise, and these tests are not about them.
 ANY_SPEED = {"tolerance": "99.9%", "launch_noise": "1%"}
@@ -109,3 +113,26 @@ def test_arms_that_repeat_their_losses_and_part_get_a_finding(run_gate, spec_for
 def test_a_limit_on_a_count_that_was_zero_is_decided_at_once(candidate, over):
     growth = find_growth([0], [candidate], Scatter(0, 0, 1, 0), limit=0, last_look=False)
     assert growth == (over, over)
+
+
+@pytest.mark.parametrize(
+    ("platform", "env", "megabytes", "grew", "over_limit"),
+    [
+        # Identical arms of llama-nano with the CPU profile gave the first two.
+        ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(522, 642)], False, None),
+        ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(521, 596), (303, 420), (342, 458)], False, None),
+        ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(637, 596)], False, None),
+        ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(522, 1200)], True, True),
+        ("cpu", {}, [(522, 642)], True, True),
+        ("gpu", {"MALLOC_MMAP_MAX_": "0"}, [(522, 642)], True, True),
+    ],
+)
+def test_buffers_stranded_on_the_heap_neither_break_nor_meet_a_limit(platform, env, megabytes, grew, over_limit):
+    evidence = (Evidence(rank=0, host="node", witness="hook", platform=platform, env=env),)
+
+    def launch(arm, host):
+        return Launch(name=arm, arm=arm, pair=0, costs={"memory": 42e6, "host_memory": host * 1e6}, evidence=evidence)
+
+    pairs = [Pair(launch("baseline", before), launch("candidate", after)) for before, after in megabytes]
+    _, host = compare_costs(pairs, {"host_memory": 0.1}, last_look=False)
+    assert (host.grew, host.over_limit) == (grew, over_limit)

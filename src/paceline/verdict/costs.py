@@ -5,6 +5,7 @@ from statistics import median
 
 from paceline.records.costs import UNITS, CostChange, CostName
 from paceline.records.counts import count
+from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, cost_figure, size
 from paceline.records.result import Finding
 from paceline.stats.growth import Scatter, find_growth
@@ -18,6 +19,8 @@ _SCATTER: dict[CostName, Scatter] = {
     "memory": Scatter(share=0.002, constant=1e3, smallest=1e6, smallest_share=0.01),
     "host_memory": Scatter(share=0.04, constant=2e6, smallest=5e7, smallest_share=0.1),
 }
+# Measured with the CPU profile, a pair's host memory scatters by one to two times the program's device memory.
+_STRANDED_COPIES = 2
 _FINDING_KINDS: dict[CostName, str] = {
     "startup": "startup",
     "compile": "compile",
@@ -34,11 +37,11 @@ def compare_costs(
 ) -> tuple[CostChange, ...]:
     """Compare each cost that both arms have."""
     costs = []
-    for name, scatter in _SCATTER.items():
+    for name in _SCATTER:
         if figures := _figures(pairs, name):
             baseline, candidate = zip(*figures, strict=True)
             limit = limits.get(name)
-            growth = find_growth(baseline, candidate, scatter, limit=limit, last_look=last_look)
+            growth = find_growth(baseline, candidate, _scatter(pairs, name), limit=limit, last_look=last_look)
             costs.append(
                 CostChange(
                     name=name,
@@ -51,6 +54,25 @@ def compare_costs(
                 )
             )
     return tuple(costs)
+
+
+def _scatter(pairs: Sequence[Pair], name: CostName) -> Scatter:
+    """Say how far a cost differs between launches by chance."""
+    scatter = _SCATTER[name]
+    if name != "host_memory":
+        return scatter
+    shares = [
+        launch.costs.get("memory", 0) / launch.costs[name]
+        for pair in pairs
+        for launch in pair
+        if launch.costs.get(name) and _strands_buffers(launch)
+    ]
+    return scatter._replace(share=scatter.share + _STRANDED_COPIES * median(shares or [0]))
+
+
+def _strands_buffers(launch: Launch) -> bool:
+    """Tell whether a step's buffers come from glibc's heap, where chance leaves some freed copies resident."""
+    return any(rank.platform == "cpu" and rank.env.get("MALLOC_MMAP_MAX_") == "0" for rank in launch.evidence)
 
 
 def _figures(pairs: Sequence[Pair], name: CostName) -> list[tuple[float, float]]:
