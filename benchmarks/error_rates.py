@@ -68,6 +68,10 @@ def synthetic_cases():
     for room in (1, 3):
         yield f"launch noise 1%, assumed, {room} pairs", Synthetic(0.003, offset=0.01 / 2**0.5), {"room": room}
     yield "launch noise 0.3%, given, 3 pairs", Synthetic(0.003, offset=0.002), {"room": 3, "launch_noise": 0.003}
+    # At and beyond the ceiling by which a large effect is decided early.
+    for size in (0.1, 0.2):
+        yield f"launch noise {size:.0%}", Synthetic(0.003, offset=size / 2**0.5), {"room": 16}
+    yield "launch noise 20%, given", Synthetic(0.003, offset=0.2 / 2**0.5), {"room": 16, "launch_noise": 0.2}
 
 
 def synthetic_row(gates, numbered):

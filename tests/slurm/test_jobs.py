@@ -11,8 +11,8 @@ from paceline.store.folder import RunFolder
 
 pytestmark = pytest.mark.full
 
-# Never settles, so it runs until it is ended.
-ENDLESS = {"baseline": {"LAUNCH_NOISE": 0.2, "SLEEP": 0.03}, "gate": {"launch_noise": None, "tolerance": "0.01%"}}
+# Never settles, so it runs until it is ended. A gate that is not told of such noise takes it for a large effect.
+ENDLESS = {"baseline": {"LAUNCH_NOISE": 0.2, "SLEEP": 0.03}, "gate": {"launch_noise": 0.9, "tolerance": "0.01%"}}
 
 
 def training(slurm, node):

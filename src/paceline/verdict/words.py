@@ -90,7 +90,10 @@ def _random_pauses(worst_total: float, series: Series) -> str:
 def describe_assumed_noise(noise: LaunchNoise, rule: Rule, pairs: int) -> str | None:
     """Say where the launch noise came from, unless it was measured."""
     if noise.source == "default" and not rule.assumed_noise(pairs):
-        return f"The effect stands out even from a launch noise of {noise.value:.0%}, so no more pairs were needed."
+        return (
+            f"The effect stands out even from a launch noise of {noise.value:.0%}, so no more pairs were needed. "
+            "If your launches differ by more, set gate.launch_noise."
+        )
     if noise.source == "default":
         return (
             f"With room for only {count(rule.room, 'pair')}, the interval assumes the default launch noise of "
