@@ -12,7 +12,7 @@ from paceline.store.folder import RunFolder
 pytestmark = pytest.mark.full
 
 # Never settles, so it runs until it is ended. A gate that is not told of such noise takes it for a large effect.
-ENDLESS = {"baseline": {"LAUNCH_NOISE": 0.2, "SLEEP": 0.03}, "gate": {"launch_noise": 0.9, "tolerance": "0.01%"}}
+ENDLESS = {"baseline": {"LAUNCH_NOISE": 0.2, "SLEEP": 0.03}, "gate": {"launch_noise": "90%", "tolerance": "0.01%"}}
 
 
 def training(slurm, node):
