@@ -118,7 +118,7 @@ def test_a_limit_on_a_count_that_was_zero_is_decided_at_once(candidate, over):
 @pytest.mark.parametrize(
     ("platform", "env", "megabytes", "grew", "over_limit"),
     [
-        # Identical arms of llama-nano with the CPU profile gave the first two.
+        # The first three are peaks of llama-nano with the CPU profile; the second is assembled from two gates.
         ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(522, 642)], False, None),
         ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(521, 596), (303, 420), (342, 458)], False, None),
         ("cpu", {"MALLOC_MMAP_MAX_": "0"}, [(637, 596)], False, None),
