@@ -11,6 +11,8 @@ import signal
 from collections.abc import Mapping
 from typing import IO, Any, Literal, TypedDict
 
+from .sources import SourceUse
+
 # The packages that join the path of a workload that needs them.
 CARRIED = ("train", "pipeline")
 SOCKET_NAME = "agent.sock"
@@ -131,6 +133,15 @@ Request = RunRequest | SurveyRequest | ListenRequest | ConnectRequest | CloseReq
 # From the controller to an agent.
 
 
+class Watch(TypedDict):
+    """What the hook does with a watched workload's jitted calls: survey them all, or time one function in laps."""
+
+    survey: bool
+    function: str | None
+    lap: int
+    loss: str | None
+
+
 class RankPlan(TypedDict):
     """All that an agent needs to run one rank."""
 
@@ -156,6 +167,9 @@ class RankPlan(TypedDict):
     source_trees: list[str]
     # How many steps it runs before it first parks.
     steps: int | None
+    # After how many steps it stands still for good, to be ended.
+    last_step: int | None
+    watch: Watch | None
     # The folder for a trace, and its number of steps.
     trace: tuple[str, int] | None
 
@@ -235,12 +249,6 @@ class HookTick(TypedDict):
     drained: float | None
     # How many programs were compiled since the step before.
     compiles: int
-
-
-class SourceUse(TypedDict):
-    imported: bool
-    # The file that Python took in place of one of the tree's modules.
-    hidden_by: str | None
 
 
 class HookUsage(TypedDict):

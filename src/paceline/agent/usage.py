@@ -1,16 +1,14 @@
-"""What the workload's process spends on compiling and holds in memory, and which source trees it imported."""
+"""What the workload's process spends on compiling and holds in memory."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any
 
 from .in_process import peak_host_bytes, running_jax
-from .protocol import HookUsage, SourceUse
+from .protocol import HookUsage
+from .sources import read_sources
 
 _COMPILING = "/jax/core/compile/"
 _BACKEND_COMPILE = "/jax/core/compile/backend_compile_duration"
@@ -63,7 +61,7 @@ class Meter:
             warm_cache=2 * self._cache_hits > self.compiles,
             device_bytes=self._device_bytes,
             host_bytes=peak_host_bytes(),
-            sources={tree: _source_use(tree, source_trees) for tree in source_trees},
+            sources=read_sources(source_trees),
         )
 
 
@@ -80,25 +78,3 @@ def _device_bytes() -> int:
         results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         needs.append(sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results)
     return max(needs)
-
-
-def _source_use(tree: str, all_trees: Sequence[str]) -> SourceUse:
-    """Find out whether a folder on the path was imported from, and whether one of its modules was hidden."""
-    folder = os.path.realpath(tree)
-    folders = tuple(os.path.join(os.path.realpath(each), "") for each in all_trees)  # noqa: PTH118 - for the slash.
-    use = SourceUse(imported=False, hidden_by=None)
-    for name, module in list(sys.modules.items()):
-        # Through vars, since a lazy module would load on being asked.
-        attributes = vars(module) if "." not in name and type(module) is type(sys) else {}
-        places = [attributes["__file__"]] if attributes.get("__file__") else list(attributes.get("__path__", ()))
-        if not places:
-            continue
-        own = PathFinder.find_spec(name, [folder]) if name != "__main__" else None
-        loaded = [os.path.realpath(place) for place in places]
-        inside = any(Path(place).is_relative_to(folder) for place in loaded) and (own or name == "__main__")
-        linked = own and own.origin and os.path.realpath(own.origin) in loaded
-        if inside or linked:
-            use["imported"] = True
-        elif own and own.origin and not loaded[0].startswith(folders):
-            use["hidden_by"] = loaded[0]
-    return use

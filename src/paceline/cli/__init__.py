@@ -15,6 +15,7 @@ from typing import Annotated, NoReturn, TextIO
 import typer
 
 from paceline import __version__
+from paceline.cli.program import WithProgram
 from paceline.records.errors import InputError, PacelineError, describe_error
 
 COMMANDS = (
@@ -22,6 +23,7 @@ COMMANDS = (
     *("history", "bisect", "profile", "tune"),
     *("status", "attach", "cancel", "bundle", "replay", "control"),
 )
+_WITH_PROGRAM = ("gate", "run", "profile", "bisect", "tune")
 
 app = typer.Typer(
     add_completion=False,
@@ -55,7 +57,7 @@ for _name in COMMANDS:
     if isinstance(_command, typer.Typer):
         app.add_typer(_command, name=_name)
     else:
-        app.command(_name, hidden=_name == "control")(_command)
+        app.command(_name, hidden=_name == "control", cls=WithProgram if _name in _WITH_PROGRAM else None)(_command)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

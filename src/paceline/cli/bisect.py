@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.cli.options import DryRun, Json, Out, Set, SpecPath
+from paceline.cli.options import Against, DryRun, Function, Json, Out, Set, SpecPath
+from paceline.cli.program import one_line
 from paceline.records.errors import InputError
 
 _EXIT_CODES = {"found": 0, "invalid": 3, "inconclusive": 4}
@@ -18,7 +19,10 @@ def _option(metavar: str, help: str) -> Any:
 
 
 def bisect(
+    context: typer.Context,
     spec: SpecPath = None,
+    against: Against = None,
+    function: Function = None,
     over: Annotated[str | None, _option("KEY=A,B,C", "Values of a stack's key, good first.")] = None,
     dates: Annotated[str | None, _option("GOOD..BAD", "Every day between two. Needs --use.")] = None,
     releases: Annotated[str | None, _option("GOOD..BAD", "The catalog's releases between two.")] = None,
@@ -46,15 +50,16 @@ def bisect(
     from paceline.stacks.checkouts import git_dir
     from paceline.store.searches import SearchFolder
 
+    program = one_line(context, function=function, against=against)
     ways = list(filter(None, (over, dates, releases, package, commits, stacks)))
     if len(ways) > 1 or (build and not commits) or (use and not (dates or commits)):
         raise InputError("Give one range to search. --use goes with --dates or --commits, and --build with --commits.")
-    if resume and (ways or spec or test or cost or out or set or dry_run):
+    if resume and (ways or spec or program.is_given or against or test or cost or out or set or dry_run):
         raise InputError("--resume goes on with the search as it was asked. Leave the other options out.")
     if resume:
         state = (folder := SearchFolder(resume.absolute())).bisection()
     else:
-        loaded, repository = load_spec(spec, set or ()), git_dir(repo) if commits else None
+        loaded, repository = load_spec(spec, set or (), program), git_dir(repo) if commits else None
         found = [
             *(points.from_values(over) if over else ()),
             *(points.from_dates(dates, use or ()) if dates else ()),

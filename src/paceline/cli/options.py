@@ -6,13 +6,20 @@ from typing import Annotated
 import typer
 
 SpecPath = Annotated[
-    Path | None, typer.Argument(metavar="[SPEC]", help="A YAML spec. Without one, the embedded example.")
+    Path | None, typer.Argument(metavar="[SPEC]", help="A YAML spec. Without one or a command, the embedded example.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="The run folder. Default: a new one in paceline-runs/.")
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Change one value of the spec.")]
+Against = Annotated[
+    str | None, typer.Option("--against", metavar="REF", help="Take the baseline's source from this git ref.")
+]
+Function = Annotated[
+    str | None,
+    typer.Option("--function", metavar="FILE:NAME", help="Time the callable that this function returns."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and train nothing.")]
 Detach = Annotated[
     bool, typer.Option("--detach", help="Submit the Slurm job and return. See status, attach and cancel.")

@@ -5,15 +5,19 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import DryRun, Json, Out, Set
+from paceline.cli.options import Against, DryRun, Function, Json, Out, Set
+from paceline.cli.program import one_line
 from paceline.records.errors import InputError
 
 
 def profile(
+    context: typer.Context,
     sources: Annotated[
         list[Path] | None,
         typer.Argument(metavar="[SPEC | TRACE [TRACE]]", help="A spec to trace, or .xplane.pb files or folders."),
     ] = None,
+    against: Against = None,
+    function: Function = None,
     steps: Annotated[int, typer.Option(min=1, max=1000, help="How many steady steps to trace.")] = 5,
     perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Export JSON, or .gz, for Perfetto.")] = None,
     out: Out = None,
@@ -33,13 +37,16 @@ def profile(
 
     if perfetto and (perfetto.exists() or not perfetto.absolute().parent.is_dir()):
         raise InputError(f"{perfetto} exists, or its folder does not. Give --perfetto a new file.")
+    program = one_line(context, function=function, against=against)
     if not sources or (len(sources) == 1 and sources[0].suffix.lower() in (".yaml", ".yml", ".json")):
-        loaded = load_spec(sources[0] if sources else None, set or ())
+        loaded = load_spec(sources[0] if sources else None, set or (), program)
         if dry_run:
             show_plan(loaded, "profile", out=out, json=json)
             return
         with show_progress() as progress:
             found = profile_spec(loaded, steps=steps, out=out, progress=progress)
+    elif program.is_given or against:
+        raise InputError("Traces are only read. Give either them, or a program to trace.")
     elif out or set or dry_run:
         raise InputError("--out, --set and --dry-run are for a spec. Traces are only read.")
     else:

@@ -1,10 +1,16 @@
 """`paceline run`"""
 
-from paceline.cli.options import Detach, DryRun, Json, Out, Set, SpecPath
+import typer
+
+from paceline.cli.options import Against, Detach, DryRun, Function, Json, Out, Set, SpecPath
+from paceline.cli.program import one_line
 
 
 def run(
+    context: typer.Context,
     spec: SpecPath = None,
+    against: Against = None,
+    function: Function = None,
     out: Out = None,
     set: Set = None,
     dry_run: DryRun = False,
@@ -15,4 +21,5 @@ def run(
     from paceline.cli.launching import launch_spec
     from paceline.spec.load import load_spec
 
-    launch_spec(load_spec(spec, set or ()), "run", out=out, dry_run=dry_run, detach=detach, json=json)
+    loaded = load_spec(spec, set or (), one_line(context, function=function, against=against))
+    launch_spec(loaded, "run", out=out, dry_run=dry_run, detach=detach, json=json)

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import DryRun, Json, Out, Set, SpecPath
+from paceline.cli.options import DryRun, Function, Json, Out, Set, SpecPath
+from paceline.cli.program import one_line
 
 _EXIT_CODES = {"gain": 0, "no gain": 0, "invalid": 3, "inconclusive": 4}
 
 
 def tune(
+    context: typer.Context,
     spec: SpecPath = None,
+    function: Function = None,
     over: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try. Repeatable.")] = None,
     space: Annotated[Path | None, typer.Option(metavar="FILE", help="The same, in YAML.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="For all of it. Default: gate.budget.")] = None,
@@ -32,7 +35,7 @@ def tune(
     assignments = list(set or ())
     if budget:
         assignments.append(f"gate.budget={budget}")
-    loaded = check_tuning(load_spec(spec, assignments))
+    loaded = check_tuning(load_spec(spec, assignments, one_line(context, function=function, against=None)))
     values = given_space(loaded, over or (), space)
     if dry_run and json:
         print(dumps({"space": values or None, "budget": loaded.spec.gate.budget}))

@@ -39,7 +39,7 @@ def validate_spec(loaded: LoadedSpec, kind: RunKind) -> None:
         raise loaded.document.error(("workload",), f"this takes one workload, not a suite. {remedy}")
     for each in loaded.suite or (loaded,):
         framework = validate_workload(each, ARMS_OF[kind])
-        if kind == "profile" and not (framework.hook or each.spec.workload.hook):
+        if kind == "profile" and not (framework.hook or each.spec.workload.hook or each.spec.workload.watched):
             remedy = "Add 'hook: true' to a workload that is written in JAX, or give a trace that it wrote."
             raise each.document.error(("workload",), f"a {framework.name} workload cannot be traced. {remedy}")
     if (wait := timetable_of(loaded.spec).queue_wait) and wait >= (budget := loaded.spec.gate.budget):
@@ -68,7 +68,7 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
     if spec.cluster.nodes < workload.nodes:
         needs = f"{workload.name} needs {workload.nodes} nodes, and this cluster has {spec.cluster.nodes}."
         raise document.error(("cluster", "nodes"), f"{needs} Set it to {workload.nodes}.")
-    if spec.gate.turns == "on" and not (framework.hook or workload.hook):
+    if spec.gate.turns == "on" and not (framework.hook or workload.hook or workload.watched):
         remedy = "Use 'turns: auto', or add 'hook: true' to a workload that is written in JAX."
         raise document.error(("gate", "turns"), f"a {framework.name} workload cannot take turns. {remedy}")
     for arm in arms:

@@ -112,3 +112,5 @@ class Framework:
     extensible: bool = False
     # What all ranks together hold on CPUs besides their runtimes, if that can be told before they start.
     cpu_bytes: Callable[[Workload, ClusterSpec], int | None] = lambda workload, cluster: None
+    # False if it has no steps, so that a launch without any is neither hung nor at fault.
+    has_steps: bool = True

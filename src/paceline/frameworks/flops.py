@@ -37,4 +37,4 @@ def flops_from_options(*descriptions: Mapping[str, object]) -> float | None:
 
 @cache
 def figure_table(table: str) -> dict[str, Any]:
-    return dict(yaml.safe_load(files(__package__).joinpath("figures.yaml").read_bytes())[table])
+    return dict(yaml.safe_load(files(__package__).joinpath("data", "figures.yaml").read_bytes())[table])

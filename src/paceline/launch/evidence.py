@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from paceline.launch.live import LiveLaunch
-from paceline.launch.plan import ArmPlan, source_trees
+from paceline.launch.plan import ArmPlan
+from paceline.launch.sources.proof import wrong_source
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
 from paceline.records.phrases import ranges
@@ -17,7 +18,7 @@ _EARLY_EXIT_SECONDS = 2
 
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
-    problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *_wrong_source(live)]
+    problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *wrong_source(live)]
     for setting in live.plan.stack.settings:
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
@@ -30,6 +31,8 @@ def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tu
 
 def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> Iterator[str]:
     plan, arm = live.plan, launch.arm
+    if not plan.framework.has_steps:
+        return
     if not launch.steps and not launch.sizes:
         names = ", ".join(log_format.name for log_format in plan.formats)
         yield (
@@ -55,28 +58,6 @@ def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> It
             f"The hook did not time the {arm}'s step {ranges(untimed)}. "
             "Each step must be logged from Python's main thread, and the node's temporary folder must have room."
         )
-
-
-def _wrong_source(live: LiveLaunch) -> Iterator[str]:
-    """Yield a problem if a folder that only this arm has on its PYTHONPATH is not where its code came from."""
-    spec, arm = live.plan.spec, live.plan.arm
-    others = source_trees(spec, "candidate" if arm == "baseline" else "baseline")
-    own = [tree for tree in source_trees(spec, arm) if tree not in others]
-    for rank in live.ranks:
-        uses = {tree: rank.usage["sources"][tree] for tree in own if rank.usage}
-        for tree, use in uses.items():
-            if use["hidden_by"]:
-                yield (
-                    f"The {arm}'s source tree {tree} never arrived: Python found {use['hidden_by']} first, so both "
-                    "arms may have run the same source. A script's own folder comes before PYTHONPATH."
-                )
-                return
-        if arm == "candidate" and uses and not any(use["imported"] for use in uses.values()):
-            yield (
-                f"The candidate's source tree {own[0]} never arrived: {rank.name} imported nothing from it, so both "
-                "arms may have run the same source. Check the path, and that the command does not name another copy."
-            )
-            return
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

@@ -10,6 +10,7 @@ from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
 from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_rank
+from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Failure, Launch
@@ -41,6 +42,7 @@ class Launcher:
         self.nodes, self.plans, self.folder, self.deadline = nodes, plans, folder, deadline
         self._work, self._status = work, status
         self._watchdog = Watchdog(gate)
+        self._working_folders = WorkingFolders(folder, work)
         self._live: list[LiveLaunch] = []
         self._started = folder.launch_count()
 
@@ -65,6 +67,7 @@ class Launcher:
         place = placement(plan, slots[0])
         for folder in (place.output, place.compile_cache):
             folder.mkdir(exist_ok=True)
+        self._working_folders.create(plan, slots)
         ranks = [plan_rank(plan, slot, steps=steps, trace=trace) for slot in slots]
         self.folder.launch_folder(name).mkdir()
         launch = LiveLaunch(name, plan, pair, slots)
@@ -74,6 +77,10 @@ class Launcher:
         for node in range(cluster.nodes):
             self.nodes.send(node, Start(op="start", ranks=ranks[node * cluster.processes :][: cluster.processes]))
         return launch
+
+    def output_of(self, launch: str) -> Path:
+        """Return the folder that a launch's framework was given to write to. It lasts as long as the run."""
+        return self._work / launch
 
     def allow(self, launch: LiveLaunch, steps: int | None) -> None:
         """Let a parked launch run so many steps or, given None, to its end."""
@@ -103,6 +110,7 @@ class Launcher:
         self._live.remove(launch)
         del self.nodes.listeners[launch.name]
         record = collect(launch)
+        self._working_folders.release(launch.plan, [rank.slot for rank in launch.ranks])
         if not launch.traced:
             self.folder.save_launch(record)
         return record

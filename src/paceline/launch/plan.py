@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.agent.protocol import RankPlan
+from paceline.agent.protocol import RankPlan, Watch
 from paceline.agent.tree import MARKER
 from paceline.containers import container_command
 from paceline.frameworks.base import Framework, LogFormat, Placement
@@ -12,6 +12,7 @@ from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
 from paceline.records.base import Arm
 from paceline.records.evidence import Gpu, Node
+from paceline.records.launch import TimingPlan
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.spec.workload import Options, Workload
@@ -33,6 +34,8 @@ class ArmPlan:
     libraries: tuple[str, ...] = ()
     # Whether its workload has been given more steps than the spec's.
     lengthened: bool = False
+    # How a watched workload is timed. None until its survey has shown that.
+    timing: TimingPlan | None = None
 
     @property
     def formats(self) -> tuple[LogFormat, ...]:
@@ -40,7 +43,18 @@ class ArmPlan:
 
     @property
     def hooked(self) -> bool:
-        return self.framework.hook or self.workload.hook
+        return self.framework.hook or bool(self.workload.hook) or self.workload.watched
+
+    @property
+    def surveying(self) -> bool:
+        return self.workload.watched and not self.timing
+
+    @property
+    def last_step(self) -> int | None:
+        """After how many steps a launch is ended."""
+        if self.workload.watched:
+            return self.timing.steps if self.timing else None
+        return self.spec.gate.steps
 
     @property
     def env(self) -> dict[str, str]:
@@ -72,7 +86,7 @@ class RankSlot:
 def arm_workload(spec: Spec, arm: Arm, gpus: Sequence[Gpu]) -> Workload:
     """Return an arm's workload as it will run. A profile's options win over the workload's, and lose to the arm's."""
     options = spec.workload.options | _profile_options(spec, arm) | spec.stack(arm).options
-    workload = spec.workload.model_copy(update={"options": options}).on(gpus)
+    workload = spec.workload_of(arm).model_copy(update={"options": options}).on(gpus)
     return framework_named(workload.framework).anchor(workload, spec.folder)
 
 
@@ -101,8 +115,8 @@ def source_trees(spec: Spec, arm: Arm) -> list[str]:
 
 
 def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
-    # A limit on either needs more than the first launch to be decided.
-    cold = plan.spec.gate.max_growth.keys() & {"compile", "startup"}
+    # A limit on either needs more than the first launch to be decided, and a whole run's time includes compiling.
+    cold = plan.spec.gate.max_growth.keys() & {"compile", "startup"} or (plan.timing and plan.timing.whole)
     return Placement(
         python=plan.stack.python,
         cluster=plan.spec.cluster,
@@ -163,8 +177,19 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
         libraries=list(plan.libraries),
         source_trees=source_trees(plan.spec, plan.arm),
         steps=steps,
+        last_step=plan.last_step,
+        watch=_watch(plan),
         trace=(str(slot.trace), trace) if trace else None,
     )
+
+
+def _watch(plan: ArmPlan) -> Watch | None:
+    """Tell the hook of a watched workload whether to survey its calls, or which to time."""
+    if not plan.workload.watched:
+        return None
+    if not (timing := plan.timing):
+        return Watch(survey=True, function=None, lap=0, loss=None)
+    return Watch(survey=False, function=timing.function, lap=timing.lap, loss=timing.loss)
 
 
 def _rank_variables(plan: ArmPlan, slot: RankSlot, place: Placement) -> Mapping[str, str]:

@@ -1,5 +1,6 @@
 """How long a running launch may go without a step before it counts as hung."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ class Watchdog:
         if launch.startup is None:
             if self.gate.start_timeout:
                 return self.gate.start_timeout
+            if not launch.plan.framework.has_steps:
+                return math.inf
             if self.longest_start is None:
                 return LONGEST_START
             # One arm may compile or autotune for much longer than the other.

@@ -30,6 +30,26 @@ class Failure(Record, frozen=True):
     diagnosis: Diagnosis | None = None
 
 
+class TimingPlan(Record, frozen=True):
+    """How the launches of one arm of a watched workload are timed."""
+
+    # The jitted function whose calls are the steps, as `name@file:line`. None if steps are lines, or absent.
+    function: str | None = None
+    by_lines: bool = False
+    # Whether the whole run's wall time is judged.
+    whole: bool = False
+    # How many steps are timed together, as a lap, and how many laps make a turn. No turns are taken with 0.
+    lap: int = 1
+    turn: int = 0
+    # After how many steps it is ended, and in how many processes they are taken. None lets it run to its end.
+    steps: int | None = None
+    processes: int = 1
+    # The loss's place among the function's outputs.
+    loss: str | None = None
+    # A step's work, in samples of the baseline's size, if the arms' arguments differ in shape.
+    batch: float | None = None
+
+
 class Launch(Record, frozen=True):
     # Also the name of its folder, under launches/.
     name: str

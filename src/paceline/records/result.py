@@ -30,6 +30,7 @@ class Cause(StrEnum):
     LOSS = auto()  # A NaN, a diverging loss, or wrong values from a collective.
     CRASH = auto()
     HANG = auto()
+    TESTS = auto()  # Tests that pass in the baseline fail again and again.
     # A cost that grew by more than gate.max_growth allows.
     STARTUP = auto()
     COMPILE = auto()
@@ -125,6 +126,8 @@ class GateResult(Record, frozen=True):
     tolerance: float = 0.02
     pairs: int = 0
     took_turns: bool = False
+    # The baseline's jitted function whose calls were taken for the steps.
+    step_function: str | None = None
     launch_noise: LaunchNoise | None = None
     seconds: float | None = None
     # For `inconclusive`: about how much more would settle it.
@@ -170,6 +173,9 @@ class RunResult(Record, frozen=True):
     """The figures of one arm alone. If `ok` is false, `reasons` say why they cannot be trusted."""
 
     ok: bool
+    # The jitted function whose calls were taken for the steps, and the whole run's time if that was measured.
+    step_function: str | None = None
+    wall_seconds: float | None = None
     # Medians of the steady steps.
     tokens_per_s_per_device: float | None = None
     step_seconds: float | None = None

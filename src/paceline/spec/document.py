@@ -16,7 +16,7 @@ KeyPath = tuple[str, ...]
 
 # These reach programs as text, so what was typed is kept: YAML would turn 1.10 into 1.1, 010 into 8,
 # off into false and 1:30:00 into 5400.
-_VERBATIM = {"env", "xla_flags", "command", "packages", "image", "name", "budget"}
+_VERBATIM = {"env", "xla_flags", "command", "packages", "image", "name", "budget", "ref", "function"}
 
 
 @dataclass

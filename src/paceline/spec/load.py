@@ -15,6 +15,7 @@ from paceline.spec.catalog import workload_catalog
 from paceline.spec.cluster import model_of_kind
 from paceline.spec.document import MAX_BYTES, Document, KeyPath, parse_document
 from paceline.spec.model import Spec
+from paceline.spec.one_line import OneLine, lay_over
 from paceline.spec.secrets import refuse_secrets
 from paceline.spec.stack import Stack
 from paceline.spec.suite import split_suite, take_workloads
@@ -37,9 +38,16 @@ class LoadedSpec(NamedTuple):
     suite: tuple["LoadedSpec", ...] = ()
 
 
-def load_spec(source: SpecSource, assignments: Sequence[str] = ()) -> LoadedSpec:
-    """Load a file, a mapping or, given None, the embedded example."""
-    return _load(*_open(source), assignments)
+def load_spec(source: SpecSource, assignments: Sequence[str] = (), program: OneLine | None = None) -> LoadedSpec:
+    """Load a file, a mapping or, given neither them nor a program, the embedded example."""
+    if program and source is None and program.is_given:
+        source = {}
+    if program and source is None and program.against is not None:
+        raise InputError(f"--against needs a program to run, as in: --against {program.against} -- python train.py")
+    document, folder = _open(source)
+    if program:
+        lay_over(document, program)
+    return _load(document, folder, assignments)
 
 
 def load_given(data: Mapping[str, Any], folder: Path, assignments: Sequence[str] = ()) -> LoadedSpec:
@@ -82,7 +90,10 @@ def _resolve(document: Document, folder: Path) -> LoadedSpec:
     workload = _workload(data["workload"], document, folder)
     baseline = _validate(Stack, data.get("baseline", {}), ("baseline",), document, folder)
     changes = _validate(Stack, data.get("candidate", {}), ("candidate",), document, folder)
-    resolved = {"workload": workload, "baseline": baseline, "candidate": _candidate(baseline, changes)}
+    candidate = _candidate(baseline, changes, has_command=bool(workload.command))
+    resolved = {"workload": workload, "baseline": baseline, "candidate": candidate}
+    if baseline.command or changes.command:
+        resolved["workload"] = _with_own_commands(workload, data["workload"])
     spec = _validate(Spec, data | resolved | {"folder": folder}, (), document, folder)
     refuse_secrets(spec, document)
     return LoadedSpec(spec, document)
@@ -128,13 +139,21 @@ def _workload(given: Any, document: Document, folder: Path) -> Workload:
     own = {key: value for key, value in given.items() if key != "extends"}
     workload = _validate(Workload, own, ("workload",), document, folder)
     if "extends" not in given:
-        framework = own.get("framework", "command" if workload.command else workload.framework)
+        implied = "function" if workload.function else "command" if workload.command else workload.framework
+        framework = own.get("framework", implied)
         return workload.model_copy(update={"framework": framework, "name": own.get("name", framework)})
     name = str(given["extends"]).lower()
     if name not in workload_catalog():
         raise document.error(path, f"no workload is named '{given['extends']}'. {suggest(name, workload_catalog())}")
     parent = _workload(workload_catalog()[name] | {"name": name}, document, folder)
     return _overlay(parent, workload)
+
+
+def _with_own_commands(workload: Workload, given: Any) -> Workload:
+    """Make a workload that names no framework a command, as its arms give theirs."""
+    if isinstance(given, str) or given.keys() & {"framework", "extends", "function"}:
+        return workload
+    return workload.model_copy(update={"framework": "command", "name": given.get("name", "command")})
 
 
 def _overlay(base: Model, changes: Model) -> Model:
@@ -144,8 +163,10 @@ def _overlay(base: Model, changes: Model) -> Model:
     return base.model_copy(update=merged)
 
 
-def _candidate(baseline: Stack, changes: Stack) -> Stack:
-    candidate = _overlay(baseline, changes)
+def _candidate(baseline: Stack, changes: Stack, *, has_command: bool) -> Stack:
+    # The baseline's own command may be for its own ref.
+    own = {"ref": None, "command": () if has_command else baseline.command}
+    candidate = _overlay(baseline.model_copy(update=own), changes)
     if changes.packages:
         pins = {package_name(package): package for package in (*baseline.packages, *changes.packages)}
         return candidate.model_copy(update={"packages": tuple(pins.values())})

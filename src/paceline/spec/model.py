@@ -13,6 +13,9 @@ from paceline.spec.stack import Stack
 from paceline.spec.values import Duration, Fraction, Growth
 from paceline.spec.workload import Workload
 
+# Three to warm up, and enough to time.
+FEWEST_STEPS = 8
+
 
 def _on_or_off(value: object) -> object:
     # YAML reads a bare on or off as a boolean.
@@ -30,6 +33,8 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     # The longest wait for a launch's first step, and for each later one. By default they follow the pace so far.
     start_timeout: Duration | None = None
     hang_timeout: Duration | None = None
+    # A launch is ended after so many steps. Without it, only a watched workload is ended early.
+    steps: int | None = Field(default=None, ge=FEWEST_STEPS)
     max_pairs: int = Field(default=64, ge=1, le=64)
     # By how much each cost may grow, and by how much the loss may differ at any step.
     max_growth: dict[CostName, Growth] = {}
@@ -52,9 +57,17 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     # Where relative paths start, and the workload's working directory.
     folder: Path
 
+    @property
+    def private_folders(self) -> bool:
+        """Whether each launch works in a copy of `folder`, and not in the folder itself."""
+        with_refs = self.baseline.ref is not None or self.candidate.ref is not None
+        return with_refs or self.workload.watched or self.workload.framework == "pytest"
+
     def stack(self, arm: Arm) -> Stack:
         return self.baseline if arm == "baseline" else self.candidate
 
     def workload_of(self, arm: Arm) -> Workload:
-        """Return the workload with this arm's options on top."""
-        return self.workload.model_copy(update={"options": self.workload.options | self.stack(arm).options})
+        """Return the workload with this arm's command and options on top."""
+        workload, stack = self.workload, self.stack(arm)
+        own = {"options": workload.options | stack.options, "command": stack.command or workload.command}
+        return workload.model_copy(update=own)

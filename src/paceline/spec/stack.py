@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, JsonValue, ValidationInfo, field_validator, model_validator
 
-from paceline.spec.values import Env, Names, Program, XlaFlags, as_list, from_spec_folder
+from paceline.spec.values import Command, Env, Names, Program, XlaFlags, as_list, from_spec_folder
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.I)
 _SIGNED = re.compile(r"[?&]([\w-]*(?:token|signature|sig|secret|password|key|jwt))=(?!\$\{\w+\}(?:&|$))", re.I)
@@ -77,6 +77,12 @@ class Stack(BaseModel, frozen=True, extra="forbid"):
     image: str | None = None
     python: Program | None = None
     packages: Names = ()
+    # True makes `python` the one on PATH by default, and puts `packages` over a copy of its environment.
+    keep_packages: bool = False
+    # A git ref of the repository that holds the spec. None is the working tree, and the candidate never inherits it.
+    ref: str | None = None
+    # In place of the workload's.
+    command: Command = ()
     tuning: Annotated[str, BeforeValidator(_profile_name)] = "auto"
     env: Env = {}
     xla_flags: XlaFlags = {}

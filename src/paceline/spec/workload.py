@@ -2,14 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, JsonValue, PositiveInt
+from pydantic import BaseModel, Field, JsonValue, PlainValidator, PositiveInt, TypeAdapter, ValidationError
 
 from paceline.records.evidence import Gpu
 from paceline.spec.values import Command, Env, XlaFlags
 
 Options = dict[str, JsonValue]
+
+
+def _hook(value: object) -> bool | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"this needs true, false or auto, not {value!r}.") from None
 
 
 class Workload(BaseModel, frozen=True, extra="forbid"):
@@ -19,8 +28,12 @@ class Workload(BaseModel, frozen=True, extra="forbid"):
     source: str = ""
     framework: str = "builtin"
     command: Command = ()
-    # A command written in JAX opts in to taking turns.
-    hook: bool = False
+    # For the framework `function`: FILE:NAME of what returns the callable to time.
+    function: str | None = None
+    # True lets a command that logs its steps take turns. `auto` also finds the steps among its jitted calls.
+    hook: Annotated[bool | Literal["auto"], PlainValidator(_hook)] = False
+    # The name of the jitted function whose calls are the steps, where `auto` takes the wrong one.
+    step_function: str | None = None
     # The framework's own keys, which the framework checks.
     options: Options = {}
     # Defaults for `options`, under "default", a vendor, an architecture or a word of the GPU's name.
@@ -32,6 +45,13 @@ class Workload(BaseModel, frozen=True, extra="forbid"):
     nodes: int = Field(default=1, ge=1)
     # The soft resource limits that it needs, under ulimit's names. Sizes are in bytes.
     limits: dict[Literal["nofile", "nproc", "memlock", "stack"], PositiveInt] = {}
+
+    @property
+    def watched(self) -> bool:
+        """Whether a first launch finds out how to time it."""
+        if self.framework == "pytest":
+            return False
+        return self.hook == "auto" or bool(self.step_function) or self.framework == "function"
 
     def on(self, gpus: Sequence[Gpu]) -> "Workload":
         """Fill in the defaults for a node's GPUs. The more specific wins, and `options` over all."""
