@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ def find_python(given: str, *, folder: Path) -> Interpreter:
     elif path.is_dir():
         path = next((file for name in ("python", "python3") if (file := path / "bin" / name).exists()), path)
     try:
-        found = _describe(path)
+        found = _describe(path, folder if on_path and folder.is_dir() else None)
     except (OSError, subprocess.SubprocessError) as error:
         problem = _problem(path, error) if "/" in given or path.exists() else "is not on PATH"
     else:
@@ -54,6 +55,21 @@ def find_python(given: str, *, folder: Path) -> Interpreter:
     raise StackError(f"{given} {problem}. {remedy}", key="python")
 
 
+def python_on_path(folder: Path) -> Interpreter:
+    """Find the Python that the user's shell starts in `folder`: `python`, else `python3`, else Paceline's own."""
+    for path in filter(None, map(shutil.which, ("python", "python3"))):
+        with suppress(OSError, subprocess.SubprocessError):
+            found = _describe(Path(path).absolute(), folder)
+            if found.version >= OLDEST:
+                return found
+            if found.version >= (3,):
+                remedy = "Activate a newer environment, or name its interpreter under 'python'."
+                raise StackError(
+                    f"the one on PATH is {found}, and workloads need 3.10 or newer. {remedy}", key="python"
+                )
+    return this_python()
+
+
 def _problem(path: Path, error: Exception) -> str:
     if path.is_dir():
         return "is a folder without bin/python"
@@ -63,8 +79,8 @@ def _problem(path: Path, error: Exception) -> str:
     return "does not run as Python" + (f" ({output[0]})" if output else "")
 
 
-def _describe(path: Path) -> Interpreter:
-    done = run_captured([path, "-S", "-c", _DESCRIBE], stdin=subprocess.DEVNULL, timeout=60)
+def _describe(path: Path, folder: Path | None = None) -> Interpreter:
+    done = run_captured([path, "-S", "-c", _DESCRIBE], stdin=subprocess.DEVNULL, timeout=60, cwd=folder)
     if done.returncode or not (answer := re.search(r"^(\d+)\.(\d+)\.(\d+) (.+)$", done.stdout, re.M)):
         raise subprocess.CalledProcessError(done.returncode, done.args, stderr=done.stderr)
     return Interpreter(answer[4], tuple(map(int, answer.groups()[:3])))

@@ -1,8 +1,8 @@
 """Makes each arm's stack ready to run, before any node is allocated."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from paceline.frameworks.registry import framework
 from paceline.records.base import Arm, Say
@@ -15,8 +15,16 @@ from paceline.stacks.diff import diff_stacks
 from paceline.stacks.environments import Environment, plan_environments
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.images.prepare import ImageLookups, prepare_image
-from paceline.stacks.interpreters import find_python, host_stack, installed_pythons, this_python
-from paceline.stacks.packages import read_packages
+from paceline.stacks.installation import Installation, installation_of
+from paceline.stacks.interpreters import (
+    Interpreter,
+    find_python,
+    host_stack,
+    installed_pythons,
+    python_on_path,
+    this_python,
+)
+from paceline.stacks.packages import Package, read_packages
 from paceline.stacks.settings import check_flags
 from paceline.stacks.swap import apply_swaps
 
@@ -51,18 +59,33 @@ def prepare_arms(spec: Spec, arms: Sequence[Arm], say: Say, *, dry_run: bool = F
 def _plan_host_environments(
     spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: bool
 ) -> dict[Arm, Environment]:
-    packages = {}
+    groups: dict[tuple[str | None, bool], dict[Arm, tuple[Package, ...]]] = {}
     for arm in arms:
-        if (stack := spec.stack(arm)).packages and not stack.image:
+        stack = spec.stack(arm)
+        # Beside an arm that runs in a copy, one without packages does too, so that they start alike.
+        if not stack.image and (stack.packages or stack.keep_packages):
             with in_arm(arm):
-                packages[arm] = read_packages(stack.packages, requires, folder=spec.folder)
+                packages = read_packages(stack.packages, requires, folder=spec.folder) if stack.packages else ()
+            groups.setdefault((stack.python, stack.keep_packages), {})[arm] = packages
     environments: dict[Arm, Environment] = {}
-    for python in dict.fromkeys(spec.stack(arm).python for arm in packages):
-        group = [arm for arm in packages if spec.stack(arm).python == python]
-        with in_arm(group[0]):
-            pythons = [find_python(python, folder=spec.folder)] if python else installed_pythons()
-        environments |= plan_environments({arm: packages[arm] for arm in group}, pythons, ask_index=not dry_run)
+    for (python, keep_packages), wanted in groups.items():
+        if not any(wanted.values()):
+            continue
+        first = next(iter(wanted))
+        with in_arm(first):
+            own = _python_of(spec, first)
+            original = installation_of(own) if keep_packages else None
+        others = () if python else (each for each in installed_pythons() if each.version[:2] != own.version[:2])
+        environments |= plan_environments(wanted, chain([own], others), ask_index=not dry_run, original=original)
     return environments
+
+
+def _python_of(spec: Spec, arm: Arm) -> Interpreter:
+    """Find the interpreter that an arm without an image starts from."""
+    stack = spec.stack(arm)
+    if stack.python:
+        return find_python(stack.python, folder=spec.folder)
+    return python_on_path(spec.folder) if stack.keep_packages else this_python()
 
 
 def _in_image(
@@ -93,7 +116,7 @@ def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> P
         if arm == "candidate" and "baseline" in environments:
             notes += _dependency_notes(environments["baseline"], environments[arm])
     else:
-        python = find_python(stack.python, folder=spec.folder).path if stack.python else sys.executable
+        python = _python_of(spec, arm).path
     return host_stack(python).model_copy(update={"notes": tuple(notes)})
 
 
@@ -112,14 +135,31 @@ def _environment_notes(stack: Stack, environment: Environment) -> Iterator[str]:
     if not environment.built:
         packages = ", ".join(map(str, environment.packages))
         fallback = "" if stack.python else ", or on another installed Python if they need one"
-        yield f"Would install {packages} in a new environment on {environment.base}{fallback}."
+        if not environment.original:
+            yield f"Would install {packages} in a new environment on {environment.base}{fallback}."
+        elif packages:
+            yield f"Would install {packages} over a copy of the environment of {environment.original.python}{fallback}."
         return
-    if not stack.python and environment.base != this_python():
+    if environment.original:
+        yield from _copy_notes(environment, environment.original)
+    elif not stack.python and environment.base != this_python():
         own = ".".join(map(str, this_python().version[:2]))
         yield f"Runs on {environment.base}, as the spec's packages cannot all be installed on Python {own}."
     versions = environment.versions()
     if unpinned := [f"{each.name} {versions.get(each.name, '')}" for each in environment.packages if each.unpinned]:
         yield f"Not pinned, so never updated: {', '.join(unpinned)}. Delete {environment.folder} to renew."
+
+
+def _copy_notes(environment: Environment, original: Installation) -> Iterator[str]:
+    if environment.base != original.python:
+        yield (
+            f"Runs on {environment.base}, as the packages cannot all be installed on {original.python}. "
+            "What that has installed is carried over."
+        )
+        if missing := sorted(original.packages.keys() - environment.versions().keys()):
+            yield f"Left out, for want of a build for that Python: {', '.join(missing)}."
+    if conflicts := environment.conflicts():
+        yield f"Other packages may no longer work: {'; '.join(conflicts)}. List them under 'packages' too."
 
 
 def _dependency_notes(baseline: Environment, candidate: Environment) -> Iterator[str]:

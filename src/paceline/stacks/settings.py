@@ -100,7 +100,7 @@ def _resolve(
     try:
         return _drop_refused_flags(settings, prepared.model_copy(update={"activation": prepared.activation | paths}))
     except StackError as error:
-        if not workload.command or stack.python or stack.packages or stack.image:
+        if not workload.command or stack.python or stack.packages or stack.image or stack.keep_packages:
             raise
         hint = f"That is the jaxlib of {prepared.python}. If the command uses another, name it under 'python'."
         raise StackError(f"{error}\n{hint}", key=error.key) from None
