@@ -1,7 +1,9 @@
 """The messages between the controller, the agents and the hooks: one JSON object a line.
 
     controller --Command--> agent --HookSettings, Turn--> hook
-    controller <--Event---- agent <--HookHello, HookParked, and in a file HookTick, HookUsage-- hook
+    controller <--Event---- agent <--HookHello, HookParked, HookStill-- hook
+
+A hook appends its HookTick, HookLap, HookSurvey and HookUsage to a file.
 
 The end of an agent's input tells it to end everything and clean up.
 """
@@ -21,6 +23,8 @@ TICKS_SUFFIX = ".ticks"
 STEPS_BEFORE_TRACE = 4
 # The name of the span around traced steps, before their number.
 TRACED_STEPS = "paceline: steps"
+# Under `--function`: the key of the callable among a survey's functions, and the list of its AnswerParts.
+TIMED_CALLABLE, ANSWER_INDEX = "the callable", "index.json"
 HEARTBEAT_SECONDS = 2
 # A rank that has not ended this long after it was told to never will.
 STOP_SECONDS = 45
@@ -137,6 +141,7 @@ class Watch(TypedDict):
     """What the hook does with a watched workload's jitted calls: survey them all, or time one function in laps."""
 
     survey: bool
+    # In a survey, the name that the user gave. Otherwise the key of the function to time, if any.
     function: str | None
     lap: int
     loss: str | None
@@ -225,6 +230,8 @@ class HookHello(TypedDict):
 
     marker: str
     evidence: ProcessInfo
+    # False if it only hands over its evidence.
+    stepping: bool
 
 
 class Turn(TypedDict):
@@ -251,8 +258,76 @@ class HookTick(TypedDict):
     compiles: int
 
 
+class HookLap(TypedDict):
+    """Some calls of the step function, timed together."""
+
+    event: Literal["lap"]
+    process: int
+    # How many calls it has made.
+    step: int
+    # For the first lap, since the rank was started. None for the calls that are left over when the program ends.
+    seconds: float | None
+    compiles: int
+    loss: float | None
+    # Whether a NaN was seen among the outputs.
+    nan: bool
+
+
+class FunctionCalls(TypedDict):
+    """What a survey has seen of one jitted function. Times are in seconds since the rank was started."""
+
+    key: str
+    name: str
+    calls: int
+    # When its first and its latest call returned.
+    first: float
+    last: float
+    # How long a call takes on idle devices, and the time from one call to the next.
+    seconds: float
+    pace: float
+    # The process's, by the time that this function was warm.
+    compile_seconds: float
+    # Whether it takes a gradient.
+    trains: bool
+    flops: float | None
+    # The loss's path among its outputs, and its number of values.
+    loss: str | None
+    loss_size: int
+    # Of its inputs, the largest first. Those that an output has too are state.
+    batch_shapes: list[list[int]]
+    state_shapes: list[list[int]]
+    # Whether its batch is the very same arrays at each call, and whether the batch's shapes change from call to call.
+    resident: bool
+    varies: bool
+    # Whether other threads or processes work beside its calls.
+    fed_ahead: bool
+
+
+class HookSurvey(TypedDict):
+    """A process's jitted calls so far. Each replaces the one before."""
+
+    event: Literal["survey"]
+    process: int
+    seconds: float
+    has_jax: bool
+    # Why its calls cannot be watched.
+    problem: str | None
+    functions: list[FunctionCalls]
+
+
+class AnswerPart(TypedDict):
+    """One value that a timed callable returned. An array is in the file that has its place in the list for a name."""
+
+    path: str
+    # None for an array.
+    text: str | None
+    dtype: str
+    stored: str
+    shape: list[int]
+
+
 class HookUsage(TypedDict):
-    """What the process has used so far. Each replaces the one before."""
+    """What the process has used so far."""
 
     event: Literal["usage"]
     # None unless JAX has compiled something.
@@ -269,6 +344,12 @@ class HookParked(TypedDict):
     event: Literal["parked"]
     host_bytes: int
     device_share: float
+
+
+class HookStill(TypedDict):
+    """Says that the process has made its last step, and waits to be ended."""
+
+    event: Literal["still"]
 
 
 # From an agent to the controller.
@@ -329,6 +410,18 @@ class Tick(HookTick, FromRank):
     """A hook's tick, passed on."""
 
 
+class Lap(HookLap, FromRank):
+    """A hook's lap, passed on."""
+
+
+class Surveyed(HookSurvey, FromRank):
+    """A hook's survey, passed on."""
+
+
+class Still(HookStill, FromRank):
+    """A hook's standing still, passed on."""
+
+
 class Usage(HookUsage, FromRank):
     """A hook's usage, passed on."""
 
@@ -348,6 +441,8 @@ class Exit(FromRank):
 
     event: Literal["exit"]
     code: int
+    # From its start to the end of its first process.
+    seconds: float
     # How it ended, in words.
     outcome: str
     # Whether it was told to stop, and whether a process of it had been stopped by a signal before that.
@@ -363,6 +458,6 @@ class Exit(FromRank):
     host_bytes: int
 
 
-RankEvent = StepLine | Tick | Usage | Busy | Parked | Exit
+RankEvent = StepLine | Tick | Lap | Surveyed | Usage | Busy | Parked | Still | Exit
 NodeEvent = Hello | Heartbeat | FreePort | Response | AgentError
 Event = NodeEvent | RankEvent

@@ -28,7 +28,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _STACK_SECONDS = 0.3
 # A rank that uses this share of a core is computing.
 _BUSY_SHARE = 0.2
-_FOR_THE_HOOK = ("patterns", "env_names", "libraries", "source_trees", "trace")
+_FOR_THE_HOOK = ("patterns", "env_names", "libraries", "source_trees", "trace", "last_step", "watch")
 # Sources of evidence, from the weakest to the strongest. A Python without JAX may only be relaying its child's lines.
 _STARTED, _BEFORE_STEPS, _PYTHON, _STEPPING, _JAX = range(5)
 
@@ -54,6 +54,7 @@ class Rank:
         self._stack: list[str] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._host_bytes = 0
+        self._seconds = 0.0
         self._ticks, self._ticks_read, self._ticks_lock = self._marker.with_suffix(TICKS_SUFFIX), 0, threading.Lock()
         self.hook: IO[str] | None = None
         self.thread = threading.Thread(target=self._supervise, daemon=True)
@@ -120,6 +121,11 @@ class Rank:
                     with suppress(ValueError):  # A full disk cut it short.
                         self._send(json.loads(line) | self.sender)
 
+    def attach(self, hook: IO[str]) -> None:
+        """Take the connection of the process that trains."""
+        self.hook = hook
+        self._stepping.set()
+
     def add_hook_evidence(self, evidence: ProcessInfo) -> None:
         self._add_evidence(evidence, _JAX if evidence.get("platform") else _PYTHON)
 
@@ -142,6 +148,7 @@ class Rank:
         for helper in helpers:
             helper.start()
         _, status, usage = os.wait4(process.pid, 0)
+        self._seconds = time.monotonic() - self._started
         code = process.returncode = os.waitstatus_to_exitcode(status)
         self._host_bytes = max(self._host_bytes, usage.ru_maxrss * 1024)
         self._stepping.set()
@@ -169,6 +176,7 @@ class Rank:
             **self.sender,
             event="exit",
             code=code,
+            seconds=self._seconds,
             outcome=outcome,
             stopped=self._stopped,
             frozen=self._frozen,

@@ -40,14 +40,14 @@ class Agent:
         """Send an event. Steps travel in batches: waking the controller for each would take time from the workload."""
         with self._lock:
             self._pending.append(event)
-        if event["event"] not in ("line", "tick", "usage"):
+        if event["event"] not in ("line", "tick", "lap", "survey", "usage"):
             self._flush()
 
     def send_batches(self) -> None:
         while True:
             time.sleep(_BATCH_SECONDS)
             for rank in list(self.ranks.values()):
-                if rank.hook:
+                if rank.hook or rank.plan["watch"]:
                     rank.pass_on_ticks()
             self._flush()
 
@@ -110,13 +110,13 @@ class Agent:
             rank.add_hook_evidence(hello["evidence"])
             with connection.makefile("w") as replies:
                 # The first process to step is the one that trains. A later one is relaying its lines.
-                timed = rank.hook is None
+                timed = hello["stepping"] and rank.hook is None
                 write_message(replies, protocol.HookSettings(timed=timed, steps=rank.plan["steps"]))
                 if timed:
-                    rank.hook = replies
+                    rank.attach(replies)
                 for line in lines:
                     rank.pass_on_ticks()
-                    event: protocol.Parked = json.loads(line) | rank.sender
+                    event: protocol.Parked | protocol.Still = json.loads(line) | rank.sender
                     self.send(event)
 
     def end_all(self) -> None:

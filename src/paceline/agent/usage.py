@@ -29,6 +29,10 @@ class Meter:
         self._stretches: list[tuple[float, float]] = []
         self._device_bytes = 0
 
+    @property
+    def compile_seconds(self) -> float:
+        return sum(seconds for _, seconds in self._stretches)
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         monitoring: Any = None if self._listening else sys.modules.get("jax._src.monitoring")
         if hasattr(monitoring, "register_event_duration_secs_listener"):
@@ -57,7 +61,7 @@ class Meter:
             self._device_bytes = max(self._device_bytes, _device_bytes())
         return HookUsage(
             event="usage",
-            compile_seconds=sum(seconds for _, seconds in self._stretches) if self.compiles else None,
+            compile_seconds=self.compile_seconds if self.compiles else None,
             warm_cache=2 * self._cache_hits > self.compiles,
             device_bytes=self._device_bytes,
             host_bytes=peak_host_bytes(),

@@ -1,8 +1,10 @@
 """Step 4 of `paceline run`: one launch of the baseline, and its figures."""
 
+from paceline.experiments.surveys import step_function, survey_alone
 from paceline.frameworks.peaks import peak_flops
 from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
+from paceline.launch.watching.timing import NoStep
 from paceline.records.launch import Launch
 from paceline.records.result import RunResult
 from paceline.stacks.swap import prove
@@ -13,7 +15,14 @@ from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure
 
 def run_benchmark(launcher: Launcher) -> RunResult:
     """Launch the baseline once, and report its speed and loss, or why they cannot be trusted."""
-    launch, plan = launcher.run("baseline", 0), launcher.plans["baseline"]
+    try:
+        survey = survey_alone(launcher, "baseline")
+    except NoStep as error:
+        return RunResult(ok=False, reasons=(str(error),))
+    plan = launcher.plans["baseline"]
+    # The survey of a program without steps is already its whole run.
+    is_enough = survey and (survey.failure or (plan.timing and not plan.timing.has_steps))
+    launch = survey if survey and is_enough else launcher.run("baseline", 0)
     curve = losses(launch)
     proof = prove({"baseline": plan.stack}, [] if launch.failure else [launch])
     reasons = [describe_failure(launch)] if launch.failure else [*launch.problems, *proof.problems]
@@ -26,13 +35,15 @@ def run_benchmark(launcher: Launcher) -> RunResult:
     # Too short for a steady state, a run still has a last step.
     steady = summarise(launch.steps, launch.dropped)
     summary = steady if steady.steady_steps else summarise(launch.steps[-1:], ())
-    notes = [*proof.statements, *plan.stack.notes]
+    notes = [*proof.statements, *(plan.timing.remarks if plan.timing else ()), *plan.stack.notes]
     if launch.steps and not steady.steady_steps:
         notes.append("No step came after the warm-up, so the figures are the last step's. Run more steps.")
     values = list(curve.values())
     held_out = [step.eval_loss for step in launch.steps if step.eval_loss is not None]
     return RunResult(
         ok=not reasons,
+        step_function=step_function(plan),
+        wall_seconds=launch.run_seconds if plan.timing and plan.timing.whole and not launch.failure else None,
         tokens_per_s_per_device=summary.tokens_per_s_per_device,
         step_seconds=summary.step_seconds,
         sustained_tokens_per_s_per_device=summary.sustained_tokens_per_s_per_device,

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
+from paceline.experiments.surveys import GateSurveys, step_function
 from paceline.history.database import History
 from paceline.history.entries import platform_of, work_of
 from paceline.history.noise import noise_from_history
@@ -15,6 +16,7 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.length import choose_steps, lengthen
 from paceline.launch.nodes import NodeLost
 from paceline.launch.turns import PairRunner
+from paceline.launch.watching.timing import apply_timing
 from paceline.logs.diagnose import diagnose_failure
 from paceline.records.base import ARMS, Say
 from paceline.records.counts import count
@@ -60,6 +62,7 @@ class GateLoop:
         crashes = [launch for launch in candidate_failures(earlier) if not blames_cluster(launch)]
         paired = [launch for pair in kept for launch in pair]
         self._launches = [launch for launch in earlier if any(launch is each for each in (*paired, *crashes))]
+        self._surveys = [launch for launch in earlier if launch.survey and not launch.failure]
         self._notes: list[str] = []
         self._checked: set[str] = set()
         self._length_is_chosen = False
@@ -85,12 +88,15 @@ class GateLoop:
             "resumable": result.resumable or bool(cluster_failed),
             "tolerance": self._gate.tolerance,
             "seconds": self._earlier_seconds + time.monotonic() - started,
-            "differences": find_differences(self._launcher.plans, self._launches),
+            "differences": find_differences(self._launcher.plans, [*self._launches, *self._surveys]),
+            "step_function": step_function(self._launcher.plans["baseline"]),
             "notes": self._all_notes(result),
         }
         return result.model_copy(update=context)
 
     def _loop(self) -> GateResult:
+        if self._launcher.plans["baseline"].surveying and (result := self._plan_timing()):
+            return result
         runner = PairRunner(self._launcher, turns=self._gate.turns, note=self._note)
         # An earlier controller may have ended between its last pair and the verdict.
         if self._launches and (result := self._check_validity()):
@@ -123,6 +129,31 @@ class GateLoop:
                 break
         return self._final_verdict()
 
+    def _plan_timing(self) -> GateResult | None:
+        """Find out how a watched workload is to be timed. Returns the verdict if that already decides it."""
+        if pairs := complete_pairs(self._launches):
+            apply_timing(self._launcher, {launch.arm: launch.timing for launch in pairs[-1] if launch.timing})
+        else:
+            surveys = GateSurveys(self._launcher, self._say, self._first_attempt)
+            result = surveys.run()
+            self._surveys = [launch for launch in surveys.launches if not launch.failure]
+            self._launches += filter(is_failure, surveys.launches)
+            if result:
+                return result
+        plans = self._launcher.plans
+        timing = plans["baseline"].timing
+        assert timing
+        for remark in timing.remarks:
+            self._note(remark)
+        if timing.batch:
+            self._same_work = False
+            self._collector = Collector(same_work=False)
+        elif timing.function:
+            # An option says nothing of the work that the shapes do not, and calls have no tokens to compare.
+            self._same_work = True
+            self._collector = Collector(same_work=True)
+        return None
+
     def _choose_length(self) -> None:
         """Give the launches after the first pair the length that its noise calls for."""
         pairs = complete_pairs(self._launches)
@@ -139,7 +170,9 @@ class GateLoop:
     def _check_validity(self) -> GateResult | None:
         """Return a final verdict if a failure or the evidence decides, and None if timing may."""
         launches = [launch for launch in self._launches if launch.name not in self._checked]
-        if result := check_validity(launches, same_work=self._same_work, same_length=not self._changed_options):
+        baseline, candidate = (self._launcher.plans[arm].workload for arm in ARMS)
+        same_length = self._same_work and not self._changed_options and baseline.command == candidate.command
+        if result := check_validity(launches, same_work=self._same_work, same_length=same_length):
             return result if result.diagnosis else self._with_nan_diagnosis(result)
         # The first pair stays, as the others are held against it.
         self._checked = {launch.name for pair in complete_pairs(self._launches)[1:] for launch in pair}
@@ -217,7 +250,7 @@ class GateLoop:
             pairs,
             rule,
             self._collector,
-            launches=self._launches,
+            launches=[*self._surveys, *self._launches],
             max_growth=gate.max_growth,
             loss_tolerance=gate.loss_tolerance,
         )
@@ -256,7 +289,7 @@ class GateLoop:
         finished = [launch for launch in self._launches if not launch.failure]
         notes = [*prove(self._stacks, finished).statements, *self._notes]
         notes += [note for stack in self._stacks.values() for note in stack.notes]
-        if not self._same_work:
+        if not self._same_work and self._changed_options:
             names = ", ".join(sorted(self._changed_options))
             notes.append(
                 f"The arms do different work ({names}), so tokens/s is compared and the loss need only be sane."

@@ -7,15 +7,20 @@ from paceline.clusters.registry import cluster_of
 from paceline.experiments.execute import open_launcher
 from paceline.experiments.prepare import prepare
 from paceline.experiments.publish import publish
+from paceline.experiments.surveys import survey_alone
 from paceline.experiments.validate import validate
 from paceline.explain.files import profile_or_difference
 from paceline.launch.nodes import lease_nodes
 from paceline.launch.tracing import trace_arm
 from paceline.records.base import ARMS
+from paceline.records.errors import PacelineError
 from paceline.records.profile import Profile, ProfileDifference
 from paceline.records.progress import Progress
 from paceline.records.result import RunResult
 from paceline.spec.load import LoadedSpec
+from paceline.verdict.failures import describe_failure, is_failure
+
+_NO_STEP = "The budget ended before the program showed a step. Raise gate.budget."
 
 
 def profile_spec(
@@ -31,6 +36,9 @@ def profile_spec(
     ):
         deadline = time.monotonic() + spec.gate.budget
         with open_launcher(experiment.workloads[0], lease, deadline=deadline, progress=progress) as launcher:
+            for arm in arms:
+                if (survey := survey_alone(launcher, arm)) and survey.failure:
+                    raise PacelineError(describe_failure(survey) if is_failure(survey) else _NO_STEP)
             found = profile_or_difference([trace_arm(launcher, arm, steps) for arm in arms])
     if isinstance(found, Profile):
         result = RunResult(ok=True, step_seconds=found.step_seconds)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
+from typing import Any
 
 from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems
 from paceline.launch.live import LiveLaunch, RankState, Ticks
+from paceline.launch.watching.choice import find_step
+from paceline.launch.watching.laps import each_process, first_nan
 from paceline.logs.ranks import merge_ranks
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.costs import CostName
@@ -20,7 +23,11 @@ from paceline.stats.work import on_clock
 
 def collect(live: LiveLaunch) -> Launch:
     """Make the record of a launch that has ended."""
-    hooked = live.plan.hooked and all(rank.ticks for rank in live.ranks)
+    timing = live.plan.timing
+    if live.plan.surveying or (timing and not timing.has_steps):
+        return _without_steps(live)
+    by_calls = bool(timing and timing.function)
+    hooked = by_calls or (live.plan.hooked and all(rank.ticks for rank in live.ranks))
     logged: list[int] = []
     rows: list[tuple[Size, ...]] = []
     startups: list[float] = []
@@ -28,6 +35,7 @@ def collect(live: LiveLaunch) -> Launch:
     def each_rank() -> Iterator[Parsed]:
         for rank in live.ranks:
             parsed = _parse_rank(rank, live, hooked=hooked)
+            parsed = replace(parsed, steps=parsed.steps[: live.plan.last_step])
             logged.append(len(parsed.steps))
             rows.append(parsed.sizes)
             if rank.startup is not None:
@@ -35,31 +43,63 @@ def collect(live: LiveLaunch) -> Launch:
                 startups.append(rank.startup + warm_up_seconds(parsed.steps, unsteady))
             yield parsed
 
-    job = merge_ranks(each_rank())
+    def each_caller() -> Iterator[Parsed]:
+        for parsed in each_process(live):
+            logged.append(len(parsed.steps))
+            unsteady = unsteady_steps(parsed.steps, parked_after=live.warm_up_until)
+            first_call = max(rank.startup or 0 for rank in live.ranks)
+            startups.append(first_call + warm_up_seconds(parsed.steps, unsteady))
+            yield parsed
+
+    job = merge_ranks(each_caller() if by_calls else each_rank())
+    if timing and timing.batch:
+        job = replace(job, steps=tuple(replace(step, batch=step.batch or timing.batch) for step in job.steps))
     dropped = unsteady_steps(job.steps, parked_after=live.warm_up_until)
-    failure = diagnose_launch(live)
-    launch = Launch(
-        name=live.name,
-        arm=live.plan.arm,
-        pair=live.pair,
-        took_turns=live.shared,
+    launch = _record(
+        live,
         clock="hook" if hooked else "log",
-        wall_seconds=(live.ended or live.started) - live.started,
         format=job.format,
         steps=job.steps,
         highest_losses=job.highest_losses,
         logging_ranks=sum(map(bool, logged)),
         rounding=Rounding() if hooked else job.rounding,
         lengthened=live.plan.lengthened,
-        sizes=max(rows, key=len),
+        sizes=max(rows, key=len, default=()),
         dropped=dropped,
         costs=_costs(live.ranks, startups, scored_steps(job.steps, dropped)),
-        warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
-        evidence=tuple(rank.evidence for rank in live.ranks if rank.evidence),
-        failure=failure,
+        first_nan=first_nan(live),
         timeline=_timeline(live),
     )
-    return launch if failure else launch.model_copy(update={"problems": find_problems(launch, live, logged)})
+    return _with_problems(launch, live, logged)
+
+
+def _without_steps(live: LiveLaunch) -> Launch:
+    """Make the record of a survey, or of a launch that is judged by its wall time alone."""
+    costs = _costs(live.ranks, [rank.startup for rank in live.ranks if rank.startup], ())
+    # Surveys are ended at different points, so only their costs up to the step can be compared.
+    if live.plan.surveying and (step := find_step(live)):
+        costs |= {"startup": step["first"], "compile": step["compile_seconds"]}
+    return _with_problems(_record(live, survey=live.plan.surveying, costs=costs), live, ())
+
+
+def _record(live: LiveLaunch, **measured: Any) -> Launch:
+    return Launch(
+        name=live.name,
+        arm=live.plan.arm,
+        pair=live.pair,
+        took_turns=live.shared,
+        wall_seconds=(live.ended or live.started) - live.started,
+        run_seconds=max((rank.exit["seconds"] for rank in live.ranks if rank.exit), default=None),
+        timing=live.plan.timing,
+        warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
+        evidence=tuple(rank.evidence for rank in live.ranks if rank.evidence),
+        failure=diagnose_launch(live),
+        **measured,
+    )
+
+
+def _with_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> Launch:
+    return launch if launch.failure else launch.model_copy(update={"problems": find_problems(launch, live, logged)})
 
 
 def _timeline(live: LiveLaunch) -> PipelineTimeline | None:
@@ -119,7 +159,11 @@ def _costs(ranks: Sequence[RankState], startups: Sequence[float], scored: Sequen
         costs["compile"] = max(compiling)
         if scored:
             late = ([n for step, n in rank.ticks.compiles.items() if step >= scored[0].step] for rank in ranks)
-            costs["recompiles"] = max(map(sum, late))
+            laps = (laps for rank in ranks for laps in rank.laps.values())
+            in_laps = (
+                [lap["compiles"] for lap in each if scored[0].step <= lap["step"] <= scored[-1].step] for each in laps
+            )
+            costs["recompiles"] = max(map(sum, chain(late, in_laps)))
     if device_bytes := max((usage["device_bytes"] for usage in usages), default=0):
         costs["memory"] = device_bytes
     seen = [rank.exit["host_bytes"] for rank in ranks if rank.exit]

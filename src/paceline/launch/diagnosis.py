@@ -1,12 +1,17 @@
 """Why a launch failed, and where: the agents see things that no log shows."""
 
-from collections import Counter
+import re
+from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.logs.diagnose import diagnose_failure
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.launch import Failure
+
+_LAST_LINES = 200
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 
 
 def lost_node(host: str, why: str, earlier: Failure | None) -> Failure:
@@ -29,6 +34,8 @@ def diagnose_launch(live: LiveLaunch) -> Failure | None:
         return failure
     diagnosis = diagnose_failure({rank.slot.log: rank.slot.machine.host for rank in live.ranks})
     detail = failure.detail
+    if live.plan.spec.private_folders and failure.kind == "crash" and (error := _own_error(live)):
+        detail += f" ({error})"
     suspect = next((rank for rank in live.ranks if rank.exit and rank.exit["frozen"]), None)
     if suspect and not live.stuck:
         detail += f" while {suspect.name} was frozen (its process was stopped)"
@@ -46,6 +53,18 @@ def diagnose_launch(live: LiveLaunch) -> Failure | None:
     elif diagnosis.cause == "hang":  # The logs name whichever node comes first.
         diagnosis = diagnosis.model_copy(update={"node": None})
     return failure.model_copy(update={"detail": detail, "diagnosis": diagnosis})
+
+
+def _own_error(live: LiveLaunch) -> str | None:
+    """Return the program's own last word on why it failed: its exception, or else its last line."""
+    failed = [rank for rank in live.ranks if rank.exit and rank.exit["code"] and not rank.exit["stopped"]]
+    if not failed:
+        return None
+    with suppress(OSError), min(failed, key=lambda rank: rank.ended).slot.log.open(errors="replace") as log:
+        lines = [line.strip() for line in deque(log, _LAST_LINES) if line.strip() and not line.startswith("paceline:")]
+        errors = [line for line in lines if _EXCEPTION.match(line)]
+        return (errors or lines)[-1][:500].rstrip(".") if lines else None
+    return None
 
 
 def _straggler(stuck: Sequence[RankState]) -> RankState | None:

@@ -6,7 +6,7 @@ from paceline.launch.live import LiveLaunch
 from paceline.launch.plan import ArmPlan
 from paceline.launch.sources.proof import wrong_source
 from paceline.records.evidence import Evidence
-from paceline.records.launch import Launch
+from paceline.records.launch import Launch, TimingPlan
 from paceline.records.phrases import ranges
 from paceline.records.stack import Setting
 from paceline.spec.values import normalise_flags
@@ -31,7 +31,10 @@ def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tu
 
 def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> Iterator[str]:
     plan, arm = live.plan, launch.arm
-    if not plan.framework.has_steps:
+    if not plan.framework.has_steps or not launch.needs_steps:
+        return
+    if plan.timing and plan.timing.function:
+        yield from _missing_calls(launch, plan.timing, logged)
         return
     if not launch.steps and not launch.sizes:
         names = ", ".join(log_format.name for log_format in plan.formats)
@@ -41,6 +44,8 @@ def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> It
         )
         return
     expected = plan.framework.expected_steps(plan.workload)
+    if expected and plan.last_step:
+        expected = min(expected, plan.last_step)
     if expected and launch.steps and len(launch.steps) < expected:
         yield f"The {arm} logged {len(launch.steps)} of its {expected} steps."
     # Some frameworks log on one rank, or one a node. A rank that logs at all must log everything.
@@ -58,6 +63,15 @@ def _missing_work(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> It
             f"The hook did not time the {arm}'s step {ranges(untimed)}. "
             "Each step must be logged from Python's main thread, and the node's temporary folder must have room."
         )
+
+
+def _missing_calls(launch: Launch, timing: TimingPlan, laps: Sequence[int]) -> Iterator[str]:
+    """Yield a problem unless as many processes called the step function as in the survey, all equally often."""
+    name = timing.function_name
+    if len(laps) < timing.processes:
+        yield f"In {launch.name}, {len(laps)} processes called {name}, and {timing.processes} did in the first launch."
+    elif len(set(laps)) > 1 and len(laps) == timing.processes:
+        yield f"In {launch.name}, some processes called {name} less often than others."
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

@@ -12,6 +12,7 @@ from paceline.launch.nodes import FELL_SILENT, Nodes
 from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_rank
 from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
+from paceline.launch.watching.choice import has_seen_enough
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Failure, Launch
 from paceline.spec.model import Gate
@@ -88,7 +89,7 @@ class Launcher:
         self.nodes.broadcast(Allow(op="allow", launch=launch.name, steps=steps))
 
     def stop(self, launch: LiveLaunch, why: str) -> None:
-        if launch.alive:
+        if launch.alive and not launch.completed:
             launch.fail(Failure(kind="stopped", detail=why))
 
     def wait(self, until: Callable[[], bool]) -> None:
@@ -96,7 +97,7 @@ class Launcher:
         next_check = 0.0
         while not until():
             self.nodes.dispatch(_POLL_SECONDS)
-            if (now := time.monotonic()) >= next_check:
+            if (now := time.monotonic()) >= next_check or any(launch.stands_still for launch in self._live):
                 next_check = now + _POLL_SECONDS / 2
                 for launch in self._live:
                     if launch.alive:
@@ -121,10 +122,16 @@ class Launcher:
             launch.announced = True
             self._watchdog.learn(launch)
             self.nodes.broadcast(Stepping(op="stepping", launch=launch.name))
+        if not (launch.failure or launch.completed):
+            launch.completed = launch.has_its_steps() or (launch.plan.surveying and has_seen_enough(launch))
+        launch.stands_still = False
         hang = "a node was lost" if self.nodes.lost and launch.running else None
-        if launch.running and not launch.failure:
+        if launch.running and not (launch.failure or launch.completed):
             state = "starting" if launch.step is None else f"step {launch.step}"
-            self._status(f"Pair {launch.pair + 1}, {launch.plan.arm}: {state}" if len(self.plans) > 1 else state)
+            if launch.plan.surveying:
+                self._status(f"Looking for the {launch.plan.arm}'s step")
+            else:
+                self._status(f"Pair {launch.pair + 1}, {launch.plan.arm}: {state}" if len(self.plans) > 1 else state)
             if (waited := now - launch.last_progress) > self._watchdog.limit(launch):
                 hang = f"no step for {waited:.0f} s"
                 since = "its start" if launch.step is None else f"step {launch.step}"
@@ -134,7 +141,7 @@ class Launcher:
             self.stop(launch, "the budget ended")
         failure = launch.failure
         in_grace = failure and failure.kind == "crash" and now < launch.failed_at + _CRASH_GRACE_SECONDS
-        if failure and not launch.stopping and not in_grace:
+        if (failure or launch.completed) and not launch.stopping and not in_grace:
             launch.stopping = now
             self.nodes.broadcast(Stop(op="stop", launch=launch.name, hang=hang))
 

@@ -23,6 +23,8 @@ def choose_steps(plans: Mapping[Arm, ArmPlan], pairs: Sequence[Pair], *, same_wo
     """
     if any(not plan.framework.extensible or "steps" in plan.workload.options for plan in plans.values()):
         return None
+    if plans["baseline"].timing or plans["baseline"].last_step:
+        return None
     if pairs[-1].baseline.lengthened:  # before the run was resumed
         return len(pairs[-1].baseline.steps)
     first, tolerance = pairs[0], plans["baseline"].spec.gate.tolerance

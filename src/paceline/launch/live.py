@@ -6,7 +6,8 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from paceline.agent.protocol import Exit, Parked, ProcessInfo, RankEvent, Tick, Usage
+from paceline.agent.protocol import Exit, Lap, Parked, ProcessInfo, RankEvent, Surveyed, Tick, Usage
+from paceline.agent.sources import merge_sources
 from paceline.launch.plan import ArmPlan, RankSlot
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Failure
@@ -61,12 +62,18 @@ class RankState:
     # When each line was read, in seconds since the rank was started.
     line_times: "array[float]" = field(default_factory=lambda: array("d"))
     ticks: Ticks = field(default_factory=Ticks)
+    # Of a watched workload, by process.
+    surveys: dict[int, Surveyed] = field(default_factory=dict)
+    laps: dict[int, list[Lap]] = field(default_factory=dict)
     usage: Usage | None = None
     # Seconds from its start to its first step.
     startup: float | None = None
     # When it was last seen computing before its first step.
     last_busy: float | None = None
     step: int | None = None
+    # How many steps it has logged, and the highest number among them.
+    steps: int = 0
+    highest_step: int = -1
     parked: Parked | None = None
     exit: Exit | None = None
     ended: float = 0
@@ -101,6 +108,10 @@ class LiveLaunch:
         # The ranks that were running when it hung.
         self.stuck: list[RankState] = []
         self.announced = False
+        # Whether it has done all that is needed of it, and is to be ended through no fault of its own.
+        self.completed = False
+        # Whether a process has just said that it waits for that.
+        self.stands_still = False
         # When its ranks were told to end.
         self.stopping: float | None = None
         # Whether the other arm was resident at any time.
@@ -117,7 +128,7 @@ class LiveLaunch:
         if event["event"] == "line":
             rank.lines.append(event["text"])
             rank.line_times.append(event["time"])
-            if event["progress"]:
+            if event["progress"] and not (self.plan.timing and self.plan.timing.function):
                 rank.startup = min(event["time"], rank.startup or event["time"])
                 self._progress(rank, event["step"])
         elif event["event"] == "tick":
@@ -125,18 +136,51 @@ class LiveLaunch:
             if not rank.ticks:
                 rank.startup = min(event["seconds"], rank.startup or event["seconds"])
             rank.ticks.append(event)
+        elif event["event"] == "lap":
+            self._add_lap(rank, event)
+        elif event["event"] == "survey":
+            self._add_survey(rank, event)
         elif event["event"] == "usage":
-            rank.usage = event
+            rank.usage = _merge_usage(rank.usage, event) if rank.usage else event
         elif event["event"] == "busy":
             rank.last_busy = time.monotonic()
         elif event["event"] == "parked":
             rank.parked = event
             if self.first_parked is None:
-                self.first_parked, self.warm_up_until = time.monotonic(), rank.ticks.steps[-1] if rank.ticks else None
+                self.first_parked = time.monotonic()
+                self.warm_up_until = rank.ticks.steps[-1] if rank.ticks else rank.step if rank.laps else None
+        elif event["event"] == "still":
+            self.stands_still = True
         else:
             self._exited(rank, event)
         if was_running and not rank.running:
             self.running -= 1
+
+    def has_its_steps(self) -> bool:
+        """Tell whether every process that steps has made the last step that is wanted."""
+        last, timing = self.plan.last_step, self.plan.timing
+        if not last:
+            return False
+        if timing and timing.function:
+            reached = [laps[-1] for rank in self.ranks for laps in rank.laps.values()]
+            return sum(lap["step"] >= last and lap["seconds"] is not None for lap in reached) >= timing.processes
+        # A step's lines are whole once the next has begun.
+        counts = [rank.steps for rank in self.ranks if rank.steps]
+        return bool(counts) and min(counts) > last
+
+    def _add_lap(self, rank: RankState, lap: Lap) -> None:
+        rank.laps.setdefault(lap["process"], []).append(lap)
+        if rank.startup is None:
+            rank.startup = lap["seconds"]
+        self._progress(rank, lap["step"])
+
+    def _add_survey(self, rank: RankState, survey: Surveyed) -> None:
+        """Note a process's calls. Any call is progress, but a long compile may follow any but a training step's."""
+        rank.surveys[survey["process"]] = survey
+        if any(function["trains"] for function in survey["functions"]) and not rank.steps:
+            self._note_wait()
+        elif survey["functions"]:
+            self.last_progress = time.monotonic()
 
     def _exited(self, rank: RankState, event: Exit) -> None:
         rank.evidence = Evidence.model_validate(
@@ -147,7 +191,8 @@ class LiveLaunch:
         rank.exit, rank.ended = event, time.monotonic()
         self.alive -= 1
         self.ended = None if self.alive else time.monotonic()
-        if event["code"] and not event["stopped"]:
+        self.stands_still = False
+        if event["code"] and not event["stopped"] and not self.completed:
             self.fail(Failure(kind="crash", detail=f"{rank.name} {event['outcome']}"))
 
     def abandon(self, rank: RankState, node: int) -> None:
@@ -158,6 +203,7 @@ class LiveLaunch:
             launch=self.name,
             rank=rank.slot.rank,
             code=0,
+            seconds=0,
             outcome="was given up",
             stopped=False,
             frozen=False,
@@ -184,16 +230,31 @@ class LiveLaunch:
         """Note that a rank has stepped, and how long that took."""
         if step is not None and step == rank.step:
             return
-        now = time.monotonic()
         # Each step comes as a line and as a tick, in batches, and either may be first.
         if step is not None and rank.ticks and rank.step is not None and step < rank.step:
-            self.last_progress = now
+            self.last_progress = time.monotonic()
             return
+        if step is not None and step > rank.highest_step:
+            rank.steps, rank.highest_step = rank.steps + 1, step
+        rank.step = self.step = step
+        self._note_wait()
+
+    def _note_wait(self) -> None:
+        now = time.monotonic()
         wait = now - self.last_progress
         if self.startup is None:
             self.startup = wait
         elif wait > 0.002:  # Lines that arrive in one burst say nothing of the pace.
             self.waits += 1
             self.longest_wait = max(self.longest_wait, wait)
-        rank.step = self.step = step
         self.last_progress = now
+
+
+def _merge_usage(earlier: Usage, later: Usage) -> Usage:
+    """Join two reports of a rank, which may be of different processes."""
+    compiling = later if (later["compile_seconds"] or 0) >= (earlier["compile_seconds"] or 0) else earlier
+    merged = compiling.copy()
+    merged["device_bytes"] = max(earlier["device_bytes"], later["device_bytes"])
+    merged["host_bytes"] = max(earlier["host_bytes"], later["host_bytes"])
+    merged["sources"] = merge_sources(earlier["sources"], later["sources"])
+    return merged

@@ -139,7 +139,7 @@ class Nodes:
         if event["event"] == "error" and event["node"] not in self.lost:
             raise self._loss([event["node"]], event["message"])
         match event["event"]:
-            case "line" | "tick" | "usage" | "busy" | "parked" | "exit":
+            case "line" | "tick" | "lap" | "survey" | "usage" | "busy" | "parked" | "still" | "exit":
                 if listener := self.listeners.get(event["launch"]):
                     listener(event)
                 return None

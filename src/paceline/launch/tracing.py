@@ -4,6 +4,7 @@ from paceline.agent.protocol import STEPS_BEFORE_TRACE
 from paceline.explain.difference import compare_profiles
 from paceline.explain.files import profile_traces
 from paceline.launch.launcher import Launcher
+from paceline.launch.watching.timing import apply_timing
 from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError
 from paceline.records.profile import Profile
@@ -15,6 +16,10 @@ _REGRESSION_STEPS = 5
 
 def trace_arm(launcher: Launcher, arm: Arm, steps: int) -> Profile:
     """Launch an arm, trace so many steady steps, and say where their time went."""
+    if timing := launcher.plans[arm].timing:
+        if not timing.has_steps:
+            raise PacelineError(f"The {arm} has no steps to trace. {timing.remarks[0]}")
+        apply_timing(launcher, {arm: timing.model_copy(update={"lap": 1, "steps": None})})
     live = launcher.start(arm, 0, steps=STEPS_BEFORE_TRACE + steps, trace=steps)
     launcher.wait(lambda: not live.running or bool(live.failure))
     launcher.stop(live, "its trace was complete")

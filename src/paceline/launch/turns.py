@@ -30,6 +30,11 @@ class PairRunner:
         self._launcher, self._note = launcher, note
         self._forced = turns == "on"
         self._sharing = turns != "off" and all(plan.hooked for plan in launcher.plans.values())
+        # A watched workload's survey has shown whether it can take turns, and how long they should be.
+        self._turn_steps: Sequence[int] = TURN_STEPS
+        if timing := launcher.plans["baseline"].timing:
+            self._sharing = self._sharing and timing.turn > 0
+            self._turn_steps = (timing.turn, timing.turn + 1) if timing.by_lines else (timing.turn,)
         self._failures = 0
         self._retry_alone = False
         self._start_together = self._sharing and _surely_fit_on_cpus(launcher)
@@ -79,7 +84,7 @@ class PairRunner:
 
     def _take_turns(self, arms: list[LiveLaunch], lengths: random.Random) -> None:
         for turn in count():
-            steps = lengths.choice(TURN_STEPS)
+            steps = lengths.choice(self._turn_steps)
             # BA, AB, BA...: a steady drift then falls on both alike.
             for arm in arms if turn % 2 else arms[::-1]:
                 if arm.alive and not _failed(arms):
@@ -144,4 +149,4 @@ def _failed(arms: list[LiveLaunch]) -> bool:
 
 def _lacks_hook(arm: LiveLaunch) -> bool:
     waited = arm.first_parked is not None and time.monotonic() > arm.first_parked + _HOOK_SECONDS
-    return waited and not all(rank.ticks for rank in arm.ranks)
+    return waited and not all(rank.ticks or rank.laps for rank in arm.ranks)

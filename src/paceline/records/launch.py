@@ -48,6 +48,16 @@ class TimingPlan(Record, frozen=True):
     loss: str | None = None
     # A step's work, in samples of the baseline's size, if the arms' arguments differ in shape.
     batch: float | None = None
+    # What was chosen and why, for the result's notes.
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def function_name(self) -> str | None:
+        return self.function.partition("@")[0] if self.function else None
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.function) or self.by_lines
 
 
 class Launch(Record, frozen=True):
@@ -59,6 +69,13 @@ class Launch(Record, frozen=True):
     took_turns: bool = False
     clock: Literal["hook", "log"] = "log"
     wall_seconds: float = 0
+    # From the start of its slowest rank's process to that process's end.
+    run_seconds: float | None = None
+    # A watched workload's first launch only shows how the others are to be timed. It has no steps and is in no pair.
+    survey: bool = False
+    timing: TimingPlan | None = None
+    # The step by which a NaN was seen among the step function's outputs, the loss or not.
+    first_nan: int | None = None
     format: str | None = None
     # Those of the slowest rank, with the first rank's losses.
     steps: tuple[Step, ...] = ()
@@ -80,3 +97,7 @@ class Launch(Record, frozen=True):
     problems: tuple[str, ...] = ()
     failure: Failure | None = None
     timeline: PipelineTimeline | None = None
+
+    @property
+    def needs_steps(self) -> bool:
+        return not self.survey and (not self.timing or self.timing.has_steps)

@@ -61,7 +61,10 @@ def lay_over(document: Document, program: OneLine) -> None:
         if command[0] not in ("python", "python3"):
             baseline.setdefault("python", command[0])
         command[0] = "python"
-    if PurePosixPath(command[0]).name in _PYTEST or command[:3] == ["python", "-m", "pytest"]:
+    is_pytest = PurePosixPath(command[0]).name in _PYTEST
+    if is_pytest and "/" in command[0]:
+        baseline.setdefault("python", f"{command[0].rpartition('/')[0]}/python")
+    if is_pytest or (command[0] == "python" and "-m" in command and _name_of(command) == "pytest"):
         workload |= {"framework": "pytest", "command": command}
         workload.setdefault("name", "pytest")
         return

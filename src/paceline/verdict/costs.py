@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
+from paceline.records.base import ARMS
 from paceline.records.costs import UNITS, CostChange, CostName
 from paceline.records.counts import count
 from paceline.records.launch import Launch
@@ -54,6 +55,18 @@ def compare_costs(
                 )
             )
     return tuple(costs)
+
+
+def survey_pairs(launches: Sequence[Launch]) -> list[Pair]:
+    """Return the pair of surveys, if there is one, with their compile time: later launches find a cache."""
+    surveys = {launch.arm: launch for launch in reversed(launches) if launch.survey and not launch.failure}
+    if len(surveys) < len(ARMS):
+        return []
+    kept = [
+        surveys[arm].model_copy(update={"costs": {n: c for n, c in surveys[arm].costs.items() if n == "compile"}})
+        for arm in ARMS
+    ]
+    return [Pair(*kept)]
 
 
 def _scatter(pairs: Sequence[Pair], name: CostName) -> Scatter:

@@ -15,6 +15,7 @@ from paceline.verdict.costs import (
     cost_findings,
     cost_sentence,
     growth_clause,
+    survey_pairs,
     unmeasured_limits,
     warm_up_clause,
 )
@@ -27,6 +28,7 @@ from paceline.verdict.objections import (
     failure_clause,
     failure_objections,
     loss_objections,
+    nan_objections,
     numerics_findings,
     surplus_objections,
 )
@@ -65,9 +67,10 @@ def judge(
     if assumption := describe_assumed_noise(worst.launch_noise, rule, len(pairs)):
         words.reasons.append(assumption)
 
-    costs = compare_costs(pairs, limits, last_look=last_look)
+    costs = compare_costs([*survey_pairs(launches), *pairs], limits, last_look=last_look)
     objections = [
         *loss_objections(pairs, same_work=same_work, tolerance=loss_tolerance, last_look=last_look),
+        *nan_objections(pairs),
         *cost_objections(costs),
         *failure_objections(launches),
         *surplus_objections(pairs),

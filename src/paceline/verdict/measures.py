@@ -88,12 +88,18 @@ def _bus_bandwidth(launch: Launch, same_work: bool) -> Iterator[Sample]:
             cycles[size.bytes] += 1
 
 
+def _wall_time(launch: Launch, same_work: bool) -> Iterator[Sample]:
+    if launch.timing and launch.timing.whole and launch.run_seconds:
+        yield Sample(0, launch.run_seconds)
+
+
 # A row counts if every pair has its samples. Of rows with one name, only the first that counts is used.
 MEASURES = (
     MeasureRow("bandwidth", "GB/s", "higher", _bus_bandwidth, by_step=False),
     MeasureRow("throughput", "tokens/s/device", "higher", _tokens_per_second),
     MeasureRow("throughput", "steps/s", "higher", _steps_per_second),
     MeasureRow("throughput", "samples/s", "higher", _samples_per_second),
+    MeasureRow("wall time", "s", "lower", _wall_time, by_step=False),
 )
 
 
@@ -136,7 +142,7 @@ class Series:
 
 def complete_pairs(launches: Sequence[Launch]) -> list[Pair]:
     """List the pairs in which both launches ran to their end."""
-    done = {(launch.pair, launch.arm): launch for launch in launches if not launch.failure}
+    done = {(launch.pair, launch.arm): launch for launch in launches if not (launch.failure or launch.survey)}
     numbers = sorted(pair for pair, arm in done if arm == "baseline" and (pair, "candidate") in done)
     return [Pair(done[pair, "baseline"], done[pair, "candidate"]) for pair in numbers]
 

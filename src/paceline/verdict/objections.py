@@ -58,6 +58,17 @@ def loss_objections(
                 yield Objection(f"the candidate's loss may differ from step {parting.step}", f"{reason} {_BY_CHANCE}")
 
 
+def nan_objections(pairs: Sequence[Pair]) -> Iterator[Objection]:
+    """Object to a NaN among the outputs of the candidate's step. The baseline's may hold one on purpose."""
+    failed = [candidate for _, candidate in pairs if candidate.first_nan is not None]
+    if failed and all(baseline.first_nan is None for baseline, _ in pairs):
+        launch = failed[0]
+        reason = (
+            f"The candidate's step returns NaN by step {launch.first_nan} of {launch.name}, and the baseline's never."
+        )
+        yield Objection("the candidate's answer is wrong", reason, Cause.LOSS)
+
+
 def numerics_findings(pairs: Sequence[Pair]) -> list[Finding]:
     """Say where the arms part, if the launches of each repeat their losses exactly."""
     for curves, where in _loss_curves(pairs):
@@ -103,7 +114,7 @@ def failure_clause(failed: Sequence[Launch]) -> str:
 
 def failure_objections(launches: Sequence[Launch]) -> Iterator[Objection]:
     """Hold back a pass after a crash or hang, which may come back in one launch of a few."""
-    clean = sum(launch.arm == "candidate" and not launch.failure for launch in launches)
+    clean = sum(launch.arm == "candidate" and not (launch.failure or launch.survey) for launch in launches)
     if (failed := candidate_failures(launches)) and clean < CLEAN_LAUNCHES:
         reason = (
             f"{describe_failure(failed[-1])} A pass then takes {CLEAN_LAUNCHES} clean launches, and it has {clean}."

@@ -87,7 +87,7 @@ def _wrong_answer(launches: Sequence[Launch]) -> str | None:
 def _problems(launch: Launch) -> tuple[str, ...]:
     """List why one launch's numbers cannot be trusted."""
     steady = len(launch.steps) - len(launch.dropped)
-    if launch.problems or launch.failure or launch.sizes or steady >= MIN_STEADY_STEPS:
+    if launch.problems or launch.failure or launch.sizes or not launch.needs_steps or steady >= MIN_STEADY_STEPS:
         return launch.problems
     return (
         f"The {launch.arm} has {steady} steady steps of {len(launch.steps)} in {launch.name}, and a verdict "
@@ -101,7 +101,7 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     if {size.bytes for size in reference.sizes} != {size.bytes for size in launch.sizes}:
         yield f"The message sizes differ between {first} and {other}."
     if same_length and reference.lengthened == launch.lengthened and len(reference.steps) != len(launch.steps):
-        yield f"Steps are missing: {first} logged {len(reference.steps)} and {other} {len(launch.steps)}."
+        yield _missing_steps(reference, launch)
     if losses(reference) and not losses(launch):
         yield f"There is no evidence that {other} computes the right answer: unlike {first}, it logs no loss."
     devices = [_devices(each) for each in (reference, launch)]
@@ -125,6 +125,17 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     if abs(after.mean - before.mean) > 0.02 * before.mean + before.chance + before.rounding + after.rounding:
         tokens = f"about {before.mean:.0f} tokens per device in {first} and {after.mean:.0f}"
         yield f"The work differs: a step has {tokens} in {other}. {_DECLARE}"
+
+
+def _missing_steps(reference: Launch, launch: Launch) -> str:
+    first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
+    if not (launch.timing and launch.timing.function):
+        return f"Steps are missing: {first} logged {len(reference.steps)} and {other} {len(launch.steps)}."
+    before, after = (each.steps[-1].step for each in (reference, launch))
+    return (
+        f"Steps are missing: {first} was timed for {before:,} and {other} for {after:,}, as one ended sooner. If that "
+        f"is meant, and a step is the same work in both, compare the first ones: --set gate.steps={min(before, after)}"
+    )
 
 
 def _devices(launch: Launch) -> str | None:

@@ -1,0 +1,138 @@
+"""Times the calls of the step function in laps, and parks the process between turns.
+
+Dispatch is asynchronous, so only the time between two moments at which the devices are idle is exact. A lap ends when
+the program comes to its next call, and the last one's outputs are ready. The host has then prepared that call while
+the devices worked, as it always does, so waiting there costs the program no overlap.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from .. import in_process
+from ..channel import Channel
+from ..protocol import HookLap
+from . import outputs
+from .wrapping import Call, Callee
+
+# Of a longer lap, only the last steps' losses are checked.
+_LOSSES_KEPT = 256
+
+
+class Laps:
+    """Counts one function's calls. The first is a lap of its own, which ends the start-up."""
+
+    def __init__(self, channel: Channel, *, key: str, length: int, loss: str | None) -> None:
+        self._channel, self._key, self._length, self._loss_path = channel, key, length, loss
+        config = channel.config
+        self._last_step: float = config["last_step"] or math.inf
+        self._tracer = in_process.tracer(*config["trace"]) if config["trace"] else None
+        self._lock = threading.RLock()
+        self._started: float = config["started"]
+        # The call with which this lap ends, and how many are left to make.
+        self._step = self._left = 1
+        self._laps = self._compiles = 0
+        self._probes: list[Any] = []
+        self._loss_of: Callable[[Any], Any] | None = None
+        self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
+
+    def call_for(self, callee: Callee) -> Call | None:
+        return self._call if callee.key == self._key else None
+
+    def cannot_attach(self, why: str) -> None:
+        """The survey has said so."""
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._lock:
+            if self._left == 0:
+                self._end_lap()
+            self._left -= 1
+            is_last = self._left == 0
+        result = function(*args, **kwargs)
+        if is_last:
+            self._probes = outputs.probes(result)
+            if self._loss_path is not None and not self._loss_of:
+                self._loss_of = outputs.getter(result, self._loss_path)
+        if self._loss_of:
+            try:
+                self._losses.append(self._loss_of(result))
+            except Exception:  # noqa: BLE001 - this call returns something else, which is the program's business.
+                return result
+        return result
+
+    def repeat(self, function: Callable[[], Any]) -> NoReturn:
+        """Call a function until the launch is ended, with nothing between two calls of a lap."""
+        while True:
+            for _ in range(self._left):
+                result = function()
+            self._probes = outputs.probes(result)
+            self._end_lap()
+
+    def finish(self) -> None:
+        """Check the losses of the calls after the last whole lap, as the program ends."""
+        if self._channel.pid == os.getpid():
+            self._report(self._step - self._left, None, check=True)
+
+    def _end_lap(self) -> None:
+        channel = self._channel
+        if not self._tracer:
+            outputs.wait_for(self._probes)
+        seconds = time.monotonic() - self._started
+        if self._laps == 0:
+            channel.connect()
+        self._laps += 1
+        if parks := channel.turn_is_over():
+            seconds += _drain_seconds()
+        is_last = self._step >= self._last_step
+        # Ever less often, for a process that ends without running its exit handlers.
+        is_due = self._laps.bit_count() == 1
+        if is_last or self._laps == 1 or (is_due and channel.meter.compiles > self._compiles):
+            channel.report_usage()
+        self._report(self._step, seconds, check=is_due or is_last)
+        if is_last:
+            channel.stand_still()
+        if self._tracer:
+            next(self._tracer, None)
+        if parks:
+            channel.park()
+        self._left = int(min(self._length, self._last_step - self._step))
+        self._step += self._left
+        self._started = time.monotonic()
+
+    def _report(self, step: int, seconds: float | None, *, check: bool) -> None:
+        """Report a lap with its last loss, or with the first one that is not finite."""
+        compiles = self._channel.meter.compiles
+        lap = HookLap(
+            event="lap",
+            process=os.getpid(),
+            step=step,
+            seconds=seconds,
+            compiles=compiles - self._compiles,
+            loss=None,
+            nan=False,
+        )
+        # Reading them would put a wait into the trace.
+        if not self._tracer:
+            losses = [loss for loss in map(outputs.mean_of, self._losses) if loss is not None]
+            lap["loss"] = next((loss for loss in losses if not math.isfinite(loss)), losses[-1] if losses else None)
+            lap["nan"] = check and outputs.holds_nan(self._probes)
+        self._channel.report(lap)
+        self._compiles = compiles
+        self._losses.clear()
+        self._probes = []
+
+
+def _drain_seconds() -> float:
+    """Wait for all else that was dispatched, and return how long that took, less what looking for it takes."""
+    with suppress(Exception):  # Another thread has donated an array meanwhile.
+        start = time.monotonic()
+        in_process.drain()
+        drained = time.monotonic()
+        in_process.drain()
+        return max(0, (drained - start) - (time.monotonic() - drained))
+    return 0

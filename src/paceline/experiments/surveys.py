@@ -1,0 +1,145 @@
+"""Before step 4 of a watched workload: launches each arm once, to find out how it is to be timed."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paceline.frameworks.function import answer_folder, split_function
+from paceline.launch.launcher import Launcher
+from paceline.launch.plan import ArmPlan
+from paceline.launch.watching.answers import disagreement, returns_nothing
+from paceline.launch.watching.survey import ArmSurvey, run_survey
+from paceline.launch.watching.timing import NoStep, apply_timing, plan_timing
+from paceline.records.base import Arm, Say
+from paceline.records.launch import Launch
+from paceline.records.result import Cause, GateResult
+from paceline.spec.units import format_duration
+from paceline.stacks.swap import prove
+from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure
+from paceline.verdict.results import inconclusive, invalid, regression, with_reason
+from paceline.verdict.validity import check_validity
+
+
+@dataclass
+class GateSurveys:
+    """Surveys both arms of a gate, and gives the launcher their timing plans."""
+
+    launcher: Launcher
+    say: Say
+    # The number of the pair that they count as.
+    pair: int
+    # All that it has made, the failed ones too.
+    launches: list[Launch] = field(default_factory=list)
+
+    def run(self) -> GateResult | None:
+        """Return the verdict if the surveys already decide it."""
+        baseline = self._survey("baseline")
+        if baseline.launch.failure:
+            return self._without_baseline(baseline.launch)
+        if result := self._check_validity():
+            return result
+        while True:
+            candidate = self._survey("candidate")
+            if result := self._check_validity():
+                return result
+            if not candidate.launch.failure:
+                break
+            if time.monotonic() >= self.launcher.deadline or not is_failure(candidate.launch):
+                return self._out_of_time(candidate.launch)
+        surveys: dict[Arm, ArmSurvey] = {"baseline": baseline, "candidate": candidate}
+        stacks = {arm: plan.stack for arm, plan in self.launcher.plans.items()}
+        if problems := prove(stacks, [baseline.launch, candidate.launch]).problems:
+            return invalid("the swap is not proven", *problems)
+        try:
+            timings = plan_timing(surveys, seconds=self.launcher.deadline - time.monotonic())
+        except NoStep as error:
+            return invalid("there is no step to time", str(error))
+        if self.launcher.plans["baseline"].framework.name == "function":
+            if result := self._check_answers(baseline.launch, candidate.launch):
+                return result
+            checked = not returns_nothing(self.launcher.output_of(baseline.launch.name) / answer_folder(0))
+            remark = "The arms' outputs agree." if checked else "The callable returns nothing that can be compared."
+            timings = {
+                arm: timing.model_copy(update={"remarks": (*timing.remarks, remark)}) for arm, timing in timings.items()
+            }
+        apply_timing(self.launcher, timings)
+        return None
+
+    def _survey(self, arm: Arm) -> ArmSurvey:
+        survey = run_survey(self.launcher, arm, self.pair)
+        self.launches.append(survey.launch)
+        if is_failure(survey.launch):
+            self.say(describe_failure(survey.launch))
+        return survey
+
+    def _check_validity(self) -> GateResult | None:
+        return check_validity(self.launches, same_work=False, same_length=False)
+
+    def _without_baseline(self, baseline: Launch) -> GateResult:
+        """Say whether it is the baseline alone that fails, since the remedies differ."""
+        if not is_failure(baseline):
+            return self._out_of_time(baseline)
+        result = self._check_validity()
+        assert result
+        if blames_cluster(baseline) or (baseline.failure and baseline.failure.kind == "hang"):
+            return result
+        candidate = self._survey("candidate").launch
+        if is_failure(candidate):
+            remedy = "Run the command by itself, in this folder, and mend that error first."
+            reasons = describe_failure(baseline), describe_failure(candidate), remedy
+            return invalid("the program fails in both arms", *reasons, diagnosis=diagnosis_of(baseline))
+        ref = self.launcher.plans["baseline"].spec.baseline.ref
+        if ref and not candidate.failure:
+            remedy = f"The candidate runs. If {ref} needs another command, give it: --set baseline.command='...'."
+            return with_reason(result, remedy)
+        return result
+
+    def _out_of_time(self, last: Launch) -> GateResult:
+        budget = format_duration(self.launcher.plans["baseline"].spec.gate.budget)
+        if failed := [launch for launch in self.launches if is_failure(launch)]:
+            reason = f"The budget of {budget} ended before it could be tried again."
+            return inconclusive("the candidate failed once", describe_failure(failed[-1]), reason)
+        return inconclusive(
+            "nothing was measured",
+            f"The budget of {budget} ended in the {last.arm}'s first launch, which had neither ended nor shown a step.",
+            "A step is a jitted function that is called again and again, outside `grad` and `vmap`. A program without "
+            "one must end by itself. Raise gate.budget, or make the program shorter.",
+        )
+
+    def _check_answers(self, baseline: Launch, candidate: Launch) -> GateResult | None:
+        """Compare what the callables returned. A baseline that disagrees with itself proves nothing."""
+        if not (difference := self._disagreement([baseline, candidate])):
+            return None
+        again = self._survey("baseline").launch
+        if again.failure:
+            return self._check_validity() or inconclusive("the outputs may differ", f"In the candidate, {difference}.")
+        if own := self._disagreement([baseline, again]):
+            remedy = "Seed its inputs or, if it is not deterministic, allow for that with gate.loss_tolerance."
+            return invalid("the baseline's outputs differ between launches", f"In {again.name}, {own}.", remedy)
+        remedy = "If that is rounding, allow for it with gate.loss_tolerance."
+        return regression(Cause.LOSS, "the candidate's outputs differ", f"In the candidate, {difference}.", remedy)
+
+    def _disagreement(self, launches: Sequence[Launch]) -> str | None:
+        spec = self.launcher.plans["baseline"].spec
+        for rank in range(spec.cluster.ranks):
+            expected, found = (self.launcher.output_of(launch.name) / answer_folder(rank) for launch in launches)
+            if difference := disagreement(expected, found, spec.gate.loss_tolerance):
+                return difference
+        return None
+
+
+def step_function(plan: ArmPlan) -> str | None:
+    """Name the function whose calls are an arm's steps, if they are calls."""
+    if plan.framework.name == "function":
+        return split_function(plan.workload)[1]
+    return plan.timing.function_name if plan.timing else None
+
+
+def survey_alone(launcher: Launcher, arm: Arm) -> Launch | None:
+    """Plan the timing of one arm, if it is watched. Returns its survey launch, failed or not. Raises NoStep."""
+    if not launcher.plans[arm].surveying:
+        return None
+    survey = run_survey(launcher, arm, 0)
+    if not survey.launch.failure:
+        apply_timing(launcher, plan_timing({arm: survey}, seconds=launcher.deadline - time.monotonic()))
+    return survey.launch

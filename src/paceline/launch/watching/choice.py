@@ -1,0 +1,104 @@
+"""Chooses the step among the jitted functions of a survey, and says when a survey has seen enough.
+
+Any function that the main loop calls once a round is a true clock, since all time between its calls counts. What must
+not happen is to take a loop that comes before training, and to end the program there.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls, HookSurvey
+from paceline.launch.live import LiveLaunch
+from paceline.spec.model import FEWEST_STEPS
+from paceline.spec.workload import Workload
+
+# For how long a function must have recurred before a survey is ended: if it looks like the step, if nothing speaks for
+# or against it, and if it looks like what precedes training.
+SURVEY_SECONDS, _IF_UNSURE, _IF_UNLIKELY = 3, 10, 60
+_LIKELY = re.compile(r"train|step|update", re.I)
+_UNLIKELY = re.compile(r"eval|valid|test|init|prep|load|token|data|batch|augment|stat|warm|calibr", re.I)
+# Of the device time of the function that has most, the share that a likelier one needs to be preferred.
+_SHARE = 0.1
+
+
+def named_step(workload: Workload) -> str | None:
+    """Return the name of the function that is to be the step, if that is not left to the survey."""
+    return TIMED_CALLABLE if workload.framework == "function" else workload.step_function
+
+
+def is_likely(function: FunctionCalls) -> bool:
+    """Tell whether a function looks like a training step, by its gradient or its name."""
+    name = function["name"]
+    return function["trains"] or name == TIMED_CALLABLE or bool(_LIKELY.search(name) and not _UNLIKELY.search(name))
+
+
+def device_seconds(function: FunctionCalls) -> float:
+    return function["calls"] * function["seconds"]
+
+
+def steady_seconds(function: FunctionCalls) -> float:
+    """Return for how long a function has recurred, without the compiling in its first calls."""
+    return min(function["calls"] * function["pace"], function["last"] - function["first"])
+
+
+def processes(live: LiveLaunch) -> Iterator[HookSurvey]:
+    """Yield the latest report of each Python process of a launch."""
+    for rank in live.ranks:
+        yield from rank.surveys.values()
+
+
+def candidates(reports: Sequence[HookSurvey], *, ended: bool) -> list[FunctionCalls]:
+    """List the functions that may be the step, the best first. Of a program that goes on, none that it has left."""
+    recurring = [
+        function
+        for report in reports
+        for function in report["functions"]
+        if function["calls"] >= FEWEST_STEPS
+        and (ended or function["trains"] or report["seconds"] - function["last"] <= max(1, 3 * function["pace"]))
+    ]
+    most = max(map(device_seconds, recurring), default=0)
+
+    def merit(function: FunctionCalls) -> tuple[bool, bool, float]:
+        matters = device_seconds(function) >= _SHARE * most
+        return matters and function["trains"], matters and is_likely(function), device_seconds(function)
+
+    return sorted(recurring, key=merit, reverse=True)
+
+
+def find_step(live: LiveLaunch, *, prefer: str | None = None) -> FunctionCalls | None:
+    """Return the function that the user named, or else the one named `prefer` if it will do, or else the best."""
+    reports = list(processes(live))
+    if name := named_step(live.plan.workload):
+        return next((each for each in candidates(reports, ended=True) if each["name"] == name), None)
+    found = candidates(reports, ended=not (live.alive or live.completed))
+    for function in found:
+        as_good = function["trains"] >= found[0]["trains"]
+        if function["name"] == prefer and as_good and device_seconds(function) >= _SHARE * device_seconds(found[0]):
+            return function
+    return found[0] if found else None
+
+
+def has_seen_enough(live: LiveLaunch) -> bool:
+    """Tell whether a survey that is running can be ended."""
+    named, most_steps = named_step(live.plan.workload), live.plan.spec.gate.steps
+    logging = (rank for rank in live.ranks if rank.steps >= FEWEST_STEPS and rank.line_times)
+    if not named and any(rank.line_times[-1] - (rank.startup or 0) >= SURVEY_SECONDS for rank in logging):
+        return True
+    if not (step := find_step(live)):
+        return _never_called(live)
+    if (named or step["trains"]) and most_steps and step["calls"] >= most_steps:
+        return True
+    seconds = SURVEY_SECONDS
+    if not named and not is_likely(step):
+        seconds = _IF_UNLIKELY if _UNLIKELY.search(step["name"]) else _IF_UNSURE
+        seconds = min(seconds, max(SURVEY_SECONDS, round(live.plan.spec.gate.budget / 12)))
+    return steady_seconds(step) >= seconds
+
+
+def _never_called(live: LiveLaunch) -> bool:
+    """Tell whether another function has been training for so long that the one the user named will not come."""
+    limit = min(_IF_UNLIKELY, live.plan.spec.gate.budget / 12)
+    others = candidates(list(processes(live)), ended=False)
+    name = live.plan.workload.step_function
+    is_called = any(each["name"] == name for report in processes(live) for each in report["functions"])
+    return bool(name and others) and not is_called and steady_seconds(others[0]) >= limit

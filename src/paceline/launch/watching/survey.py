@@ -1,0 +1,74 @@
+"""Runs an arm's survey launch, and gathers what it shows."""
+
+from dataclasses import dataclass
+
+from paceline.agent.protocol import FunctionCalls
+from paceline.launch.launcher import Launcher
+from paceline.launch.live import LiveLaunch
+from paceline.launch.watching.choice import processes
+from paceline.logs.steps import parse_lines
+from paceline.records.base import Arm
+from paceline.records.launch import Launch
+from paceline.records.steps import Step
+
+_WITHOUT_SITE = ("-I", "-E", "-S")
+
+
+@dataclass(frozen=True)
+class ArmSurvey:
+    """A survey launch that has ended: its record, and all that its processes reported."""
+
+    launch: Launch
+    live: LiveLaunch
+
+    @property
+    def ended(self) -> bool:
+        """Whether the program came to its own end."""
+        return not self.live.completed
+
+    def logged_steps(self) -> tuple[Step, ...]:
+        """Return the steps of the rank that logged most."""
+        rank = max(self.live.ranks, key=lambda rank: len(rank.line_times))
+        return parse_lines(rank.lines, self.live.plan.formats, rank.line_times).steps
+
+    def all_ranks_can_park_at_lines(self) -> bool:
+        return all(rank.ticks for rank in self.live.ranks)
+
+    def callers(self, step: FunctionCalls) -> list[int]:
+        """Count, for each rank, the processes that were calling the step at the same time."""
+        return [
+            sum(
+                function["key"] == step["key"] and (len(rank.surveys) == 1 or _overlap(function, step))
+                for report in rank.surveys.values()
+                for function in report["functions"]
+            )
+            for rank in self.live.ranks
+        ]
+
+    def functions(self) -> list[FunctionCalls]:
+        return [function for report in processes(self.live) for function in report["functions"]]
+
+    def why_no_step(self) -> str:
+        """Say why no step was found."""
+        reports = list(processes(self.live))
+        if not reports:
+            if flags := [word for word in self.live.plan.workload.command if word in _WITHOUT_SITE]:
+                return f"the hook could not attach, as Python's {flags[0]} keeps it out"
+            return (
+                "the hook could not attach: the command starts no Python of 3.10 or newer, or one with -I, -E, -S or "
+                "a PYTHONPATH of its own"
+            )
+        if problem := next((report["problem"] for report in reports if report["problem"]), None):
+            return f"the hook could not attach, as {problem}"
+        if not any(report["has_jax"] for report in reports):
+            return "it does not use JAX, and logs no steps in a known format"
+        return "no jitted function recurs often enough to be its step"
+
+
+def run_survey(launcher: Launcher, arm: Arm, pair: int) -> ArmSurvey:
+    live = launcher.start(arm, pair)
+    return ArmSurvey(launcher.finish(live), live)
+
+
+def _overlap(first: FunctionCalls, second: FunctionCalls) -> bool:
+    return first["first"] <= second["last"] and second["first"] <= first["last"]
