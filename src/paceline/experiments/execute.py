@@ -11,6 +11,7 @@ from paceline.experiments.benchmark import run_benchmark
 from paceline.experiments.gate_loop import GateLoop
 from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.publish import aborted_result, publish_experiment, publish_interrupted, publish_workload
+from paceline.experiments.pytest_loop import PytestLoop
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
 from paceline.launch.plan import plan_arms
@@ -117,8 +118,14 @@ def _run_workload(
     progress: Progress,
     replace_nodes: ReplaceNodes,
 ) -> GateResult | RunResult:
+    is_pytest = workload.spec.workload.framework == "pytest"
+    # The launcher's passing state is of steps, and a suite's loop tells of its tests.
+    of_launcher = Progress(say=progress.say) if is_pytest else progress
     try:
-        with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=progress) as launcher:
+        with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=of_launcher) as launcher:
+            if is_pytest:
+                loop = PytestLoop(launcher, progress, earlier=workload.folder.load().launches)
+                return loop.run() if kind == "run" else loop.gate()
             if kind == "run":
                 return run_benchmark(launcher)
             result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()

@@ -70,6 +70,7 @@ def publish_experiment(folder: RunFolder, published: Mapping[RunFolder, GateResu
     Workloads that are not among those just `published` have their results from an earlier attempt.
     """
     folder.clear_images()
+    folder.clear_frozen()
     if not (members := folder.members()):
         return published.get(folder) or folder.result() or invalid("its result is missing")
     results = [published.get(member) or member.result() for member in members]

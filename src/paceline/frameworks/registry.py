@@ -9,10 +9,12 @@ from paceline.frameworks import (
     builtin,
     collectives,
     command,
+    function,
     levanter,
     maxtext,
     megatron,
     paxml,
+    pytest,
     t5x,
     torchtitan,
 )
@@ -20,7 +22,8 @@ from paceline.frameworks.base import Framework, LogFormat, OptionError
 from paceline.records.errors import suggest
 
 _GROUP = "paceline.frameworks"
-_MODULES = (maxtext, builtin, levanter, megatron, torchtitan, t5x, paxml, big_vision, collectives, command)
+_TRAINERS = (maxtext, builtin, levanter, megatron, torchtitan, t5x, paxml, big_vision)
+_MODULES = (*_TRAINERS, collectives, command, function, pytest)
 _OWN = {
     each.name: each
     for each in (*(module.FRAMEWORK for module in _MODULES), collectives.RCCL_TESTS, builtin.COLLECTIVES)
@@ -44,7 +47,7 @@ def framework(name: str) -> Framework:
 @cache
 def log_formats() -> tuple[LogFormat, ...]:
     """Every known format once, Paceline's own first."""
-    frameworks = list(_OWN.values())
+    frameworks = [each for each in _OWN.values() if each is not pytest.FRAMEWORK]
     for point in _plugins().values():
         # A broken plugin is reported to whoever names it.
         with suppress(OptionError):

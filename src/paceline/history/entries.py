@@ -9,8 +9,8 @@ from typing import Any
 from paceline.records.base import Arm
 from paceline.records.costs import CostName
 from paceline.records.evidence import Node
-from paceline.records.history import Entry
-from paceline.records.result import GateResult, RunResult
+from paceline.records.history import TESTS_PASSED, Entry
+from paceline.records.result import GateResult, PytestSummary, RunResult
 from paceline.records.run import Run
 from paceline.spec.model import Spec
 from paceline.spec.values import as_text
@@ -32,6 +32,8 @@ def entry_of(run: Run) -> Entry | None:
         return None
     arm: Arm = "candidate" if isinstance(result, GateResult) else "baseline"
     figures = _gate_fields(result) if isinstance(result, GateResult) else _run_fields(result)
+    if result.tests:
+        figures |= _test_fields(result.tests)
     return Entry(
         id=entry_id(manifest.started.timestamp(), manifest.workload, manifest.kind),
         time=manifest.started,
@@ -90,6 +92,7 @@ def _run_fields(result: RunResult) -> dict[str, Any]:
         "GB/s": result.sizes[-1].bus_gb_per_s if result.sizes else None,
         "tokens/s/device": result.tokens_per_s_per_device,
         "steps/s": 1 / result.step_seconds if result.step_seconds else None,
+        "s": result.wall_seconds,
     }
     sustained = {
         "tokens/s/device": result.sustained_tokens_per_s_per_device,
@@ -103,6 +106,11 @@ def _run_fields(result: RunResult) -> dict[str, Any]:
         "value": values.get(unit),
         "sustained_value": sustained.get(unit),
     }
+
+
+def _test_fields(tests: PytestSummary) -> dict[str, Any]:
+    lists = {name: len(listed) for name, listed in tests if isinstance(listed, tuple) and listed}
+    return {"unit": TESTS_PASSED, "value": tests.passed, "tests": {"total": tests.total, **lists}}
 
 
 def _costs(run: Run, arm: Arm) -> dict[CostName, float]:

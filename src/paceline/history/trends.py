@@ -11,7 +11,7 @@ import numpy as np
 from paceline.history.costs import find_cost_trends
 from paceline.history.differences import node_differences, stack_differences
 from paceline.history.splicing import splice
-from paceline.records.history import Entry, Trend, TrendChange, TrendPoint
+from paceline.records.history import TESTS_PASSED, Entry, Trend, TrendChange, TrendPoint
 from paceline.stats.changes import MIN_RUNS, LevelShift, fit_increments, fit_levels
 
 Basis = Literal["ratio", "chained", "raw", "baseline"]
@@ -43,6 +43,8 @@ def find_trends(series: Sequence[Entry]) -> list[Trend]:
 
 
 def _throughput_trends(series: Sequence[Entry]) -> list[Trend]:
+    if series[0].unit == TESTS_PASSED:
+        return [_trend(series[0], "raw", ()).model_copy(update={"runs": len(series)})]
     measured, paired = [each for each in series if each.value], [each for each in series if each.ratio]
     if len(paired) < min(MIN_RUNS, len(measured)) or not paired:
         return [_trend(series[0], "raw", measured)]
@@ -83,7 +85,7 @@ def _median_figure(run: Entry, basis: Basis) -> float | None:
         return run.baseline_value
     # Of a collective test, the values are of the largest size alone.
     if run.value and run.baseline_value and run.unit != "GB/s":
-        return run.value / run.baseline_value
+        return run.baseline_value / run.value if _LESS_IS_BETTER.search(run.unit) else run.value / run.baseline_value
     return run.typical_ratio or run.ratio
 
 
@@ -99,7 +101,7 @@ def _increments(runs: Sequence[Entry], ratios: Sequence[float]) -> list[float]:
 
 def _fit(first: Entry, basis: Basis, runs: Sequence[Entry], figures: Sequence[float | None]) -> Trend:
     """Fit one figure of each run. `first` names the series."""
-    sign = -1 if basis == "raw" and _LESS_IS_BETTER.search(first.unit) else 1
+    sign = -1 if basis in ("raw", "baseline") and _LESS_IS_BETTER.search(first.unit) else 1
     log_values = [sign * math.log(figure or 1) for figure in figures]
     if basis == "chained":
         log_values = _increments(runs, log_values)

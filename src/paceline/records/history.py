@@ -8,6 +8,8 @@ from paceline.records.base import Record
 from paceline.records.costs import CostName
 
 ENTRY_FORMAT = 1
+# The unit of a test suite's entries.
+TESTS_PASSED = "tests passed"
 
 
 class Entry(Record, frozen=True):
@@ -42,6 +44,8 @@ class Entry(Record, frozen=True):
     costs: dict[CostName, float] = {}
     baseline_costs: dict[CostName, float] = {}
     took_turns: bool = False
+    # Of a test suite: its `total`, and the length of each list in its result that is not empty.
+    tests: dict[str, int] = {}
     # What really ran, by names such as `image` or `version jax`.
     ran: dict[str, str] = {}
     baseline_ran: dict[str, str] = {}

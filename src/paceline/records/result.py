@@ -102,6 +102,34 @@ class Finding(Record, frozen=True):
     line: int | None = None
 
 
+class ListedTest(Record, frozen=True):
+    """A test under pytest's id, with the first lines of its error or whatever else explains its listing."""
+
+    name: str
+    detail: str = ""
+
+
+class PytestSummary(Record, frozen=True):
+    """What became of a suite's tests. The counts are of the first run in the candidate, or in the only arm."""
+
+    total: int
+    passed: int
+    # Expected failures included.
+    skipped: int
+    # They pass in the baseline, and again and again not in the candidate.
+    regressed: tuple[ListedTest, ...] = ()
+    # The budget ended before they ran, or before their failure was confirmed.
+    undecided: tuple[ListedTest, ...] = ()
+    flaky: tuple[ListedTest, ...] = ()
+    slower: tuple[ListedTest, ...] = ()
+    # They fail, and did not pass in the baseline either.
+    failing: tuple[ListedTest, ...] = ()
+    fixed: tuple[ListedTest, ...] = ()
+    new: tuple[ListedTest, ...] = ()
+    # Deleted, or newly skipped in a file that was edited.
+    removed: tuple[ListedTest, ...] = ()
+
+
 class GateResult(Record, frozen=True):
     """A gate's verdict and its grounds.
 
@@ -121,6 +149,8 @@ class GateResult(Record, frozen=True):
     costs: tuple[CostChange, ...] = ()
     # The weightiest first.
     findings: tuple[Finding, ...] = ()
+    # Of a test suite.
+    tests: PytestSummary | None = None
     # The conclusion in one line.
     headline: str = ""
     tolerance: float = 0.02
@@ -191,6 +221,8 @@ class RunResult(Record, frozen=True):
     mfu: float | None = None
     # Of a collective test, from its last cycle.
     sizes: tuple[Size, ...] = ()
+    # Of a test suite.
+    tests: PytestSummary | None = None
     reasons: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()

@@ -16,12 +16,16 @@ from paceline.stats.steady import summarise
 Facts = Iterable[tuple[str, str]]
 
 _MAX_VARIANTS = 3
+_LAUNCH_COLUMNS = (
+    *("Launch", "Scored steps", "Median step", "Last loss", "Stalls"),
+    *("Sustained step", "Wall time", "Outcome"),
+)
 _OBSERVED_BY = {"hook": "from inside the process", "proc": "through /proc", "start": "only as it was started"}
 
 
 def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table:
     stalled = Counter(stall.launch for stall in stalls)
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for launch in launches:
         summary, failure = summarise(launch.steps, launch.dropped), launch.failure
         losses = [step.loss for step in launch.steps if step.loss is not None]
@@ -36,7 +40,9 @@ def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table
             f"{failure.kind}: {failure.detail}" if failure else " ".join(launch.problems) or "finished",
         )
         rows.append(row)
-    columns = ("Launch", "Scored steps", "Median step", "Last loss", "Stalls", "Sustained step", "Wall time", "Outcome")
+    columns: tuple[str, ...] = _LAUNCH_COLUMNS
+    if not any(launch.steps or launch.sizes for launch in launches):
+        columns, rows = (columns[0], *columns[-2:]), [(row[0], *row[-2:]) for row in rows]
     return Table(columns, rows, numeric=columns[1:-1])
 
 

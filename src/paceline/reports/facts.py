@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from paceline.records.phrases import change
-from paceline.records.result import GateResult, Measure, RunResult
+from paceline.records.result import GateResult, Measure, PytestSummary, RunResult
 from paceline.reports import costs, wording
 from paceline.reports.wording import count, number, percent, seconds
 from paceline.spec.units import format_duration
@@ -17,7 +17,8 @@ def key_figures(result: GateResult | RunResult, *, all_costs: bool = True) -> li
         flagged = dict(costs.flagged_costs(result.costs))
         others = {"Other costs" if flagged else "Costs": costs.other_costs(result.costs)} if all_costs else {}
         figures = {**_speed_figures(result), **flagged, **others, **_effort_figures(result)}
-    return [(label, text) for label, text in figures.items() if text]
+    first = {"Tests": _tests(result.tests) if result.tests else None, "Step function": result.step_function}
+    return [(label, text) for label, text in (first | figures).items() if text]
 
 
 def findings(result: GateResult | RunResult) -> list[str]:
@@ -32,6 +33,11 @@ def findings(result: GateResult | RunResult) -> list[str]:
         elif finding.text not in result.reasons:
             sentences.append(finding.text)
     return sentences
+
+
+def _tests(tests: PytestSummary) -> str:
+    skipped = f", and {tests.skipped:,} skipped or expected to fail" if tests.skipped else ""
+    return f"{tests.passed:,} of {tests.total:,} passed{skipped}"
 
 
 def _speed_figures(result: GateResult) -> dict[str, str | None]:
@@ -74,7 +80,7 @@ def _without_pauses(measure: Measure) -> str | None:
 
 def _effort_figures(result: GateResult) -> dict[str, str | None]:
     if result.ratio is None:
-        return {}
+        return {"Time": format_duration(result.seconds)} if result.tests and result.seconds else {}
     order = ", taking turns" if result.took_turns else ""
     took = f", in {format_duration(result.seconds)}" if result.seconds else ""
     return {
@@ -89,6 +95,7 @@ def _run_figures(result: RunResult) -> dict[str, str | None]:
     return {
         "Throughput": _sustained_and_median(*rates, _in_unit("tokens/s/device")),
         "Step time": _sustained_and_median(result.sustained_step_seconds, result.step_seconds, seconds),
+        "Wall time": seconds(result.wall_seconds) if result.wall_seconds else None,
         "MFU": None if result.mfu is None else percent(result.mfu),
         "Loss": None if first is None else f"from {number(first)} to {number(last)}",
         "Held-out loss": None if before is None else f"from {number(before)} to {number(result.last_eval_loss)}",

@@ -9,6 +9,7 @@ from paceline.reports import costs, details, facts, tables, wording
 from paceline.reports.profiles import profile_tables
 from paceline.reports.text import outcome
 
+_MAX_TESTS = 200
 TEMPLATES = Environment(
     loader=PackageLoader("paceline.reports"),
     autoescape=True,
@@ -36,6 +37,7 @@ def render_report(run: Run) -> str:
         tone=outcome(result) if result else "invalid",
         figures=facts.key_figures(result, all_costs=False) if result else (),
         findings=facts.findings(result) if result else (),
+        tests=list(tables.pytest_tables(result, limit=_MAX_TESTS)) if result else (),
         costs=costs.costs_table(gate.costs if gate else ()),
         launch_costs=costs.launch_costs_table(launches),
         diagnosis=result.diagnosis if result else next(filter(None, diagnoses), None),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from paceline.records.base import ARMS, Arm
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.records.run import Run
-from paceline.reports.text import one_line
+from paceline.reports.text import one_line, outcome
 from paceline.spec.model import Spec
 from paceline.spec.values import as_text
 from paceline.stats.steady import steady_steps, summarise
@@ -30,9 +30,13 @@ def result_rows(name: str, run: Run) -> list[Row]:
     """Make a row for each arm and metric. An arm without a figure to trust has one row, with no performance."""
     gate = run.manifest.kind == "gate"
     rows = []
-    for arm in ARMS if gate else ARMS[:1]:
+    arms = ARMS if gate else ARMS[:1]
+    # A suite's counts are the candidate's.
+    for arm in arms[-1:] if run.result and run.result.tests else arms:
         figures = _figures(run, arm)
         regressed = arm == "candidate" and getattr(run.result, "verdict", None) == Verdict.REGRESSION
+        if run.result and run.result.tests:
+            regressed = outcome(run.result) != Verdict.PASS
         shared = _setup_columns(run, arm) | {
             "model": f"{name}_{arm}" if gate else name,
             "status": "SUCCESS" if figures and not regressed else "FAILURE",
@@ -54,10 +58,13 @@ def _figures(run: Run, arm: Arm) -> dict[str, float]:
     result = run.result
     paired = {launch.pair for launch in run.launches if launch.arm != arm and not launch.failure}
     launches = [launch for launch in run.launches if launch.arm == arm and not launch.failure]
+    if result and result.tests:
+        return {"tests_passed": result.tests.passed}
     if isinstance(result, RunResult) and result.ok:
         headline = {f"bus_gb_per_s_{size.bytes}": size.bus_gb_per_s for size in result.sizes} | {
             _THROUGHPUT: result.tokens_per_s_per_device,
             "seconds_per_step": result.step_seconds,
+            "wall_seconds": result.wall_seconds,
         }
     elif isinstance(result, GateResult) and result.measures and result.verdict != Verdict.INVALID:
         launches = [launch for launch in launches if launch.pair in paired]
@@ -66,6 +73,7 @@ def _figures(run: Run, arm: Arm) -> dict[str, float]:
             for each in result.measures
             if each.unit in ("GB/s", "tokens/s/device")
         }
+        headline["wall_seconds"] = next((getattr(m, arm) for m in result.measures if m.name == "wall time"), None)
     else:
         return {}
     steady = summarise([step for launch in launches for step in steady_steps(launch.steps, launch.dropped)], ())

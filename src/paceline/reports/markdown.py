@@ -8,7 +8,7 @@ from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
 from paceline.reports.costs import costs_table, flagged_costs
 from paceline.reports.facts import findings, key_figures
-from paceline.reports.tables import Table, differences_table, measures_table, sizes_table
+from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 from paceline.reports.text import MAX_SENTENCES, diagnosis_facts, one_line
 
 # An underscore inside a word is plain, as are list markers anywhere but at the start.
@@ -16,6 +16,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
 _NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
 # GitHub shows no summary at all if it is over 1 MiB.
 _MAX_CHARACTERS = 200_000
+_MAX_TESTS = 20
 
 
 def render_summary(name: str, result: GateResult | RunResult) -> str:
@@ -61,6 +62,7 @@ def _section(level: str, name: str, result: GateResult | RunResult) -> list[str]
         _facts(key_figures(result, all_costs=False)),
         *map(_table, figures),
         _titled("Reasons", _list(result.reasons)),
+        *(_titled(title, _table(tests)) for title, tests in pytest_tables(result, limit=_MAX_TESTS)),
         _titled("Findings", _list(findings(result))),
         _titled("Failure", _facts(diagnosis_facts(result.diagnosis))),
         _titled("Differences", shown + _omitted_note(len(differences.rows))),

@@ -1,9 +1,9 @@
 """The tables of a result that both the terminal and the page show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from paceline.records.result import Difference, GateResult
+from paceline.records.result import Difference, GateResult, RunResult
 from paceline.records.steps import Size
 from paceline.reports import wording
 
@@ -39,6 +39,32 @@ def measures_table(result: GateResult, *, narrow: bool = False) -> Table:
     caption = f"Figures are {'sustained' if sustained else 'medians'}, and intervals {wording.sureness(result)}."
     rows = list(zip(*columns.values(), strict=True))
     return Table(tuple(columns), rows, numeric=("Baseline", "Candidate", "Ratio", "Interval"), caption=caption)
+
+
+def pytest_tables(result: GateResult | RunResult, *, limit: int) -> Iterator[tuple[str, Table]]:
+    """Yield the title and the table of each list of tests that a suite's result has, with at most `limit` rows."""
+    if not (tests := result.tests):
+        return
+    lists = {
+        "Regressed tests": tests.regressed,
+        "Undecided tests": tests.undecided,
+        "Flaky tests": tests.flaky,
+        "Much slower tests": tests.slower,
+        "Failing tests"
+        + (" that did not pass in the baseline" if isinstance(result, GateResult) else ""): tests.failing,
+        "Removed tests": tests.removed,
+        "Fixed tests": tests.fixed,
+        "New tests": tests.new,
+    }
+    for title, listed in lists.items():
+        shown = listed[:limit]
+        caption = f"result.json lists {len(listed) - limit:,} more." if len(listed) > limit else ""
+        if any(test.detail for test in shown):
+            table = Table(("Test", "Detail"), [(test.name, test.detail) for test in shown], caption=caption)
+        else:
+            table = Table(("Test",), [(test.name,) for test in shown], caption=caption)
+        if listed:
+            yield f"{title} ({len(listed):,})", table
 
 
 def sizes_table(sizes: Sequence[Size]) -> Table:

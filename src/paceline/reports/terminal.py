@@ -12,12 +12,13 @@ from rich.text import Text
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.reports import facts, wording
-from paceline.reports.tables import Table, differences_table, measures_table, sizes_table
+from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 
 Block = list[RenderableType]
 
 _MAX_DIFFERENCES = 12
 _MAX_FINDINGS = 5
+_MAX_TESTS = 10
 _COLOURS = {
     Verdict.PASS: "green",
     Verdict.REGRESSION: "red",
@@ -53,6 +54,7 @@ def _summary(result: GateResult | RunResult, colour: str, table: Table, differen
         opening,
         _table(table),
         _bullets("Reasons", result.reasons),
+        *(_tests(title, tests) for title, tests in pytest_tables(result, limit=_MAX_TESTS)),
         _bullets("Findings", findings),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
         differences,
@@ -87,6 +89,15 @@ def _log_lines(label: str, lines: Sequence[LogLine]) -> Iterator[tuple[str, str]
 
 def _bullets(title: str, sentences: Sequence[str]) -> Block:
     return [_text(title, "bold"), _labelled((("-", each) for each in sentences), gap=1)] if sentences else []
+
+
+def _tests(title: str, table: Table) -> Block:
+    """List tests, each name on a line of its own so that it can be copied."""
+    block: Block = [_text(title, "bold")]
+    for name, *details in table.rows:
+        block.append(Padding.indent(_text(name), 2))
+        block += [Padding.indent(_text(detail, "dim"), 6) for detail in details if detail]
+    return [*block, _text(f"  {table.caption}")] if table.caption else block
 
 
 def _labelled(rows: Iterable[tuple[str, str]], *, gap: int = 2) -> RenderableType:

@@ -1,10 +1,12 @@
 """A result as plain lines, for JUnit and for notifications."""
 
 import re
+from collections.abc import Iterator
 
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.result import GateResult, RunResult, SuiteResult, Verdict
 from paceline.reports import facts, wording
+from paceline.reports.tables import pytest_tables
 
 MAX_SENTENCES = 12
 _MAX_CHARACTERS = 600
@@ -38,12 +40,21 @@ def diagnosis_facts(diagnosis: Diagnosis | None) -> list[tuple[str, str]]:
     return [(label, text) for label, text in known.items() if text]
 
 
+def _test_lines(result: GateResult | RunResult) -> Iterator[str]:
+    for title, table in pytest_tables(result, limit=MAX_SENTENCES):
+        yield f"{title}:"
+        yield from (f"- {': '.join(filter(None, row))}" for row in table.rows)
+        if table.caption:
+            yield table.caption
+
+
 def plain_text(result: GateResult | RunResult) -> str:
-    """A result's headline, key figures, reasons, findings and diagnosis, a line each."""
+    """A result's headline, key figures, reasons, tests, findings and diagnosis, a line each."""
     lines = [
         wording.headline(result),
         *(f"{label}: {text}" for label, text in facts.key_figures(result)),
         *result.reasons[:MAX_SENTENCES],
+        *_test_lines(result),
         *facts.findings(result)[:MAX_SENTENCES],
         *(f"{label}: {text}" for label, text in diagnosis_facts(result.diagnosis)),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from paceline.records import phrases
 from paceline.records.costs import CostName
-from paceline.records.history import CostShift, Trend, TrendChange
+from paceline.records.history import TESTS_PASSED, CostShift, Entry, Trend, TrendChange
 from paceline.reports import wording
 from paceline.stats.changes import MIN_RUNS
 
@@ -61,8 +61,19 @@ def describe_sensitivity(trend: Trend) -> str:
     return f"With noise of {trend.noise:.2%}, a drop of {trend.smallest_drop:.1%} or more would show {when}."
 
 
+def describe_tests(entry: Entry) -> str:
+    """Count a suite's tests, such as `118 of 120 passed, 2 regressed`."""
+    if not entry.tests:
+        return wording.MISSING
+    listed = (f"{amount:,} {name}" for name, amount in entry.tests.items() if name != "total")
+    return ", ".join([f"{entry.value or 0:,.0f} of {entry.tests['total']:,} passed", *listed])
+
+
 def trend_lines(trend: Trend) -> Iterator[str]:
     yield f"{trend.workload}, {trend.stack}, {trend.platform}"
+    if trend.unit == TESTS_PASSED:
+        yield f"  {wording.count(trend.runs, 'run')} of a test suite, which has verdicts and no trend"
+        return
     yield f"  {wording.count(trend.runs, 'run')} in {trend.unit or 'no unit'}, {BASES[trend.basis]}"
     if method := describe_method(trend):
         yield f"  {method}"

@@ -79,11 +79,17 @@ def headline(result: GateResult | SuiteResult | RunResult) -> str:
 
 
 def _run_headline(result: RunResult) -> str:
+    if result.tests and result.tests.failing:
+        return f"Failed: {count(len(result.tests.failing), 'test')} failed"
     if not result.ok:
         return "Failed: the run cannot be trusted"
+    if result.tests:
+        return f"Finished: {count(result.tests.passed, 'test')} passed"
     if rate := result.sustained_tokens_per_s_per_device or result.tokens_per_s_per_device:
         return f"Finished: {number(rate)} tokens/s per device"
     if result.sizes:
         return f"Finished: up to {number(max(size.bus_gb_per_s for size in result.sizes))} GB/s"
     step = result.sustained_step_seconds or result.step_seconds
-    return "Finished" if step is None else f"Finished: {seconds(step)} a step"
+    if step is not None:
+        return f"Finished: {seconds(step)} a step"
+    return f"Finished in {seconds(result.wall_seconds)}" if result.wall_seconds else "Finished"

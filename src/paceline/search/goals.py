@@ -1,4 +1,4 @@
-"""What a bisection looks for: a slowdown, a cost that grew, or a failure. The comparison of its ends decides which."""
+"""What a bisection looks for: a slowdown, a cost that grew, tests or a failure. Its ends' comparison decides which."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,14 @@ from typing import Any, Protocol
 
 from paceline.records import phrases
 from paceline.records.costs import UNITS, CostChange, CostName
-from paceline.records.result import Cause, GateResult, Verdict
+from paceline.records.counts import count
+from paceline.records.result import Cause, GateResult, ListedTest, Verdict
 from paceline.records.search import Answer, Attempt
 from paceline.reports.searches import cost_span
 from paceline.spec.model import Gate
 from paceline.stats.changes import NOTABLE_GROWTH
+from paceline.store.folder import RunFolder
+from paceline.verdict.pytest_runs import NOT_COLLECTED
 
 # The most that a spec accepts. No slowdown short of hundreds of times ends a gate with this tolerance.
 _WIDEST_TOLERANCE, _WIDEST_GROWTH = 0.999, 1000
@@ -118,6 +121,41 @@ class GrowthGoal:
         return next((cost for cost in comparison.costs if cost.name == self.name), None)
 
 
+@dataclass(frozen=True)
+class PytestGoal:
+    """Any of the tests that regressed between the ends. Others may break and be mended on the way."""
+
+    tests: tuple[ListedTest, ...]
+
+    @property
+    def gate_changes(self) -> dict[str, Any]:
+        return {}
+
+    def answer(self, result: GateResult) -> Answer:
+        if result.verdict == Verdict.INVALID:
+            return Answer.BROKEN
+        if not (found := result.tests):
+            return Answer.UNSURE
+        ran = {test.name: not test.detail.startswith(NOT_COLLECTED) for test in self.tests}
+        if regressed := [test for test in found.regressed if test.name in ran]:
+            # A point that cannot even import a test which the bad end runs has another fault.
+            unjudged = all(ran[test.name] and test.detail.startswith(NOT_COLLECTED) for test in regressed)
+            return Answer.BROKEN if unjudged else Answer.BAD
+        if any(test.name in ran for test in (*found.undecided, *found.flaky)):
+            return Answer.UNSURE
+        return Answer.BROKEN if ran.keys() <= {test.name for test in (*found.failing, *found.removed)} else Answer.GOOD
+
+    def size(self, attempt: Attempt) -> str | None:
+        return count(len(names), "test") if (names := self._names_in(attempt)) else None
+
+    def explains(self, part: Attempt, whole: Attempt) -> bool:
+        of_part = self._names_in(part)
+        return not of_part or self._names_in(whole) <= of_part
+
+    def _names_in(self, attempt: Attempt) -> set[str]:
+        return {test.name for test in _regressed_tests(attempt)} & {test.name for test in self.tests}
+
+
 def goal_for_ends(cost: CostName | None, gate: Gate) -> Goal:
     """Choose what must be wrong with the bad end: the cost that was asked for, or else anything."""
     if cost:
@@ -127,6 +165,8 @@ def goal_for_ends(cost: CostName | None, gate: Gate) -> Goal:
 
 def goal_between(ends: Attempt, cost: CostName | None, gate: Gate) -> Goal:
     """Choose what to look for between the ends, given their comparison."""
+    if tests := _regressed_tests(ends):
+        return PytestGoal(tests)
     # A cost is the cause only if no slowdown was shown, so the ratio of such a gate may be noise.
     name = cost or next((name for name in UNITS if name == ends.cause), None)
     if grown := next((each for each in ends.costs if each.name == name), None):
@@ -135,6 +175,14 @@ def goal_between(ends: Attempt, cost: CostName | None, gate: Gate) -> Goal:
     if ends.ratio and _is_slower(ends, gate.tolerance):
         return SlowdownGoal(ends.ratio, gate.tolerance)
     return FailureGoal(ends.cause or _cause_in_detail(ends))
+
+
+def _regressed_tests(attempt: Attempt) -> tuple[ListedTest, ...]:
+    """Read the tests that regressed in a comparison from its run, unless that has been deleted."""
+    if attempt.cause != Cause.TESTS or not attempt.run or not attempt.run.is_dir():
+        return ()
+    result = RunFolder(attempt.run).result()
+    return result.tests.regressed if isinstance(result, GateResult) and result.tests else ()
 
 
 def _cause_in_detail(ends: Attempt) -> Cause | None:
