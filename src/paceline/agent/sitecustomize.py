@@ -19,4 +19,5 @@ if __name__ == "sitecustomize":
         _chain()
     finally:
         if sys.version_info >= (3, 10):  # noqa: UP036 - a wrapper may run on an older system Python.
+            import_module("_paceline_agent.sources").redirect_imports()
             import_module("_paceline_agent.hook").install()

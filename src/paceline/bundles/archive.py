@@ -1,4 +1,4 @@
-"""A bundle as a file: a zip archive with an index, which docs/ci.md describes."""
+"""A bundle as a file: a zip archive with an index, which docs/bundles.md describes."""
 
 import errno
 import json
@@ -17,6 +17,7 @@ from pydantic import Field, JsonValue, NonNegativeInt
 from paceline.records.base import Arm, Record
 from paceline.records.errors import InputError
 from paceline.stacks.cache import sha256_of
+from paceline.stacks.sources.project import BundledSource
 
 FORMAT = 1
 INDEX = "bundle.json"
@@ -62,6 +63,8 @@ class Bundle(Record, frozen=True):
     runs: tuple[PinnedRun, ...] = Field(min_length=1)
     # For each runtime, the file that holds its local images.
     images: dict[Literal["docker", "podman"], str] = {}
+    # Only of a run with private folders.
+    sources: dict[Arm, BundledSource] = {}
     # What is not pinned.
     notes: tuple[str, ...] = ()
     # Of files with the same bytes, the archive holds the first.
@@ -94,7 +97,9 @@ def read_index(path: Path) -> Bundle:
         if data["format"] > FORMAT:
             raise InputError(f"{path} has format {data['format']}, and this Paceline reads up to {FORMAT}. Upgrade it.")
         bundle = Bundle.model_validate(data)
-        for name in (*archive.namelist(), *bundle.files, *bundle.images.values()):
+        links = (link for source in bundle.sources.values() for link in source.links)
+        roots = (source.root for source in bundle.sources.values())
+        for name in (*archive.namelist(), *bundle.files, *bundle.images.values(), *links, *roots):
             if name.startswith("/") or ".." in name.split("/") or "\\" in name:
                 raise InputError(f"{path} holds a path that escapes it: {name!r}. Make it again with paceline bundle.")
         return bundle

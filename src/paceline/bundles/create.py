@@ -8,17 +8,21 @@ from tempfile import TemporaryDirectory
 
 from paceline import __version__
 from paceline.agent.masking import HIDDEN, Masker
+from paceline.agent.sources import in_project
 from paceline.bundles.archive import BUNDLE_ROOT, Bundle, PinnedRun, write_bundle
 from paceline.bundles.pins import Pins
 from paceline.bundles.scripts import MAX_BYTES, WorkloadFiles
+from paceline.bundles.sources import SourceFiles
 from paceline.containers.mounts import Mount, parse_mounts
-from paceline.records.base import ARMS, Say
+from paceline.records.base import ARMS, Arm, Say
 from paceline.records.errors import InputError
 from paceline.records.result import GateResult
 from paceline.records.run import Run
+from paceline.records.stack import Source
 from paceline.spec.document import map_texts
 from paceline.spec.model import Spec
 from paceline.stacks.images.tools import run as run_tool
+from paceline.stacks.sources.paths import map_paths
 from paceline.store.folder import RunFolder
 
 
@@ -30,19 +34,28 @@ def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), s
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is never overwritten. Give --out a new name.")
     specs = [Spec.model_validate(run.manifest.spec) for run in runs]
-    scripts = WorkloadFiles(specs[0].folder)
+    # A suite's workloads share their arms.
+    owner, sources = _first_sources(folder)
+    scripts = WorkloadFiles(specs[0].folder.resolve() if sources else specs[0].folder)
     for extra in include:
         scripts.include(extra)
     plain = [_with_named_python(spec) for spec in specs]
     for spec in plain:
         scripts.search(spec)
-    root = Path(os.path.commonpath([scripts.folder, *scripts.named, *scripts.files]))
-    files = {str("files" / file.relative_to(root)): file for file in scripts.files}
+    own = SourceFiles(owner, specs[0], sources, scripts) if sources else None
     with _scratch_beside(path) as scratch:
+        if own:
+            own.gather(Path(scratch).absolute())
+        root = Path(os.path.commonpath([own.root if own else scripts.folder, *scripts.named, *scripts.files]))
+        files = {str("files" / file.relative_to(root)): file for file in scripts.files}
+        relocate = _relocator(scripts, root, next(iter(sources.values()), None))
         pins = Pins(scripts.folder, Path(scratch), say)
-        pinned = [_pin_run(run, spec, pins, _relocator(scripts, root)) for run, spec in zip(runs, plain, strict=True)]
+        pinned = [_pin_run(run, spec, pins, relocate) for run, spec in zip(runs, plain, strict=True)]
         files |= pins.files
         notes += [*scripts.notes, *pins.notes, *_changed_files(files, runs[0])]
+        if own:
+            files |= own.files
+            notes += own.notes
         bundle = Bundle(
             paceline=__version__,
             kind=kind,
@@ -50,6 +63,7 @@ def bundle_run(folder: RunFolder, path: Path, *, include: Sequence[Path] = (), s
             started=runs[0].manifest.started,
             runs=tuple(pinned),
             images={runtime: f"images/{runtime}.tar" for runtime in ("docker", "podman") if runtime in pins.images},
+            sources=own.describe(str("files" / own.root.relative_to(root))) if own else {},
             notes=tuple(sorted(set(notes))),
         )
         _refuse_secrets(specs[0], bundle, files)
@@ -77,6 +91,14 @@ def _started_runs(folder: RunFolder) -> tuple[list[Run], list[str]]:
     return started, [f"{workload} never started, and is left out." for workload in left_out]
 
 
+def _first_sources(folder: RunFolder) -> tuple[RunFolder, dict[Arm, Source]]:
+    """Return the folder of the first workload that had private folders, and its arms' sources, if any had."""
+    for member in folder.members() or [folder]:
+        if sources := {arm: stack.source for arm, stack in member.manifest().stacks.items() if stack.source}:
+            return member, sources
+    return folder, {}
+
+
 def _with_named_python(spec: Spec) -> Spec:
     """Move an interpreter's path from the start of the command to each stack's `python`, which says the same."""
     first, *rest = spec.workload.command or ("",)
@@ -89,14 +111,27 @@ def _with_named_python(spec: Spec) -> Spec:
     return spec.model_copy(update=changes)
 
 
-def _relocator(scripts: WorkloadFiles, root: Path) -> Callable[[str], str]:
+def _relocator(scripts: WorkloadFiles, root: Path, source: Source | None) -> Callable[[str], str]:
     """Make a function that points the absolute paths of what is bundled into the bundle."""
     named = sorted(map(str, scripts.named | scripts.files), key=len, reverse=True)
     paths = "|".join([*map(re.escape, named), f"{re.escape(str(scripts.folder))}(?!/)"])
     pattern = re.compile(rf"(?<![\w./>-])(?:{paths})(?![\w.-])")
-    return lambda text: pattern.sub(
-        lambda found: str(Path(BUNDLE_ROOT, "files", Path(found[0]).relative_to(root))), text
-    )
+
+    def bundled(path: str) -> str:
+        return str(Path(BUNDLE_ROOT, "files", Path(path).relative_to(root)))
+
+    def in_source(path: str) -> str:
+        assert source
+        inside = in_project(path, str(source.root), tuple(map(str, source.excluded)))
+        return bundled(inside) if inside else path
+
+    def relocate(text: str) -> str:
+        # Every path into the project led to a private copy, and in a replay must not lead to the user's tree.
+        if source and BUNDLE_ROOT not in text:
+            text = map_paths(text, source.root, in_source)
+        return pattern.sub(lambda found: bundled(found[0]), text)
+
+    return relocate
 
 
 def _pin_run(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -> PinnedRun:
@@ -112,7 +147,8 @@ def _pin_run(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -
         evidence = [each for launch in run.launches if launch.arm == arm for each in launch.evidence]
         stack, environment = pins.pin_arm(stack, prepared, evidence)
         mounts = parse_mounts(stack.mounts if prepared.image else (), spec.folder)
-        changes[arm] = stack.model_copy(update={"mounts": tuple(map(_mount_text, mounts))})
+        env = _with_import_roots(stack.env, run)
+        changes[arm] = stack.model_copy(update={"mounts": tuple(map(_mount_text, mounts)), "env": env})
         if environment:
             environments[arm] = environment
         if prepared.image:
@@ -120,6 +156,14 @@ def _pin_run(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -
     changes.setdefault("candidate", changes["baseline"])
     data = spec.model_copy(update=changes | {"folder": pins.folder}).model_dump(mode="json")
     return PinnedRun(spec=map_texts(data, relocate), environments=environments, headline=_headline(run))
+
+
+def _with_import_roots(env: dict[str, str | None], run: Run) -> dict[str, str | None]:
+    """Put on PYTHONPATH what an editable install or the shell imported from the project, as a replay has neither."""
+    sources = (stack.source for stack in run.manifest.stacks.values() if stack.source)
+    if not (roots := [str(root) for source in sources for root in source.import_roots]):
+        return env
+    return env | {"PYTHONPATH": ":".join(dict.fromkeys(filter(None, [env.get("PYTHONPATH"), *roots])))}
 
 
 def _mount_text(mount: Mount) -> str:
@@ -151,7 +195,7 @@ def _changed_files(files: dict[str, Path], run: Run) -> Iterator[str]:
 def _refuse_secrets(spec: Spec, bundle: Bundle, files: dict[str, Path]) -> None:
     """Refuse a bundle whose index or own files hold one of the spec's secrets, or a URL with a login."""
     mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets, *(target.variable for target in spec.notify)])
-    own = [file for name, file in files.items() if name.startswith(("files/", "packages/"))]
+    own = [file for name, file in files.items() if name.startswith(("files/", "packages/", "sources/"))]
     for source in (None, *(file for file in own if file.stat().st_size <= MAX_BYTES)):
         text = source.read_text(errors="replace") if source else bundle.model_dump_json()
         if (masked := mask(text)) != text:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
+from paceline.agent.sources import place_in
 from paceline.bundles.archive import BUNDLE_ROOT, PinnedEnvironment
-from paceline.bundles.scripts import may_hold_credentials
 from paceline.records.base import Say
 from paceline.records.errors import InputError
 from paceline.records.evidence import Evidence
@@ -23,6 +24,7 @@ from paceline.stacks.images.resolve import resolve_image
 from paceline.stacks.images.tools import inspect, short_id
 from paceline.stacks.interpreters import host_stack, run_python
 from paceline.stacks.packages import copy_project, read_packages
+from paceline.stacks.sources.inventory import may_hold_credentials
 
 # What a shell may have exported that changes speed or results, and that no launch sets for itself.
 _TUNABLE = re.compile(r"(NCCL|RCCL|NVTE|HSA|XLA_PYTHON)_|JAX_(PLATFORMS|ENABLE_X64|DEFAULT_MATMUL_PRECISION)$")
@@ -42,6 +44,8 @@ class InstalledPackages(NamedTuple):
     versions: dict[str, str]
     # Of those that came from no index: the URL, with a repository's commit.
     urls: dict[str, str]
+    # Of editable installs: the project's folder.
+    editable: dict[str, str]
 
 
 def installed_packages(stack: PreparedStack) -> InstalledPackages | None:
@@ -61,7 +65,12 @@ def installed_packages(stack: PreparedStack) -> InstalledPackages | None:
             urls[name] = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{part}"
         elif origin:
             urls[name] = re.sub(r"\?.*|(?<=://)[^/]*@", "", origin["url"])
-    return InstalledPackages(python, {name: found[name][0] for name in sorted(found)}, urls)
+    editable = {
+        name: unquote(origin["url"].removeprefix("file://"))
+        for name, (_, origin) in found.items()
+        if origin.get("dir_info", {}).get("editable")
+    }
+    return InstalledPackages(python, {name: found[name][0] for name in sorted(found)}, urls, editable)
 
 
 @dataclass
@@ -94,11 +103,15 @@ class Pins:
                 now = _verified_packages(prepared, evidence)
                 changes["packages"] = self._requirements(stack, prepared, now, before.versions)
         elif stack.packages or not evidence or any("python" in (each.executable or "python") for each in evidence):
-            now = _verified_packages(prepared, evidence)
+            now = _without_project(_verified_packages(prepared, evidence), prepared)
             requirements = self._requirements(stack, prepared, now, {})
             environment = PinnedEnvironment(python=now.python, versions=now.versions, requirements=requirements)
             if stack.packages:
                 changes["packages"] = requirements
+            if stack.keep_packages:
+                # The pins are whole, so nothing is laid over what a replay finds on its PATH.
+                python = None if prepared.swaps else prepared.python
+                changes |= {"keep_packages": False, "packages": (), "python": python}
         return stack.model_copy(update=changes), environment
 
     def _add(self, name: str, file: Path) -> str:
@@ -184,6 +197,14 @@ class Pins:
             source = f"{BUNDLE_ROOT}/{home}" if builds[0].top else source
             pinned.append(artifact.model_copy(update={"source": source, "sha256": None}))
         return tuple(pinned)
+
+
+def _without_project(installed: InstalledPackages, prepared: PreparedStack) -> InstalledPackages:
+    """Drop the editable installs of the project itself, which a replay imports from each arm's source instead."""
+    if not (source := prepared.source):
+        return installed
+    own = {name for name, folder in installed.editable.items() if place_in(folder, str(source.root))}
+    return installed._replace(versions={name: each for name, each in installed.versions.items() if name not in own})
 
 
 def _key(source: object) -> str:

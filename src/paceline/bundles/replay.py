@@ -1,5 +1,6 @@
 """Unpacks a bundle into a spec that is ready to run."""
 
+import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from paceline import __version__
-from paceline.bundles.archive import BUNDLE_ROOT, PinnedEnvironment, PinnedRun, read_index, unpack
+from paceline.bundles.archive import BUNDLE_ROOT, Bundle, PinnedEnvironment, PinnedRun, read_index, unpack
 from paceline.bundles.pins import installed_packages
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError
@@ -17,10 +18,8 @@ from paceline.spec.document import map_texts
 from paceline.spec.load import LoadedSpec, as_suite, load_resolved
 from paceline.stacks.images.tools import run
 from paceline.stacks.interpreters import installed_pythons
+from paceline.stacks.sources.project import BUNDLED_INDEX, BUNDLED_SOURCES, UNPACKED
 from paceline.store.folder import check_unused, paths_to_try
-
-# In the new run's folder, which all nodes share and which outlives a detached start.
-_UNPACKED = "bundle"
 
 
 class Replay(NamedTuple):
@@ -38,6 +37,7 @@ def open_replay(path: Path, assignments: Sequence[str], *, out: Path | None, say
     unpacked = _make_unpack_folder(out)
     try:
         unpack(path, bundle, unpacked)
+        _describe_sources(bundle, unpacked)
         for pinned in bundle.runs:
             say(f"Replaying the run of {bundle.started:%Y-%m-%d %H:%M} UTC: {pinned.headline}")
         if bundle.paceline != __version__:
@@ -56,16 +56,26 @@ def open_replay(path: Path, assignments: Sequence[str], *, out: Path | None, say
             unpacked.parent.rmdir()
 
 
+def _describe_sources(bundle: Bundle, unpacked: Path) -> None:
+    """Leave the file by which the run finds its arms' sources here, in place of a repository."""
+    if not bundle.sources:
+        return
+    index = {arm: source.model_dump() | {"root": str(unpacked / source.root)} for arm, source in bundle.sources.items()}
+    (unpacked / BUNDLED_SOURCES).mkdir(exist_ok=True)
+    (unpacked / BUNDLED_SOURCES / BUNDLED_INDEX).write_text(json.dumps(index))
+
+
 def _make_unpack_folder(out: Path | None) -> Path:
+    """Make a folder in the new run's, which all nodes share and which outlives a detached start."""
     for folder in paths_to_try(out, "replay"):
         try:
-            (folder / _UNPACKED).mkdir(parents=True)
+            (folder / UNPACKED).mkdir(parents=True)
             break
         except OSError as error:
             if out or not isinstance(error, FileExistsError):
-                problem = f"Cannot create {folder / _UNPACKED}: {error.strerror}"
+                problem = f"Cannot create {folder / UNPACKED}: {error.strerror}"
                 raise InputError(f"{problem}. Give --out a new folder that you can write to.") from None
-    return (folder / _UNPACKED).absolute()
+    return (folder / UNPACKED).absolute()
 
 
 def _load_spec(pinned: PinnedRun, unpacked: Path, assignments: Sequence[str], say: Say) -> LoadedSpec:
@@ -84,12 +94,20 @@ def _python_for(arm: Arm, stack: dict[str, Any], wanted: PinnedEnvironment, say:
     release = wanted.python.rpartition(".")[0]
     if not stack.get("packages"):
         python = stack.get("python") or sys.executable
-        found = installed_packages(PreparedStack(python=python))
-        if found and found.python.startswith(f"{release}.") and wanted.versions.items() <= found.versions.items():
+        if _has_versions(python, wanted):
             return {}
+        if not Path(python).exists() and (here := shutil.which("python")) and _has_versions(here, wanted):
+            return {"python": here}
         say(f"{python} is not the {arm}'s environment as it ran, so that is built again.")
     for each in installed_pythons():
         if ".".join(map(str, each.version[:2])) == release:
             return {"python": each.path, "packages": wanted.requirements}
     say(f"The {arm} ran on Python {release}, which is not installed, so another is tried.")
     return {"python": None, "packages": wanted.requirements}
+
+
+def _has_versions(python: str, wanted: PinnedEnvironment) -> bool:
+    found = installed_packages(PreparedStack(python=python))
+    if not found or found.python.rpartition(".")[0] != wanted.python.rpartition(".")[0]:
+        return False
+    return wanted.versions.items() <= found.versions.items()

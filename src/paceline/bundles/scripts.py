@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from paceline.agent.masking import Masker
 from paceline.containers.mounts import parse_mounts
 from paceline.records.errors import InputError
 from paceline.spec.model import Spec
+from paceline.stacks.sources.inventory import holds_secret, may_hold_credentials
 
 # For a file or a folder that is found rather than asked for. More than that is data.
 MAX_BYTES, MAX_FILES = 64 << 20, 10_000
@@ -16,11 +18,6 @@ _SOURCES = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".gin")
 _MAX_SOURCE_BYTES = 1 << 20
 _WORD = re.compile(r"[\w./+-]+")
 _IMPORT = re.compile(r"(?:\bfrom|\bimport|(?<!\S)-m)[ \t]+([\w., \t]+)")
-_CREDENTIALS = re.compile(
-    r"^\.(env|netrc|pypirc|npmrc)|^id_(rsa|ecdsa|ed25519)|\.(pem|key)$"
-    r"|(^|[._-])(secrets?|token|credentials?|passwords?)([._-]|$)(?!(.*\.)?(py|sh)$)",
-    re.I,
-)
 
 
 class WorkloadFiles:
@@ -31,6 +28,9 @@ class WorkloadFiles:
         self.files: set[Path] = set()
         # Files and whole folders that a spec may name by their absolute paths.
         self.named: set[Path] = set()
+        # The files that --include gave, and the files and folders that the spec itself names.
+        self.asked: set[Path] = set()
+        self.named_by_spec: set[Path] = set()
         self.notes: list[str] = []
         self._roots = [self.folder]
         self._unread: list[Path] = []
@@ -42,13 +42,38 @@ class WorkloadFiles:
             raise InputError(f"--include {path} does not exist. Give a file or a folder.")
         self.named.add(path)
         for file in self._without_credentials(_walk(path)) if path.is_dir() else [path]:
+            self.asked.add(file)
             self._add(file)
+
+    def add_all(self, files: Iterable[Path]) -> None:
+        """Add source files, and those that they name or import in turn."""
+        for file in files:
+            self._add(file)
+        self._follow_unread()
+
+    def _follow_unread(self) -> None:
+        while self._unread:
+            self._follow_references(self._unread.pop())
+
+    def add_data(self, files: Iterable[Path], mask: Masker) -> None:
+        """Add files that nothing names, if together they are within the limits, and without any that has a secret."""
+        files = [file for file in files if file.is_file() and not file.is_symlink() and file not in self.files]
+        if _within_limits(files) is None:
+            self.notes.append(f"Untracked files such as {files[0]} are too large for the bundle. --include adds them.")
+            return
+        for file in self._without_credentials(files):
+            if holds_secret(file, mask):
+                self.notes.append(f"{file} is left out, as it holds a key, a login or the value of a secret.")
+            else:
+                self.files.add(file)
 
     def search(self, spec: Spec) -> None:
         """Add the files that a spec names, and those that they name or import in turn."""
         stacks = spec.baseline, spec.candidate
         parts = spec.workload, *stacks
-        texts = [" ".join(spec.workload.command), *spec.workload.command, *spec.cluster.setup]
+        commands = (spec.workload.command, *(stack.command for stack in stacks))
+        texts = [text for command in commands for text in (" ".join(command), *command)]
+        texts += [*spec.cluster.setup, spec.workload.function or ""]
         texts += _strings_in([[part.options, part.env, part.xla_flags] for part in parts])
         texts += _strings_in(spec.workload.per_gpu)
         in_container = any(stack.image for stack in stacks)
@@ -59,6 +84,7 @@ class WorkloadFiles:
                 if root != self.folder and not _is_installed(root):
                     self.named.add(root)
         for mount in (mount for stack in stacks for mount in parse_mounts(stack.mounts, self.folder)):
+            self.named_by_spec.add(mount.source)
             self._add_found(mount.source, allow_outside=False)
         for text in texts:
             self._follow_imports(text, self.folder)
@@ -66,9 +92,9 @@ class WorkloadFiles:
                 found = os.path.exists(path := _normalised(self.folder / word)) and path not in self._roots  # noqa: PTH110
                 # In a container, other absolute paths are the image's.
                 if found and (path.is_relative_to(self.folder) or not in_container):
+                    self.named_by_spec.add(path)
                     self._add_found(path, allow_outside=word.startswith("..") or path.suffix in _SOURCES)
-        while self._unread:
-            self._follow_references(self._unread.pop())
+        self._follow_unread()
 
     def _add_found(self, path: Path, *, allow_outside: bool) -> None:
         """Add a path that was found, or note that it is left out. `allow_outside` admits it from any folder."""
@@ -119,10 +145,6 @@ class WorkloadFiles:
             if not _is_installed(path):
                 for file in files:
                     self._add(file)
-
-
-def may_hold_credentials(file: Path) -> bool:
-    return bool(_CREDENTIALS.search(file.name))
 
 
 def _normalised(path: Path) -> Path:

@@ -45,6 +45,7 @@ def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
         lines.append(
             f"gate      tolerance {100 * spec.gate.tolerance:g}%, budget {format_duration(spec.gate.budget)}, {how}"
         )
+    lines += [f"note      {note}" for note in plan.notes]
     for arm, details in plan.arms.items():
         lines += ["", arm, *(f"  {line}" for line in _arm_lines(details))]
     return lines

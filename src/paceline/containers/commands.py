@@ -60,12 +60,16 @@ def container_command(
     gpus: Sequence[Gpu],
     name: str,
     limits: Mapping[str, int],
+    folder: Path | None = None,
 ) -> ContainerCommand:
-    """Wrap a command to run in an image, with `env` over the image's. Apptainer and enroot inherit their limits."""
+    """Wrap a command to run in an image, with `env` over the image's. Apptainer and enroot inherit their limits.
+
+    Relative mounts start at `folder`, which by default is `workdir`.
+    """
     passed = [key for key in (*secrets, *(GPU_VISIBILITY if gpus else ())) if key not in env]
     vendor = gpus[0].vendor if gpus else None
     limits = (GPU_LIMITS if gpus else {}) | dict(limits)
-    request = _Request(image, argv, env, passed, parse_mounts(mounts, workdir), workdir, vendor, name, limits)
+    request = _Request(image, argv, env, passed, parse_mounts(mounts, folder or workdir), workdir, vendor, name, limits)
     return {"apptainer": _apptainer, "enroot": _enroot}.get(image.runtime, _engine)(request)
 
 

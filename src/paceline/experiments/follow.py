@@ -68,6 +68,7 @@ def cancel_run(folder: RunFolder) -> Status:
             folder.save_job(job.model_copy(update={"cancelled": True}))
         scheduler_of(folder.spec()).cancel(job)
         folder.clear_images()
+        folder.clear_frozen()
     # A job that was still queued had no controller to write them.
     if not folder.junit.exists() and not is_locked(folder):
         publish_interrupted(folder)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from paceline.experiments.follow import is_active
-from paceline.experiments.prepare import Experiment, PreparedWorkload
+from paceline.experiments.prepare import Experiment, PreparedWorkload, freeze, keep_inventory, with_sources
 from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import InputError
@@ -13,7 +13,10 @@ from paceline.records.result import GateResult, Result, Verdict
 from paceline.records.stack import PreparedStack
 from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
+from paceline.spec.model import Spec
 from paceline.stacks.prepare import prepare_arms
+from paceline.stacks.sources.freeze import FrozenSources
+from paceline.stacks.sources.project import open_project
 from paceline.store.folder import RunFolder, check_writable
 from paceline.store.lock import lock_folder
 
@@ -39,13 +42,18 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
             validate_spec(each, "gate")
         validate_cluster(each.spec, detach=detach)
         check_writable(folder)
-        workloads = [_prepare(member, each, say) for member, each in loaded.items()]
-        folder.reopen()
-        for spec, stacks, member in workloads:
-            member.reopen()
-            changes = {"spec": spec.model_dump(mode="json"), "stacks": dict(stacks)}
-            member.save_manifest(member.manifest().model_copy(update=changes))
-        yield Experiment("gate", folder, workloads)
+        try:
+            workloads = [_prepare(member, each, say) for member, each in loaded.items()]
+            folder.reopen()
+            for spec, stacks, member in workloads:
+                member.reopen()
+                changes = {"spec": spec.model_dump(mode="json"), "stacks": dict(stacks)}
+                member.save_manifest(member.manifest().model_copy(update=changes))
+            yield Experiment("gate", folder, workloads)
+        finally:
+            # A new job removes them itself.
+            if folder.job() == job:
+                folder.clear_frozen()
 
 
 def _unfinished(folder: RunFolder) -> list[RunFolder]:
@@ -65,6 +73,7 @@ def _can_go_on(result: Result | None) -> bool:
 
 def _prepare(folder: RunFolder, loaded: LoadedSpec, say: Say) -> PreparedWorkload:
     """Prepare a workload's stacks, and refuse any that is not what its earlier launches ran on."""
+    frozen = _freeze_again(folder, loaded.spec, say) if loaded.spec.private_folders else None
     stacks = prepare_arms(loaded.spec, ARMS, say)
     measured = folder.manifest().stacks if folder.launch_count() else {}
     for arm, before in measured.items():
@@ -72,7 +81,23 @@ def _prepare(folder: RunFolder, loaded: LoadedSpec, say: Say) -> PreparedWorkloa
             raise InputError(
                 f"The {arm} was {old}, and now is {new}. Its earlier pairs measured something else: start a new run."
             )
-    return PreparedWorkload(loaded.spec, stacks, folder)
+    return with_sources(loaded.spec, stacks, folder, frozen)
+
+
+def _freeze_again(folder: RunFolder, spec: Spec, say: Say) -> FrozenSources:
+    """Freeze the commits that the refs named at first, and refuse a working tree that has changed since."""
+    before = {arm: stack.source for arm, stack in folder.manifest().stacks.items() if stack.source}
+    commits = {arm: source.commit for arm, source in before.items() if source.commit}
+    folder.clear_frozen()
+    frozen = freeze(open_project(spec, ARMS, commits=commits), spec, ARMS, folder, say)
+    for arm, source in before.items():
+        if source.digest != frozen.sources[arm].digest:
+            raise InputError(
+                f"The {arm}'s source in {source.root} has changed since the run started, so its earlier pairs measured "
+                "something else. Put it back as it was, or start a new run."
+            )
+    keep_inventory(frozen, spec, folder)
+    return frozen
 
 
 def _identity(stack: PreparedStack) -> str:

@@ -1,5 +1,6 @@
 """Exactly what differed between the arms: what was asked for, and what their processes really had."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
@@ -11,7 +12,9 @@ from paceline.records.base import ARMS, Arm
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
 from paceline.records.result import Difference, DifferenceKind
+from paceline.records.stack import Source
 from paceline.stacks.diff import diff_stacks
+from paceline.stacks.sources.freeze import source_label
 
 # Paceline gives each launch its own.
 _PER_LAUNCH = ("JAX_COORDINATOR_", "JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")
@@ -51,16 +54,20 @@ def find_differences(plans: Mapping[Arm, ArmPlan], launches: Sequence[Launch]) -
 
 def _evidence_of(arm: Arm, launches: Sequence[Launch]) -> Evidence | None:
     """Return rank 0's evidence from the arm's first launch that did any work."""
-    return next((each.evidence[0] for each in launches if each.arm == arm and (each.steps or each.sizes)), None)
+    worked = (each for each in launches if each.arm == arm and (each.steps or each.sizes or not each.failure))
+    return next((each.evidence[0] for each in worked if each.evidence), None)
 
 
 def _describe(plan: ArmPlan, evidence: Evidence | None) -> _Description:
     """Describe what was observed, and over it what was asked for."""
     found = _Description(defaultdict(dict), {})
     if evidence:
-        _add_observed(found, evidence)
+        _add_observed(found, evidence, plan.stack.source)
     stack, image = plan.spec.stack(plan.arm), plan.stack.image
     found.add("stack", "image", f"{image.reference} ({image.digest or image.id})" if image else None, "spec")
+    if source := plan.stack.source:
+        found.add("stack", "ref", source_label(source), "spec")
+    found.add("stack", "command", shlex.join(plan.workload.command) or None, "spec" if stack.command else "workload")
     found.add("stack", "python", stack.python, "spec")
     found.add("stack", "packages", " ".join(stack.packages) or None, "spec")
     found.add("stack", "mounts", " ".join(stack.mounts) or None, "spec")
@@ -72,12 +79,13 @@ def _describe(plan: ArmPlan, evidence: Evidence | None) -> _Description:
     return found
 
 
-def _add_observed(found: _Description, evidence: Evidence) -> None:
+def _add_observed(found: _Description, evidence: Evidence, source: Source | None) -> None:
     for name, version in evidence.versions.items():
         found.add("version", name, version)
     for name, value in evidence.env.items():
         if not name.startswith(_PER_LAUNCH):
-            found.add("env", name, value, "process")
+            # Each arm has the user's paths in a copy of its own.
+            found.add("env", name, value.replace(str(source.private), "") if source else value, "process")
     for library in evidence.libraries:
         identity = library.build_id or library.sha256
         found.add("library", PurePosixPath(library.path).name, identity[:12] if identity else None)

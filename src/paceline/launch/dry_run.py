@@ -1,5 +1,6 @@
 """What an experiment would do, found without building or training anything."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -10,9 +11,12 @@ from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_arms
 from paceline.records.base import Arm, Record, Say
 from paceline.records.evidence import Gpu, Node
 from paceline.records.run import ARMS_OF, RunKind
-from paceline.records.stack import PreparedStack
+from paceline.records.stack import PreparedStack, Source
 from paceline.spec.model import Spec
 from paceline.stacks.prepare import prepare_arms
+from paceline.stacks.sources.freeze import describe_source, source_notes
+from paceline.stacks.sources.project import open_project
+from paceline.stacks.sources.working_tree import WorkingTree
 from paceline.stacks.swap import describe_swap
 
 
@@ -29,11 +33,15 @@ class Preview(Record, frozen=True):
     arms: dict[Arm, ArmPreview]
     # What a new job would ask for.
     sbatch: tuple[str, ...] = ()
+    # What the arms' sources are, and what is not isolated.
+    notes: tuple[str, ...] = ()
 
 
 def preview(spec: Spec, kind: RunKind, say: Say) -> Preview:
     """Plan a spec that has been validated. Tuning and per-GPU options are shown for this machine's GPUs."""
+    sources = _sources(spec, ARMS_OF[kind]) if spec.private_folders else {}
     stacks = prepare_arms(spec, ARMS_OF[kind], say, dry_run=True)
+    stacks = {arm: stack.model_copy(update={"source": sources.get(arm)}) for arm, stack in stacks.items()}
     gpus = tuple(map(Gpu.model_validate, find_gpus()))
     plans, cluster = plan_arms(spec, stacks, gpus), cluster_of(spec)
     return Preview(
@@ -41,7 +49,14 @@ def preview(spec: Spec, kind: RunKind, say: Say) -> Preview:
         turns=kind == "gate" and spec.gate.turns != "off" and plans["baseline"].hooked,
         arms={arm: _arm(plan, gpus) for arm, plan in plans.items()},
         sbatch=tuple(cluster.scheduler.request()) if cluster.scheduler and cluster.needs_job else (),
+        notes=tuple(source_notes(spec, sources)) if sources else (),
     )
+
+
+def _sources(spec: Spec, arms: Sequence[Arm]) -> dict[Arm, Source]:
+    project = open_project(spec, arms)
+    uncommitted = len(WorkingTree(project).uncommitted)
+    return {arm: describe_source(project, spec, arm, uncommitted) for arm in arms}
 
 
 def _arm(plan: ArmPlan, gpus: tuple[Gpu, ...]) -> ArmPreview:

@@ -10,13 +10,16 @@ from paceline.containers import container_command
 from paceline.frameworks.base import Framework, LogFormat, Placement
 from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
+from paceline.launch.sources.layout import overlay_scratch, private_mounts, private_variables, working_folder
 from paceline.records.base import Arm
 from paceline.records.evidence import Gpu, Node
 from paceline.records.launch import TimingPlan
-from paceline.records.stack import PreparedStack
+from paceline.records.stack import PreparedStack, Setting
 from paceline.spec.model import Spec
 from paceline.spec.workload import Options, Workload
 from paceline.stacks.settings import environment, resolve_settings
+from paceline.stacks.sources.copying import overlay_command
+from paceline.stacks.sources.paths import SEARCH_PATHS, private_path, private_search_path, private_workload
 from paceline.stacks.swap import watched_libraries
 from paceline.stacks.tuning import load_profile
 
@@ -52,15 +55,20 @@ class ArmPlan:
     @property
     def last_step(self) -> int | None:
         """After how many steps a launch is ended."""
-        if self.workload.watched:
-            return self.timing.steps if self.timing else None
-        return self.spec.gate.steps
+        return self.timing.steps if self.timing else self.spec.gate.steps
 
     @property
     def env(self) -> dict[str, str]:
         """What its processes are meant to have, besides the rank variables."""
         merged = {**self.stack.inherited, **environment(self.stack)}
         return {name: value for name, value in merged.items() if value is not None}
+
+    def as_launched(self, setting: Setting) -> Setting:
+        """Return a setting as the processes get it: a search path leads into the arm's private copy, if it has one."""
+        if not (self.stack.source and setting.name in SEARCH_PATHS and setting.value):
+            return setting
+        value = private_search_path(setting.value, self.stack.source, self.spec.folder)
+        return setting.model_copy(update={"value": value})
 
 
 @dataclass(frozen=True)
@@ -137,10 +145,17 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
     """
     assert plan.framework.invoke
     place = placement(plan, slot)
-    invocation = plan.framework.invoke(plan.workload, place)
-    stack = plan.spec.stack(plan.arm)
+    stack, source, folder = plan.spec.stack(plan.arm), plan.stack.source, plan.spec.folder
+    workload = private_workload(plan.workload, source, folder) if source else plan.workload
+    invocation = plan.framework.invoke(workload, place)
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
     env: dict[str, str | None] = {**_rank_variables(plan, slot, place), **invocation.env, **environment(plan.stack)}
+    cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
+    if source:
+        env |= private_variables(source, folder, plan.env)
+        cwd = working_folder(source, folder)
+        trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
+        mounts += private_mounts(source, folder, plan.workload) if plan.stack.image else []
     carried = ["hook", "lib"] if plan.framework.carried else ["hook"]
     own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
     env["PYTHONPATH"] = ":".join(filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path]))
@@ -153,20 +168,23 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
             argv,
             env=env,
             secrets=stack.secrets,
-            mounts=[*map(str, (plan.spec.folder, slot.agent_folder, slot.work)), *stack.mounts],
-            workdir=plan.spec.folder,
+            mounts=[*mounts, str(slot.agent_folder), str(slot.work), *stack.mounts],
+            folder=folder,
+            workdir=cwd,
             gpus=slot.machine.gpus,
             name=f"{slot.agent_folder.name}-{slot.launch}-{slot.rank}",
             limits=limits,
         )
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
+    if source and source.overlays:
+        argv = overlay_command(source.overlays, overlay_scratch(source), argv)
     return RankPlan(
         launch=slot.launch,
         rank=slot.rank,
         host=slot.machine.host,
         argv=argv,
         env=env,
-        cwd=str(plan.spec.folder),
+        cwd=str(cwd),
         log=str(slot.log),
         marker=str(marker),
         cleanup=cleanup,
@@ -175,7 +193,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
         patterns=[log_format.pattern for log_format in plan.formats],
         env_names=[setting.name for setting in plan.stack.settings if setting.kind == "env"],
         libraries=list(plan.libraries),
-        source_trees=source_trees(plan.spec, plan.arm),
+        source_trees=trees,
         steps=steps,
         last_step=plan.last_step,
         watch=_watch(plan),
@@ -184,12 +202,14 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
 
 
 def _watch(plan: ArmPlan) -> Watch | None:
-    """Tell the hook of a watched workload whether to survey its calls, or which to time."""
-    if not plan.workload.watched:
-        return None
-    if not (timing := plan.timing):
-        return Watch(survey=True, function=None, lap=0, loss=None)
-    return Watch(survey=False, function=timing.function, lap=timing.lap, loss=timing.loss)
+    """Tell the hook whether to survey the jitted calls, which to time, or only to report at the process's end."""
+    if plan.surveying:
+        return Watch(survey=True, function=plan.workload.step_function, lap=0, loss=None)
+    if timing := plan.timing:
+        return Watch(survey=False, function=timing.function, lap=timing.lap, loss=timing.loss)
+    if plan.spec.private_folders or not plan.framework.has_steps:
+        return Watch(survey=False, function=None, lap=0, loss=None)
+    return None
 
 
 def _rank_variables(plan: ArmPlan, slot: RankSlot, place: Placement) -> Mapping[str, str]:

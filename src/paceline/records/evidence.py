@@ -63,3 +63,6 @@ class Evidence(Record, frozen=True):
     platform: str | None = None
     devices: _Shared[tuple[str, ...]] = ()
     global_devices: int | None = None
+    # How many Python files it loaded from its arm's private copy, and those among them in which the arms differ.
+    source_files: int | None = None
+    changed_sources: _Shared[tuple[str, ...]] = ()

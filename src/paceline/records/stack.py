@@ -1,5 +1,6 @@
 """A stack that is ready to run."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, JsonValue
@@ -20,11 +21,37 @@ class Setting(Record, frozen=True):
     reason: str | None = None
 
 
+class Source(Record, frozen=True):
+    """The code that an arm runs, and the private copy in which its launches work."""
+
+    # The user's repository or, without one, the spec's folder.
+    root: Path
+    git_folder: Path | None = None
+    # None for the working tree.
+    ref: str | None = None
+    commit: str | None = None
+    # How many of the working tree's source files differ from that commit's.
+    uncommitted: int = 0
+    # Of all its source files. None in a dry run, like `private`.
+    digest: str | None = None
+    # What the user has at /a/b is at a/b in this folder.
+    private: Path | None = None
+    # What is under the root and is not copied, such as runs, and which of those are Python environments.
+    excluded: tuple[Path, ...] = ()
+    environments: tuple[Path, ...] = ()
+    # The folders whose large files are seen through overlay mounts, and not copied.
+    overlays: tuple[Path, ...] = ()
+    # The folders of the project that the shell's PYTHONPATH or an editable install imports from.
+    import_roots: tuple[Path, ...] = ()
+
+
 class PreparedStack(Record, frozen=True):
     # The interpreter, as the workload sees it.
     python: str
     image: Image | None = None
     swaps: tuple[Swap, ...] = ()
+    # None unless the spec has private folders.
+    source: Source | None = None
     # Filled in once the nodes' GPUs are known.
     settings: tuple[Setting, ...] = ()
     # The workload options that its tuning profile set.

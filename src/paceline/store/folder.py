@@ -19,14 +19,14 @@ from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Job, Manifest, Run
 from paceline.spec.model import Spec
-from paceline.store.files import write_atomically
+from paceline.store.files import remove_tree, write_atomically
 
 FORMAT = 1
 DEFAULT_PARENT = Path("paceline-runs")
 
 _RESERVED_NAMES = (
     *("run.json", "launches", "result.json", "report.html", ".work", "workloads", "job.json", "job.log"),
-    *("bisect.json", "tune.json", "runs"),
+    *("bisect.json", "tune.json", "runs", ".sources"),
 )
 _TRIAL_BYTES = 1 << 20
 Stored = TypeVar("Stored", bound=Record)
@@ -47,6 +47,12 @@ class RunFolder:
         self.job_log = self.path / "job.log"
         self.lock = self.path / ".lock"
         self.images = self.path / ".images"
+        # The arms' files while the run lasts, and what is kept of them for a bundle.
+        self.frozen = self.path / ".sources"
+        self.inventory = self.path / "sources.json"
+        self.uncommitted = self.path / "uncommitted"
+        # Where the arms' private folders are.
+        self.private = self.path / ".work" / "private"
 
     def members(self) -> tuple["RunFolder", ...]:
         """A suite's run folders, one for each workload, in order. Any other run has none."""
@@ -72,7 +78,7 @@ class RunFolder:
 
     def bulk(self) -> list[Path]:
         """The files and folders that take room and that no result needs."""
-        patterns = ("launches/*/*.log", "launches/*/*.xplane.pb", ".work", ".images")
+        patterns = ("launches/*/*.log", "launches/*/*.xplane.pb", ".work", ".images", ".sources")
         paths = [path for pattern in patterns for path in self.path.glob(pattern)]
         # A folder of that name is the user's, unless this run was replayed from it.
         unpacked = self.path / "bundle"
@@ -91,7 +97,17 @@ class RunFolder:
             self.clear_work()
 
     def clear_work(self) -> None:
-        shutil.rmtree(self.path / ".work", ignore_errors=True)
+        remove_tree(self.path / ".work")
+
+    def clear_frozen(self) -> None:
+        """Remove the copies of the user's files, among which are ignored and secret ones."""
+        for member in self.members() or (self,):
+            remove_tree(member.frozen)
+
+    def check_free_for_sources(self) -> None:
+        """Refuse a folder in which files of the user's have the names that a run's sources take."""
+        for path in filter(os.path.lexists, (self.inventory, self.uncommitted)):
+            raise InputError(f"{path} exists, and is never overwritten. Give --out a new folder.")
 
     def clear_images(self) -> None:
         """Remove the run's images, as tens of gigabytes would count against the user's quota."""
@@ -122,8 +138,12 @@ class RunFolder:
         """Free the name again if nothing came of the run."""
         if self.is_used():
             return
+        if self.frozen.exists():
+            self.inventory.unlink(missing_ok=True)
+            remove_tree(self.uncommitted)
+            remove_tree(self.frozen)
         for name in ("launches", "workloads", self.images.name):
-            shutil.rmtree(self.path / name, ignore_errors=True)
+            remove_tree(self.path / name)
         for name in ("run.json", self.lock.name):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):  # It holds the user's files.
@@ -195,7 +215,16 @@ def paths_to_try(out: Path | None, name: str) -> Iterator[Path]:
     for attempt in count(1):
         if out:
             check_unused(out)
+        else:
+            _make_default_parent()
         yield out or DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+
+
+def _make_default_parent() -> None:
+    """Make the folder for runs, which then stays out of `git status`. One that exists is left as it is."""
+    with suppress(OSError):
+        DEFAULT_PARENT.mkdir()
+        (DEFAULT_PARENT / ".gitignore").write_text("*\n")
 
 
 def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:

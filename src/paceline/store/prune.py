@@ -1,7 +1,6 @@
 """Bounding the disk that runs use. Their results, steps, evidence and reports are always kept."""
 
 import os
-import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from paceline.records.base import Record
 from paceline.records.errors import InputError
+from paceline.store.files import remove_tree
 from paceline.store.folder import RunFolder
 from paceline.store.lock import is_locked
 
@@ -41,7 +41,7 @@ def prune(folders: Iterable[RunFolder], *, before: datetime | None, max_bytes: i
             if dry_run:
                 continue
             if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
+                remove_tree(path)
             else:
                 path.unlink()
         pruned.append(folder.path)

@@ -1,28 +1,152 @@
-"""Checks that each arm ran its own source."""
+"""Checks that each arm ran its own source, and says what shows it."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
-from paceline.launch.live import LiveLaunch
-from paceline.launch.plan import source_trees
+from paceline.agent.sources import SourceMap, SourceUse
+from paceline.launch.live import LiveLaunch, RankState
+from paceline.launch.plan import ArmPlan, source_trees
+from paceline.launch.sources.layout import source_map_file
+from paceline.records.base import Arm
+from paceline.records.counts import count
+from paceline.records.evidence import Evidence
+from paceline.records.launch import Launch
+from paceline.records.phrases import first_few
+from paceline.records.stack import PreparedStack, Source
+from paceline.stacks.sources.paths import private_path
+
+_SAME = "so both arms may have run the same source"
 
 
 def wrong_source(live: LiveLaunch) -> Iterator[str]:
-    """Yield a problem if a folder that only this arm has on its PYTHONPATH is not where its code came from."""
-    spec, arm = live.plan.spec, live.plan.arm
-    others = source_trees(spec, "candidate" if arm == "baseline" else "baseline")
-    own = [tree for tree in source_trees(spec, arm) if tree not in others]
+    """Yield a problem if the arm's code did not come from its own ref, or from its own folders on PYTHONPATH."""
+    if source := live.plan.stack.source:
+        source_map = _source_map(source)
+        for rank in live.ranks:
+            if problem := _not_from_own_copy(live.plan, rank, source_map):
+                yield problem
+                return
+    yield from _not_from_own_path(live)
+
+
+def evidence_with_sources(live: LiveLaunch) -> tuple[Evidence, ...]:
+    """Return each rank's evidence, with what it loaded from its arm's private copy."""
+    source, evidence = live.plan.stack.source, []
+    changed = set(_source_map(source)["changed"]) if source else set()
     for rank in live.ranks:
-        uses = {tree: rank.usage["sources"][tree] for tree in own if rank.usage}
+        if rank.evidence and source and (use := _private_use(rank, source)):
+            loaded = {"source_files": len(use["files"]), "changed_sources": tuple(sorted(changed & {*use["files"]}))}
+            evidence.append(rank.evidence.model_copy(update=loaded))
+        elif rank.evidence:
+            evidence.append(rank.evidence)
+    return tuple(evidence)
+
+
+def source_statements(stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> Iterator[str]:
+    """Say what each arm's processes imported, if the arms' sources differ."""
+    if len({stack.source.digest for stack in stacks.values() if stack.source}) < 2:
+        return
+    for arm in stacks:
+        evidence = [each for launch in launches if launch.arm == arm for each in launch.evidence]
+        if counts := [each.source_files for each in evidence if each.source_files is not None]:
+            changed = sorted({path for each in evidence for path in each.changed_sources})
+            which = f"Of those that differ, it loaded {first_few(changed, 6)}." if changed else "None of them differs."
+            yield f"The {arm} loaded {count(max(counts), 'Python file')} of its own source. {which}"
+        elif evidence:
+            yield f"The {arm} started in its own source, and no Python process reported what it imported."
+
+
+def _source_map(source: Source) -> SourceMap:
+    source_map: SourceMap = json.loads(source_map_file(source).read_text())
+    return source_map
+
+
+def _private_use(rank: RankState, source: Source) -> SourceUse | None:
+    return rank.usage["sources"].get(str(source.private)) if rank.usage else None
+
+
+def _not_from_own_copy(plan: ArmPlan, rank: RankState, source_map: SourceMap) -> str | None:
+    """Describe how a rank ran, or may have run, other code than its arm's where the arms' sources differ."""
+    source, never = plan.stack.source, f"The {plan.arm}'s source never arrived"
+    assert source
+    if not source_map["changed"] and source.ref is None:
+        return None
+    use = _private_use(rank, source)
+    if use and use["escaped"]:
+        return (
+            f"{never}: {rank.name} loaded {use['escaped']} from your own tree, and not from its copy, {_SAME}. Look "
+            "for an absolute path in a script, as in sys.path, and make it relative. If the project's editable install "
+            "has an import hook of its own, put the project's folder on PYTHONPATH instead."
+        )
+    if use and use["hidden_by"]:
+        return (
+            f"{never}: {rank.name} loaded {use['hidden_by']}, another copy of code in which the arms differ, {_SAME}. "
+            "Install the project from this folder with `pip install -e .`, or put the folder with its packages on "
+            "PYTHONPATH, as in: -- PYTHONPATH=src python train.py"
+        )
+    if use and (library := _stale_build(use, source, source_map)):
+        return (
+            f"{never}: the arms differ in native code, and both load {library} as you last built it. "
+            "Build it in the command, as in: -- sh -c 'make -B && python train.py'"
+        )
+    if place := _unseen_import(plan, use, source_map):
+        return (
+            f"The {plan.arm}'s source is not proven: its environment leads to {place}, and {rank.name} was not seen "
+            f"to import its own copy instead, {_SAME}. Paceline cannot redirect a Python that is started with -I, -E "
+            "or -S, or without its PYTHONPATH. Leave those out, and in a script write PYTHONPATH=$PYTHONPATH:MORE."
+        )
+    return None
+
+
+def _stale_build(use: SourceUse, source: Source, source_map: SourceMap) -> str | None:
+    """Name an extension module that was loaded, and that the launch did not build for itself."""
+    for library in source_map["stale_builds"].keys() & use["files"]:
+        with suppress(OSError):
+            if (
+                Path(private_path(source, source.root / library)).stat().st_mtime_ns
+                == source_map["stale_builds"][library]
+            ):
+                return library
+    return None
+
+
+def _unseen_import(plan: ArmPlan, use: SourceUse | None, source_map: SourceMap) -> str | None:
+    """Say where a process without the hook would have found code that differs, unless there was no such process."""
+    installed = source_map["installed"]
+    at_risk = installed.keys() & {name.partition(".")[0] for name in source_map["modules"]}
+    if not at_risk:
+        return None
+    if use:
+        files = [PurePosixPath(file) for file in use["files"]]
+        loaded_package = any(installed.keys() & file.parts[:-1] for file in files)
+        command = plan.workload.command
+        is_python = not command or PurePosixPath(command[0]).name.startswith(("python", "pytest"))
+        if loaded_package or at_risk & {file.stem for file in files} or (is_python and not use["had_children"]):
+            return None
+    return installed[min(at_risk)]
+
+
+def _not_from_own_path(live: LiveLaunch) -> Iterator[str]:
+    """Yield a problem if a folder that only this arm has on its PYTHONPATH is not where its code came from."""
+    spec, arm, source = live.plan.spec, live.plan.arm, live.plan.stack.source
+    others = source_trees(spec, "candidate" if arm == "baseline" else "baseline")
+    own = {
+        tree: private_path(source, tree) if source else tree for tree in source_trees(spec, arm) if tree not in others
+    }
+    for rank in live.ranks:
+        uses = {tree: rank.usage["sources"][place] for tree, place in own.items() if rank.usage}
         for tree, use in uses.items():
             if use["hidden_by"]:
                 yield (
-                    f"The {arm}'s source tree {tree} never arrived: Python found {use['hidden_by']} first, so both "
-                    "arms may have run the same source. A script's own folder comes before PYTHONPATH."
+                    f"The {arm}'s source tree {tree} never arrived: Python found {use['hidden_by']} first, {_SAME}. "
+                    "A script's own folder comes before PYTHONPATH."
                 )
                 return
         if arm == "candidate" and uses and not any(use["imported"] for use in uses.values()):
             yield (
-                f"The candidate's source tree {own[0]} never arrived: {rank.name} imported nothing from it, so both "
-                "arms may have run the same source. Check the path, and that the command does not name another copy."
+                f"The candidate's source tree {next(iter(own))} never arrived: {rank.name} imported nothing from it, "
+                f"{_SAME}. Check the path, and that the command does not name another copy."
             )
             return

@@ -1,0 +1,167 @@
+"""Freezes the arms' sources when a run starts, and describes them."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.agent.sources import SourceMap, in_project
+from paceline.records.base import Arm, Say
+from paceline.records.counts import count
+from paceline.records.errors import InputError
+from paceline.records.phrases import first_few
+from paceline.records.stack import PreparedStack, Source
+from paceline.spec.model import Spec
+from paceline.stacks.cache import content_id
+from paceline.stacks.sources.copying import bytes_to_copy, overlay_folders
+from paceline.stacks.sources.imports import find_installed, modules_of
+from paceline.stacks.sources.listing import ArmFiles, Freezer
+from paceline.stacks.sources.paths import not_isolated, relative_paths, scripts_of, words_of
+from paceline.stacks.sources.project import Project
+from paceline.stacks.sources.scan import Entries, FileEntry
+from paceline.stacks.sources.working_tree import NATIVE, WorkingTree
+
+
+class FrozenSources(NamedTuple):
+    """The arms' sources, before their stacks are known."""
+
+    sources: dict[Arm, Source]
+    files: dict[Arm, ArmFiles]
+    # Absolute paths in the working tree.
+    uncommitted: set[str]
+    untracked_data: list[str]
+    notes: list[str]
+
+
+def freeze_sources(
+    project: Project, spec: Spec, arms: Sequence[Arm], *, store: Path, work: Path, say: Say
+) -> FrozenSources:
+    """Freeze each arm's files in `store`, for private folders in `work`. Raises InputError if they will not do."""
+    store.mkdir(mode=0o700)
+    workloads = {arm: spec.workload_of(arm) for arm in arms}
+    named = {path for workload in workloads.values() for path in relative_paths(workload, spec.folder)}
+    tree = WorkingTree(project, named, skip=[store])
+    freezer = Freezer(project, tree, store)
+    files = {arm: freezer.files_of(arm) for arm in arms}
+    for arm in project.commits:
+        for script in map(str, scripts_of(workloads[arm], spec.folder)):
+            if script in tree.source and script not in files[arm].entries:
+                raise InputError(
+                    f"The {arm} cannot run {os.path.relpath(script, project.root)}, which is not in "
+                    f"{spec.stack(arm).ref}. To run this one file in both arms, keep it outside the repository, or "
+                    f"untracked and listed in .git/info/exclude. Or give the {arm} its own command, with --set "
+                    f"'{arm}.command=python OLD.py'."
+                )
+    large = [entry for each in files.values() for entry in each.entries.values() if entry.large]
+    # Several ranks would each have an overlay of their own, and a container sees none.
+    alone = spec.cluster.kind == "local" and spec.cluster.ranks == 1 and not any(spec.stack(arm).image for arm in arms)
+    overlays = overlay_folders(large, store / "trial") if alone else ()
+    if not overlays and (size := bytes_to_copy(large, store)):
+        say(f"Large files are copied once for each arm, {size / 1e9:,.2f} GB in all.")
+    sources = {
+        arm: describe_source(project, spec, arm, len(tree.uncommitted)).model_copy(
+            update={
+                "digest": content_id(*sorted(files[arm].source.items())),
+                "private": work / arm,
+                "environments": tuple(tree.scanner.environments),
+                "excluded": (*tree.scanner.environments, *tree.scanner.skipped, work),
+                "overlays": overlays,
+            }
+        )
+        for arm in arms
+    }
+    data = tree.untracked_data
+    notes = [*source_notes(spec, sources), *(note for each in files.values() for note in each.notes)]
+    if len(arms) > 1 and any(source.ref is not None for source in sources.values()):
+        changed = changed_files(files)
+        notes.append(f"The sources differ in {first_few(changed, 6)}." if changed else "The sources are identical.")
+        if data:
+            notes.append(f"Both arms get these untracked files, as data: {first_few(data, 6)}.")
+    if unreadable := tree.scanner.unreadable:
+        notes.append(f"Left out, as they cannot be read: {first_few(unreadable, 4)}.")
+    return FrozenSources(sources, files, tree.uncommitted, data, list(dict.fromkeys(notes)))
+
+
+def describe_source(project: Project, spec: Spec, arm: Arm, uncommitted: int) -> Source:
+    """Say which commit an arm is at. `uncommitted` counts the working tree's changed and new source files."""
+    source = Source(root=project.root, ref=spec.stack(arm).ref)
+    if bundled := project.bundled.get(arm):
+        return source.model_copy(update={"commit": bundled.commit, "uncommitted": bundled.uncommitted})
+    if not (repository := project.repository):
+        return source
+    state = {"commit": project.commits.get(arm, repository.head), "git_folder": repository.store}
+    return source.model_copy(update=state | {"uncommitted": 0 if arm in project.commits else uncommitted})
+
+
+def source_label(source: Source) -> str:
+    """Name a source in a few words, such as `main (1a2b3c4d5e6f)`."""
+    if not source.commit:
+        return "the working tree"
+    commit = source.commit[:12]
+    if source.ref is not None:
+        return commit if source.commit.startswith(source.ref) else f"{source.ref} ({commit})"
+    changes = f" with uncommitted changes to {count(source.uncommitted, 'file')}" if source.uncommitted else ""
+    return f"the working tree ({commit}{changes})"
+
+
+def source_notes(spec: Spec, sources: Mapping[Arm, Source]) -> Iterator[str]:
+    """Say what each arm runs and where, and what is not isolated."""
+    root = next(iter(sources.values())).root
+    if any(source.commit for source in sources.values()):
+        yield " ".join(f"The {arm} is {source_label(source)}." for arm, source in sources.items())
+    words = [word for arm in sources for word in words_of(spec.workload_of(arm))]
+    words += [mount for arm in sources if spec.stack(arm).image for mount in spec.stack(arm).mounts]
+    envs = (spec.workload.env, *(spec.stack(arm).env for arm in sources))
+    given = {name: value for env in envs for name, value in env.items() if value}
+    yield f"Each launch works in a private copy of {root}. {not_isolated(words, given, os.environ, root)}"
+
+
+def changed_files(files: Mapping[Arm, ArmFiles]) -> list[str]:
+    """List the source files that the arms do not share, by their paths from the root."""
+    first, *others = (each.source.items() for each in files.values())
+    return sorted({path for other in others for path, _ in first ^ other})
+
+
+def attach_sources(
+    frozen: FrozenSources, stacks: Mapping[Arm, PreparedStack], folder: Path, store: Path
+) -> dict[Arm, PreparedStack]:
+    """Add the sources to their stacks, and store what the launches need to make and to check their folders."""
+    changed = changed_files(frozen.files)
+    everything = {path for each in frozen.files.values() for path in each.source}
+    modules, attached = modules_of(changed, everything), {}
+    for arm, stack in stacks.items():
+        source, files = frozen.sources[arm], frozen.files[arm]
+        root, excluded = str(source.root), [*map(str, source.excluded)]
+        installed = find_installed(stack, source, modules_of(everything, everything) | modules)
+        entries = filter(None, stack.inherited.get("PYTHONPATH", "").split(":"))
+        on_path = (in_project(str(folder / entry), root, excluded) for entry in entries)
+        source = source.model_copy(
+            update={"import_roots": tuple(map(Path, [*filter(None, on_path), *installed.roots]))}
+        )
+        source_map = SourceMap(
+            private=str(source.private),
+            root=root,
+            excluded=excluded,
+            changed=changed,
+            modules=modules,
+            installed=installed.modules,
+            stale_builds=_stale_builds(files, source, changed),
+        )
+        (store / f"{arm}.json").write_text(json.dumps([source_map, files.entries]))
+        attached[arm] = stack.model_copy(update={"source": source, "notes": (*stack.notes, *frozen.notes)})
+    return attached
+
+
+def _stale_builds(files: ArmFiles, source: Source, changed: Sequence[str]) -> dict[str, int]:
+    """Date the ignored libraries, which both arms get, if the arms differ in code that may be compiled into one."""
+    if not any(path.endswith(NATIVE) for path in changed):
+        return {}
+    libraries = {os.path.relpath(path, source.root): entry for path, entry in files.entries.items() if ".so" in path}
+    return {path: entry.modified_ns for path, entry in libraries.items() if path not in files.source}
+
+
+def read_frozen(store: Path, arm: Arm) -> tuple[SourceMap, Entries]:
+    """Read what `attach_sources` stored of an arm."""
+    source_map, entries = json.loads((store / f"{arm}.json").read_text())
+    return source_map, {path: FileEntry(*entry) for path, entry in entries.items()}

@@ -1,0 +1,76 @@
+"""Which modules the arms' sources differ in, and whether an arm's environment has them from somewhere else."""
+
+import json
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from paceline.agent.sources import in_project
+from paceline.records.stack import PreparedStack, Source
+from paceline.stacks.interpreters import run_python
+
+# No environment installs a package from these.
+_NOT_INSTALLED = {"test", "tests", "docs"}
+_LOCATE = """
+import importlib.util, json, sys
+found = {}
+for name in NAMES:
+    try:
+        spec = importlib.util.find_spec(name)
+    except Exception:
+        continue
+    if spec:
+        found[name] = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+print("\\n" + json.dumps([sys.path, found]))
+"""
+
+
+class Installed(NamedTuple):
+    """What an arm's Python finds of the project when it is started elsewhere and left to itself."""
+
+    # For each top-level name, the user's own file or folder, or an installed copy's.
+    modules: dict[str, str]
+    # The folders of the project that it imports from.
+    roots: list[str]
+
+
+def modules_of(paths: Iterable[str], files: Collection[str]) -> dict[str, str]:
+    """Map the names under which these files may be imported to how such a module's path ends.
+
+    A file in a package counts as the whole package. Any folders above it may be namespace packages.
+    """
+    modules = {}
+    for path in map(PurePosixPath, paths):
+        packages = [parent for parent in path.parents[:-1] if f"{parent}/__init__.py" in files]
+        if packages:
+            parts, ending = packages[-1].parts, "/__init__.py"
+        elif path.suffix == ".py":
+            parts, ending = path.with_suffix("").parts, ".py"
+        else:
+            continue
+        for start in range(1 if _NOT_INSTALLED.intersection(parts[:-1]) else len(parts)):
+            tail = parts[start:]
+            if all(map(str.isidentifier, tail)) and tail[0] not in sys.stdlib_module_names:
+                modules[".".join(tail)] = "/" + "/".join(tail) + ending
+    return modules
+
+
+def find_installed(stack: PreparedStack, source: Source, modules: dict[str, str]) -> Installed:
+    """Ask an arm's Python where it has these modules from, without PYTHONPATH and without the hook."""
+    # The shortest, as the code is one word of a command line.
+    names = sorted({name.partition(".")[0] for name in modules}, key=len)[:4000]
+    done = run_python(stack, _LOCATE.replace("NAMES", repr(names)), env={"PYTHONPATH": ""})
+    if done.returncode:  # Its launches will say why.
+        return Installed({}, [])
+    path, found = json.loads(done.stdout.splitlines()[-1])
+    root, excluded = str(source.root), tuple(map(str, source.excluded))
+    installed = Installed({}, [inside for entry in path if entry and (inside := in_project(entry, root, excluded))])
+    for name, places in found.items():
+        for place in places:
+            if inside := in_project(place, root, excluded):
+                installed.modules[name] = inside
+                installed.roots.append(str(PurePosixPath(inside.removesuffix("/__init__.py")).parent))
+            elif name in modules and place.endswith(modules[name]):
+                installed.modules[name] = place
+    return installed._replace(roots=list(dict.fromkeys(installed.roots)))

@@ -1,0 +1,119 @@
+"""The paths that a command line names, and where each leads in an arm's private copy."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from paceline.agent.masking import Masker
+from paceline.agent.sources import in_project, place_in
+from paceline.records.phrases import first_few
+from paceline.records.stack import Source
+from paceline.spec.document import map_texts
+from paceline.spec.workload import Workload
+
+SEARCH_PATHS = ("PYTHONPATH", "PATH", "LD_LIBRARY_PATH")
+
+_SCRIPT = re.compile(r"([^\n]+?\.(?:py|sh|bash))(::?[^/]*)?")
+_IN_TEXT = r"[^\s:=,;'\"`|&<>()\[\]{}]*"
+_BUCKET = re.compile(r"\b(?:gs|gcs|s3a?|az|abfss?|wasbs?|hdfs|oss|r2)://[^\s,;'\"?]+")
+_TRACKER = re.compile(r"(?<![a-z])(wandb|mlflow|comet|neptune|clearml)(?![a-z])", re.I)
+_OUTPUT_VARIABLE = re.compile(r"CKPT|CHECKPOINT|OUT(PUT)?_?(DIR|PATH)|(SAVE|LOG|WORK|MODEL|RUN|DATA)_?(DIR|PATH|ROOT)")
+
+
+def words_of(workload: Workload) -> list[str]:
+    """List the texts in which a workload may name a path."""
+    words = [*workload.command, *filter(None, [workload.function])]
+    map_texts(workload.options, lambda text: words.append(text) or text)  # type: ignore[func-returns-value]
+    return words
+
+
+def _value(word: str) -> tuple[str, str]:
+    """Split a word such as --out=DIR into what leads up to its value, and that value."""
+    key = re.match(r"[\w.+-]+=", word)
+    return (key[0], word[key.end() :]) if key else ("", word)
+
+
+def _absolute(folder: Path, path: str) -> Path:
+    return Path(os.path.normpath(folder.resolve() / path))
+
+
+def scripts_of(workload: Workload, folder: Path) -> Iterator[Path]:
+    """Yield the scripts that a workload runs, and the files of its function or its tests."""
+    for word in (*workload.command, workload.function or ""):
+        if (script := _SCRIPT.fullmatch(word)) and os.path.isfile(path := _absolute(folder, script[1])):  # noqa: PTH113
+            yield path
+
+
+def relative_paths(workload: Workload, folder: Path) -> set[Path]:
+    """Return what a workload's words would name if they were relative paths. Scripts are not among them."""
+    values = {_value(word)[1] for word in words_of(workload)[bool(workload.command) :]}
+    paths = (value for value in values if value and not value.startswith("/") and "\0" not in value)
+    return {_absolute(folder, path) for path in paths if not _SCRIPT.fullmatch(path)}
+
+
+def private_path(source: Source, path: str | Path) -> str:
+    """Return where an absolute path is in the arm's copy, or the path itself if it is not the project's."""
+    inside = in_project(str(path), str(source.root), tuple(map(str, source.excluded)))
+    return f"{source.private}{inside}" if inside else str(path)
+
+
+def map_paths(word: str, root: Path, change: Callable[[str], str]) -> str:
+    """Apply `change` to each absolute path in a word, which may be a whole shell command."""
+    key, value = _value(word)
+    if value.startswith("/") and not re.search(r"[\s:,;=]/", value):
+        return key + change(value)
+    pattern = rf"(?<![\w./~$}})*-])(?:{re.escape(str(root))}|/(?!/)){_IN_TEXT}"
+    return re.sub(pattern, lambda path: change(path[0]), word)
+
+
+def private_workload(workload: Workload, source: Source, folder: Path) -> Workload:
+    """Lead a workload's absolute paths into the arm's copy, and its scripts outside the project to where they are."""
+
+    def lead(word: str, *, is_program: bool = False) -> str:
+        script = _SCRIPT.fullmatch(word)
+        path, rest = (script[1], script[2] or "") if script else (word, "")
+        if (script or is_program) and path.startswith(".."):
+            absolute = str(_absolute(folder, path))
+            if os.path.isfile(absolute) and not place_in(absolute, str(source.root)):  # noqa: PTH113
+                return absolute + rest
+        return map_paths(word, source.root, lambda path: private_path(source, path))
+
+    command = tuple(lead(word, is_program=not place) for place, word in enumerate(workload.command))
+    function = workload.function and lead(workload.function)
+    options = map_texts(workload.options, lead)
+    return workload.model_copy(update={"command": command, "function": function, "options": options})
+
+
+def private_search_path(value: str, source: Source, folder: Path) -> str:
+    """Lead each entry of a variable such as PYTHONPATH into the arm's copy, or to its place outside the project."""
+    entries = []
+    for entry in value.split(":"):
+        absolute = entry if entry.startswith("/") else str(_absolute(folder, entry))
+        private = private_path(source, absolute)
+        entries.append(entry if private != absolute and entry != absolute else private)
+    return ":".join(entries)
+
+
+def not_isolated(words: Sequence[str], given: Mapping[str, str], shell: Mapping[str, str], root: Path) -> str:
+    """Say what private folders do not cover, with what the words, the spec's variables and the shell's show of it."""
+    shown: list[str] = []
+
+    def note_path(path: str) -> str:
+        is_program = _SCRIPT.fullmatch(path) or (os.path.isfile(path) and os.access(path, os.X_OK))  # noqa: PTH113
+        if len(path) > 1 and not is_program and not path.startswith("/dev/") and not place_in(path, str(root)):
+            shown.append(path)
+        return path
+
+    for word in words:
+        map_paths(word, root, note_path)
+        shown += [*_BUCKET.findall(word), *(name.lower() for name in _TRACKER.findall(word))]
+        shown += re.findall(r"(?:^|=)(~/\S*)", word)
+    for name, value in (dict(shell) | dict(given)).items():
+        is_output = value.startswith("/") and (name in given or _OUTPUT_VARIABLE.search(name))
+        if tracker := _TRACKER.match(name):
+            shown.append(tracker[0].lower())
+        elif _BUCKET.match(value) or (is_output and name not in SEARCH_PATHS):
+            shown.append(f"{name}={value.partition('?')[0]}")
+    here = f" Here: {Masker()(first_few(list(dict.fromkeys(shown))))}." if shown else ""
+    return f"Not isolated: absolute paths, buckets and trackers, which every launch shares and may write to.{here}"
