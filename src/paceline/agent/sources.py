@@ -28,7 +28,7 @@ class SourceMap(TypedDict):
     modules: dict[str, str]
     # Where the environment alone finds the project's top-level modules.
     installed: dict[str, str]
-    # The dates of libraries that both arms got, though they may be built from files that differ.
+    # The dates of ignored files that both arms got, though they may be built from files that differ.
     stale_builds: dict[str, int]
 
 
@@ -55,9 +55,10 @@ def place_in(path: str, root: str) -> str | None:
 
 def in_project(path: str, root: str, excluded: Sequence[str]) -> str | None:
     """Like `place_in`, but also return None for a relative path, and for one that no private copy has."""
-    if not path.startswith("/") or not (inside := place_in(path, root)):
+    if not path.startswith("/") or "\0" in path or not (inside := place_in(path, root)):
         return None
-    if f"{inside}/".startswith(tuple(f"{folder}/" for folder in excluded)):
+    folders = tuple(f"{folder}/" for folder in excluded)
+    if f"{inside}/".startswith(folders) or f"{os.path.realpath(inside)}/".startswith(folders):
         return None
     return f"{inside}/" if path.endswith("/") else inside
 
@@ -132,7 +133,8 @@ def _private_use(source_map: SourceMap) -> SourceUse:
     is_users = cache(lambda folder: in_project(folder, root, source_map["excluded"]) is not None)
     for name, file in _loaded_files():
         if file.startswith(own):
-            use["files"].append(file.removeprefix(own))
+            real = os.path.realpath(file)
+            use["files"].append((real if real.startswith(own) else file).removeprefix(own))
         elif "/site-packages/" not in file and is_users(file.rpartition("/")[0]):
             use["escaped"] = file
         elif file.endswith(source_map["modules"].get(name, "\0")) and not file.startswith(f"{private}/"):

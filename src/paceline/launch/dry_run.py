@@ -53,6 +53,11 @@ def preview(spec: Spec, kind: RunKind, say: Say) -> Preview:
     )
 
 
+def preview_sources(spec: Spec) -> list[str]:
+    """Say what a gate's arms would run and what is not isolated, for a search, whose own runs are quiet."""
+    return list(source_notes(spec, _sources(spec, ARMS_OF["gate"]))) if spec.private_folders else []
+
+
 def _sources(spec: Spec, arms: Sequence[Arm]) -> dict[Arm, Source]:
     project = open_project(spec, arms)
     uncommitted = len(WorkingTree(project).uncommitted)

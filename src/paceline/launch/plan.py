@@ -151,7 +151,9 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
     env: dict[str, str | None] = {**_rank_variables(plan, slot, place), **invocation.env, **environment(plan.stack)}
     cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
+    env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
     if source:
+        env_names.append("PYTHONPATH")
         env |= private_variables(source, folder, plan.env)
         cwd = working_folder(source, folder)
         trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
@@ -191,7 +193,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
         limits=limits,
         secrets=[*plan.spec.baseline.secrets, *plan.spec.candidate.secrets],
         patterns=[log_format.pattern for log_format in plan.formats],
-        env_names=[setting.name for setting in plan.stack.settings if setting.kind == "env"],
+        env_names=env_names,
         libraries=list(plan.libraries),
         source_trees=trees,
         steps=steps,

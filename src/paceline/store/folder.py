@@ -146,6 +146,8 @@ class RunFolder:
             remove_tree(self.path / name)
         for name in ("run.json", self.lock.name):
             (self.path / name).unlink(missing_ok=True)
+        if self.path.parent.name == DEFAULT_PARENT.name:
+            (self.path / ".gitignore").unlink(missing_ok=True)
         with suppress(OSError):  # It holds the user's files.
             self.path.rmdir()
 
@@ -215,16 +217,7 @@ def paths_to_try(out: Path | None, name: str) -> Iterator[Path]:
     for attempt in count(1):
         if out:
             check_unused(out)
-        else:
-            _make_default_parent()
         yield out or DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
-
-
-def _make_default_parent() -> None:
-    """Make the folder for runs, which then stays out of `git status`. One that exists is left as it is."""
-    with suppress(OSError):
-        DEFAULT_PARENT.mkdir()
-        (DEFAULT_PARENT / ".gitignore").write_text("*\n")
 
 
 def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
@@ -234,6 +227,9 @@ def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 (path / "launches").mkdir()
+                if path.parent.name == DEFAULT_PARENT.name:
+                    # So that it stays out of `git status`.
+                    (path / ".gitignore").write_text("*\n")
                 break
         except OSError as error:
             raise InputError(f"Cannot create {path}: {error.strerror}. Give --out a folder you can write to.") from None

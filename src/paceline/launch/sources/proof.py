@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from paceline.agent.sources import SourceMap, SourceUse
+from paceline.agent.sources import SourceMap, SourceUse, in_project
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.plan import ArmPlan, source_trees
 from paceline.launch.sources.layout import source_map_file
@@ -88,10 +88,10 @@ def _not_from_own_copy(plan: ArmPlan, rank: RankState, source_map: SourceMap) ->
         )
     if use and (library := _stale_build(use, source, source_map)):
         return (
-            f"{never}: the arms differ in native code, and both load {library} as you last built it. "
-            "Build it in the command, as in: -- sh -c 'make -B && python train.py'"
+            f"{never}: both arms load {library} as you last built it, and they differ in code that it may be built "
+            "from. Build it in the command, as in: -- sh -c 'make -B && python train.py'"
         )
-    if place := _unseen_import(plan, use, source_map):
+    if place := _own_tree_on_path(rank, source_map) or _unseen_import(plan, use, source_map):
         return (
             f"The {plan.arm}'s source is not proven: its environment leads to {place}, and {rank.name} was not seen "
             f"to import its own copy instead, {_SAME}. Paceline cannot redirect a Python that is started with -I, -E "
@@ -101,7 +101,7 @@ def _not_from_own_copy(plan: ArmPlan, rank: RankState, source_map: SourceMap) ->
 
 
 def _stale_build(use: SourceUse, source: Source, source_map: SourceMap) -> str | None:
-    """Name an extension module that was loaded, and that the launch did not build for itself."""
+    """Name a build product that was loaded, and that the launch did not build for itself."""
     for library in source_map["stale_builds"].keys() & use["files"]:
         with suppress(OSError):
             if (
@@ -110,6 +110,14 @@ def _stale_build(use: SourceUse, source: Source, source_map: SourceMap) -> str |
             ):
                 return library
     return None
+
+
+def _own_tree_on_path(rank: RankState, source_map: SourceMap) -> str | None:
+    """Name a folder of the user's tree that a script has put on PYTHONPATH in place of the hook's."""
+    entries = rank.evidence.env.get("PYTHONPATH", "").split(":") if rank.evidence else []
+    if any(Path(entry).is_relative_to(rank.slot.agent_folder) for entry in entries):
+        return None
+    return next((entry for entry in entries if in_project(entry, source_map["root"], source_map["excluded"])), None)
 
 
 def _unseen_import(plan: ArmPlan, use: SourceUse | None, source_map: SourceMap) -> str | None:

@@ -52,9 +52,8 @@ def behind_overlay(file: str, folders: Sequence[Path], scratch: Path) -> Path:
 
 
 def overlay_command(folders: Sequence[Path], scratch: Path, argv: Sequence[str]) -> list[str]:
-    """Wrap a command so that it alone sees each folder under `scratch`, where its writes go too."""
-    mounts = {str(scratch / str(number)): str(folder) for number, folder in enumerate(folders)}
-    return [sys.executable, "-I", "-S", str(_OVERLAY_SCRIPT), json.dumps(mounts), *argv]
+    """Wrap a command so that it sees each folder under `scratch`, where its writes go too. Nothing else sees that."""
+    return [sys.executable, "-I", "-S", str(_OVERLAY_SCRIPT), str(scratch), json.dumps([*map(str, folders)]), *argv]
 
 
 def bytes_to_copy(files: Collection[FileEntry], folder: Path) -> int:

@@ -54,9 +54,9 @@ def freeze_sources(
                     f"'{arm}.command=python OLD.py'."
                 )
     large = [entry for each in files.values() for entry in each.entries.values() if entry.large]
-    # Several ranks would each have an overlay of their own, and a container sees none.
-    alone = spec.cluster.kind == "local" and spec.cluster.ranks == 1 and not any(spec.stack(arm).image for arm in arms)
-    overlays = overlay_folders(large, store / "trial") if alone else ()
+    # Neither another node nor a container would see the mounts.
+    on_this_host = spec.cluster.kind == "local" and not any(spec.stack(arm).image for arm in arms)
+    overlays = overlay_folders(large, store / "trial") if on_this_host else ()
     if not overlays and (size := bytes_to_copy(large, store)):
         say(f"Large files are copied once for each arm, {size / 1e9:,.2f} GB in all.")
     sources = {
@@ -146,19 +146,29 @@ def attach_sources(
             changed=changed,
             modules=modules,
             installed=installed.modules,
-            stale_builds=_stale_builds(files, source, changed),
+            stale_builds=_stale_builds(files, source, changed, modules),
         )
         (store / f"{arm}.json").write_text(json.dumps([source_map, files.entries]))
         attached[arm] = stack.model_copy(update={"source": source, "notes": (*stack.notes, *frozen.notes)})
     return attached
 
 
-def _stale_builds(files: ArmFiles, source: Source, changed: Sequence[str]) -> dict[str, int]:
-    """Date the ignored libraries, which both arms get, if the arms differ in code that may be compiled into one."""
-    if not any(path.endswith(NATIVE) for path in changed):
-        return {}
-    libraries = {os.path.relpath(path, source.root): entry for path, entry in files.entries.items() if ".so" in path}
-    return {path: entry.modified_ns for path, entry in libraries.items() if path not in files.source}
+def _stale_builds(
+    files: ArmFiles, source: Source, changed: Sequence[str], modules: Mapping[str, str]
+) -> dict[str, int]:
+    """Date the ignored files, which both arms get, that may have been built from code in which the arms differ.
+
+    They are libraries if native code differs, and copies of a package that differs, as in build/lib.
+    """
+    endings = tuple(ending for ending in modules.values() if ending.endswith("/__init__.py"))
+    if any(path.endswith(NATIVE) for path in changed):
+        endings += (".so",)
+    built = {
+        os.path.relpath(path, source.root): entry.modified_ns
+        for path, entry in files.entries.items()
+        if entry.kind == "file" and path.endswith(endings)
+    }
+    return {path: date for path, date in built.items() if path not in files.source}
 
 
 def read_frozen(store: Path, arm: Arm) -> tuple[SourceMap, Entries]:

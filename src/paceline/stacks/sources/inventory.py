@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from paceline.agent.masking import Masker
+from paceline.agent.masking import Masker, looks_secret
 from paceline.records.base import Arm, Record
 from paceline.stacks.sources.freeze import FrozenSources
 
@@ -15,6 +15,8 @@ _CREDENTIALS = re.compile(
     r"(?!(.*\.)?(py|sh)$)",
     re.I,
 )
+_CREDENTIAL_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".docker", ".secrets", "secrets", "credentials"}
+_ASSIGNMENT = re.compile(r"""(?<!\w)(\w+)["']?[ \t]*[:=][ \t]*["']?([\w+/-]+)(?![\w+/.(\[-])""")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\\n|\s)+[\w+/]")
 
 
@@ -25,12 +27,19 @@ class Inventory(Record, frozen=True):
     sources: dict[Arm, dict[str, str]]
     # What git neither tracks nor ignores, and both arms got.
     untracked_data: tuple[str, ...] = ()
-    # Source files whose names suggest a secret. Not even their hashes are kept.
+    # Files whose names suggest a secret. Not even their hashes are kept.
     secret: tuple[str, ...] = ()
 
 
 def may_hold_credentials(file: Path) -> bool:
     return bool(_CREDENTIALS.search(file.name))
+
+
+def is_secret_path(path: str) -> bool:
+    """Tell by its name and its folders whether a file of a project may hold credentials."""
+    file = Path(path)
+    in_secret_folder = not _CREDENTIAL_FOLDERS.isdisjoint(file.parts[:-1]) and file.suffix not in (".py", ".sh")
+    return in_secret_folder or may_hold_credentials(file)
 
 
 def holds_secret(file: Path, mask: Masker) -> bool:
@@ -41,7 +50,7 @@ def holds_secret(file: Path, mask: Masker) -> bool:
 
 def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory:
     """List the arms' sources, and copy to `kept` the small files that no commit has, each under its hash."""
-    secret = {path for files in frozen.files.values() for path in files.source if may_hold_credentials(Path(path))}
+    secret = {path for files in frozen.files.values() for path in files.source if is_secret_path(path)}
     sources = {}
     for arm, files in frozen.files.items():
         source = frozen.sources[arm]
@@ -49,8 +58,16 @@ def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory
         for path, identity in sources[arm].items():
             entry = files.entries[absolute := str(source.root / path)]
             is_new = source.ref is None and absolute in frozen.uncommitted and entry.kind == "file"
-            if is_new and entry.size <= _MAX_KEPT_BYTES and not holds_secret(Path(entry.origin), mask):
+            if is_new and entry.size <= _MAX_KEPT_BYTES and _may_be_kept(Path(entry.origin), mask):
                 kept.mkdir(exist_ok=True)
                 shutil.copyfile(entry.origin, kept / identity)
                 (kept / identity).chmod(entry.mode & 0o755 | 0o600)
-    return Inventory(sources=sources, untracked_data=tuple(frozen.untracked_data), secret=tuple(sorted(secret)))
+    secret |= set(filter(is_secret_path, frozen.untracked_data))
+    data = tuple(path for path in frozen.untracked_data if path not in secret)
+    return Inventory(sources=sources, untracked_data=data, secret=tuple(sorted(secret)))
+
+
+def _may_be_kept(file: Path, mask: Masker) -> bool:
+    """Tell whether a file is free of secrets, and of whatever looks like one, such as `api_key: VALUE`."""
+    assigned = _ASSIGNMENT.findall(file.read_text(errors="replace"))
+    return not holds_secret(file, mask) and not any(looks_secret(name, value) for name, value in assigned)

@@ -106,7 +106,8 @@ class Freezer:
         """Add the working tree's ignored files, untracked data and empty folders, where the ref has nothing."""
         parents = set(map(os.path.dirname, self._entries))
         for path, entry in self._entries.items():
-            if path not in self._tree.source and path not in parents and path not in files.entries:
+            is_source = path in self._tree.source or path.endswith(".pyc")
+            if not is_source and path not in parents and path not in files.entries:
                 add_entry(files.entries, path, entry)
         return files
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from paceline.records.errors import InputError
 
-_NEVER = frozenset({".git", "__pycache__"})
+_NEVER = frozenset({".git", "__pycache__", ".mypy_cache", ".ruff_cache"})
 _ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
 # What Paceline writes into the folder of a run or a search, which may also hold files of the user's.
 _RUN_MARKS = frozenset({"launches", "workloads", "runs"})
@@ -58,8 +58,11 @@ class Scanner:
 
     def scan(self, start: Path, *, hidden: bool = True) -> Entries:
         """List a file, or a folder and all that is in it. Without `hidden`, leave out its own names with a dot."""
+        # This is False too for a name that is too long, or behind a closed folder.
+        if not os.access(start, os.R_OK):
+            return {}
         if not start.is_dir():
-            return {str(start): file_entry(start)} if start.is_file() and os.access(start, os.R_OK) else {}
+            return {str(start): file_entry(start)} if start.is_file() else {}
         entries: Entries = {}
         pending = [str(start)]
         while pending:
