@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +17,21 @@ from paceline.records.launch import Failure, Launch
 from paceline.spec.model import Gate
 from paceline.store.files import write_atomically
 from paceline.verdict.failures import is_failure
-from paceline.verdict.pytest_runs import NOT_COLLECTED, SESSION, ArmRuns, Case, PytestLaunch, PytestRequest, SuiteRuns
+from paceline.verdict.pytest_runs import (
+    HUNG,
+    NOT_COLLECTED,
+    SESSION,
+    ArmRuns,
+    Case,
+    PytestLaunch,
+    PytestRequest,
+    SuiteRuns,
+)
 
 _MAX_NAME, _MAX_MESSAGE, _MESSAGE_LINES, _LOG_TAIL = 300, 400, 3, 64_000
 _USAGE_ERROR = 4
 _ERROR_LINE = re.compile(
-    r"ERROR: (?!usage:)|E  |\S+: error: |(INTERNALERROR> )?[\w.]+(Error|Exception)\b|Fatal Python error|!+ .*Exit"
+    r"ERROR: (?!usage:)|E  |.*: error: |(INTERNALERROR> )?[\w.]+(Error|Exception)\b|Fatal Python error|!+ .*Exit"
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -39,7 +48,7 @@ class Ended(NamedTuple):
 class Session:
     """What the plugin has reported of one launch so far. Secrets are masked as it is read."""
 
-    def __init__(self, file: Path, mask: Masker) -> None:
+    def __init__(self, file: Path, mask: Callable[[str], str]) -> None:
         self._file, self._mask, self._offset = file, mask, 0
         self.collected: list[str] | None = None
         self.selected: list[str] = []
@@ -96,11 +105,15 @@ class Session:
 def launch_pytest(launcher: Launcher, request: PytestRequest, runs: SuiteRuns, status: Say) -> Ended:
     """Run one launch to its end, or until it hangs or the budget ends."""
     spec, own = launcher.plans[request.arm].spec, runs.arms[request.arm]
-    asked = {"known": own.collected or runs.baseline.collected, "wanted": request.wanted}
+    source = launcher.plans[request.arm].stack.source
+    # What leads the user's paths into the arm's private copy.
+    private = str(source.private) if source else ""
+    asked = {"known": own.collected or runs.baseline.collected, "wanted": request.wanted, "private": private}
     write_atomically(launcher.output_of(REQUEST_FILE), json.dumps(asked))
     live = launcher.start(request.arm, len(own.launches))
     events = launcher.output_of(live.name) / EVENTS_FILE
-    session = Session(events, Masker([*spec.baseline.secrets, *spec.candidate.secrets]))
+    mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets])
+    session = Session(events, lambda text: mask(text.replace(private, "")))
 
     def has_ended() -> bool:
         session.read()
@@ -117,7 +130,7 @@ def launch_pytest(launcher: Launcher, request: PytestRequest, runs: SuiteRuns, s
         session.read()
     finally:
         events.unlink(missing_ok=True)  # It is not masked.
-    words, about_conftest = _last_words(live.ranks[0].slot.log)
+    words, about_conftest = _last_words(live.ranks[0].slot.log, private)
     code = live.ranks[0].exit["code"] if live.ranks[0].exit else 0
     # pytest has the same exit code for a conftest.py, and for a file that a node id names, that cannot be imported.
     refused = code == _USAGE_ERROR and not (about_conftest or session.uncollected or session.running or session.cases)
@@ -135,18 +148,19 @@ def launch_pytest(launcher: Launcher, request: PytestRequest, runs: SuiteRuns, s
 
 def _hang_limit(gate: Gate, session: Session, baseline: ArmRuns) -> float:
     """Return for how many seconds nothing may happen. The baseline's first run shows how long things take."""
-    given = gate.hang_timeout if session.selected else gate.start_timeout
+    given = gate.hang_timeout if session.running or session.cases else gate.start_timeout
     if given:
         return given
     known = [baseline.first.get(name) for name in session.running]
     if not baseline.launches or not all(case and case.outcome != "skipped" for case in known):
-        return gate.budget / 4
+        return max(gate.budget / 4, 60)
     least = min(max(gate.budget / 10, 5), 60)
     if not known:
         return max(least, 10 * baseline.launches[0].longest_wait)
     # Any test may have to set up what the tests share.
-    longest = max(case.seconds for case in baseline.first.values() if case.outcome != "failed" or case in known)
-    return max(least, 3 * longest, *(10 * case.seconds for case in known if case and case.outcome != "failed"))
+    longest = max((case.seconds for case in baseline.first.values() if case.outcome != "failed"), default=0)
+    own = (case.seconds if case.outcome == "failed" else 10 * case.seconds for case in known if case)
+    return max(least, 3 * longest, *own)
 
 
 def _cases(session: Session, launch: Launch, request: PytestRequest, runs: SuiteRuns, words: str) -> dict[str, Case]:
@@ -211,17 +225,17 @@ def _death(launch: Launch, words: str) -> str:
     """Say how pytest ended, to a test that it did not finish."""
     failure = launch.failure
     if failure and failure.kind == "hang":
-        return f"It hung: {failure.detail}. If it needs longer, set gate.hang_timeout."
+        return f"{HUNG}{failure.detail}. If it needs longer, set gate.hang_timeout."
     how = re.sub(r"^rank \d+ on \S+ ", "", failure.detail) if failure else "ended early"
     return f"The process {how}. {words}".strip()
 
 
-def _last_words(log: Path) -> tuple[str, bool]:
+def _last_words(log: Path, private: str) -> tuple[str, bool]:
     """Return pytest's last words on an error, and whether they are about a conftest.py."""
     lines: list[str] = []
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL))
-        lines = _COLOUR.sub("", file.read().decode(errors="replace")).splitlines()
+        lines = _COLOUR.sub("", file.read().decode(errors="replace")).replace(private, "").splitlines()
     lines = [line for line in lines if line.strip() and not line.startswith("paceline: ")]
     errors = [line.removeprefix("E  ") for line in lines if _ERROR_LINE.match(line)]
     words = _first_lines(errors[-2:] or [line.strip("=! ") for line in lines[-1:]])

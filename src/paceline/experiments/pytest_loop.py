@@ -10,7 +10,8 @@ from paceline.experiments.pytest_launch import Ended, launch_pytest
 from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import NodeLost
-from paceline.launch.plan import source_trees
+from paceline.launch.plan import ArmPlan, source_trees
+from paceline.launch.sources.proof import source_statements
 from paceline.records.base import ARMS, Arm
 from paceline.records.counts import count
 from paceline.records.launch import Launch
@@ -31,11 +32,10 @@ class PytestLoop:
 
     def __init__(self, launcher: Launcher, progress: Progress, earlier: Sequence[Launch] = ()) -> None:
         self._launcher, self._progress = launcher, progress
-        self._spec = spec = launcher.plans["baseline"].spec
+        self._spec = launcher.plans["baseline"].spec
         self._stacks = {arm: plan.stack for arm, plan in launcher.plans.items()}
-        sources = [(spec.stack(arm).ref, spec.workload_of(arm).command, source_trees(spec, arm)) for arm in ARMS]
-        options = [spec.workload_of(arm).options for arm in ARMS]
-        self._same_source = sources[0] == sources[1] and options[0] == options[1]
+        sources = [_source_of(plan) for plan in launcher.plans.values()]
+        self._same_source = sources[0] == sources[-1]
         self._launches = [launch for launch in earlier if self._file_of(launch).exists()]
         self._tests = [read_record(PytestLaunch, self._file_of(launch)) for launch in self._launches]
         self._runs = SuiteRuns(self._tests, same_source=self._same_source)
@@ -84,7 +84,7 @@ class PytestLoop:
         while self._has_time() and (request := self._runs.next_request(self._launcher.deadline - time.monotonic())):
             if unsound := self._launch(request):
                 return unsound
-        result = judge_tests(self._runs)
+        result = judge_tests(self._runs, has_hang_timeout=bool(self._spec.gate.hang_timeout))
         if result.verdict != Verdict.PASS:
             return result
         for arm in ARMS:
@@ -168,7 +168,9 @@ class PytestLoop:
 
     def _notes(self) -> tuple[str, ...]:
         notes = [note for stack in self._stacks.values() for note in stack.notes]
-        return tuple(dict.fromkeys([*prove(self._stacks, self._witnesses()).statements, *notes]))
+        witnesses = self._witnesses()
+        proven = *prove(self._stacks, witnesses).statements, *source_statements(self._stacks, witnesses)
+        return tuple(dict.fromkeys([*proven, *notes]))
 
     def _gate_notes(self) -> list[str]:
         gate, notes = self._spec.gate, []
@@ -189,6 +191,12 @@ class PytestLoop:
 
     def _file_of(self, launch: Launch) -> Path:
         return self._launcher.folder.launch_folder(launch.name) / "tests.json"
+
+
+def _source_of(plan: ArmPlan) -> tuple[object, ...]:
+    """Identify all that an arm's author decides its tests by. In another stack, the same should give the same tests."""
+    source, workload = plan.stack.source, plan.spec.workload_of(plan.arm)
+    return source.digest if source else None, workload.command, workload.options, source_trees(plan.spec, plan.arm)
 
 
 def _refusal(ended: Ended) -> GateResult:

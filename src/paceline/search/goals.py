@@ -1,6 +1,7 @@
 """What a bisection looks for: a slowdown, a cost that grew, tests or a failure. Its ends' comparison decides which."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -136,24 +137,26 @@ class PytestGoal:
             return Answer.BROKEN
         if not (found := result.tests):
             return Answer.UNSURE
-        ran = {test.name: not test.detail.startswith(NOT_COLLECTED) for test in self.tests}
-        if regressed := [test for test in found.regressed if test.name in ran]:
+        sought = _functions(self.tests)
+        if regressed := [test for test in found.regressed if _functions([test]) <= sought]:
             # A point that cannot even import a test which the bad end runs has another fault.
-            unjudged = all(ran[test.name] and test.detail.startswith(NOT_COLLECTED) for test in regressed)
+            ran = _functions(test for test in self.tests if not test.detail.startswith(NOT_COLLECTED))
+            unjudged = _functions(regressed) <= ran and all(test.detail.startswith(NOT_COLLECTED) for test in regressed)
             return Answer.BROKEN if unjudged else Answer.BAD
-        if any(test.name in ran for test in (*found.undecided, *found.flaky)):
+        if sought & _functions([*found.undecided, *found.flaky]):
             return Answer.UNSURE
-        return Answer.BROKEN if ran.keys() <= {test.name for test in (*found.failing, *found.removed)} else Answer.GOOD
+        uncompared = {test.name for test in (*found.failing, *found.removed)}
+        return Answer.BROKEN if all(test.name in uncompared for test in self.tests) else Answer.GOOD
 
     def size(self, attempt: Attempt) -> str | None:
-        return count(len(names), "test") if (names := self._names_in(attempt)) else None
+        return count(len(names), "test function") if (names := self._names_in(attempt)) else None
 
     def explains(self, part: Attempt, whole: Attempt) -> bool:
         of_part = self._names_in(part)
         return not of_part or self._names_in(whole) <= of_part
 
     def _names_in(self, attempt: Attempt) -> set[str]:
-        return {test.name for test in _regressed_tests(attempt)} & {test.name for test in self.tests}
+        return _functions(_regressed_tests(attempt)) & _functions(self.tests)
 
 
 def goal_for_ends(cost: CostName | None, gate: Gate) -> Goal:
@@ -175,6 +178,11 @@ def goal_between(ends: Attempt, cost: CostName | None, gate: Gate) -> Goal:
     if ends.ratio and _is_slower(ends, gate.tolerance):
         return SlowdownGoal(ends.ratio, gate.tolerance)
     return FailureGoal(ends.cause or _cause_in_detail(ends))
+
+
+def _functions(tests: Iterable[ListedTest]) -> set[str]:
+    """Name tests without their parameters, whose ids may differ from gate to gate."""
+    return {test.name.partition("[")[0] for test in tests}
 
 
 def _regressed_tests(attempt: Attempt) -> tuple[ListedTest, ...]:

@@ -7,14 +7,14 @@ from paceline.records.base import Arm
 from paceline.records.counts import count
 from paceline.records.phrases import first_few
 from paceline.records.result import Cause, GateResult, ListedTest, PytestSummary, Verdict
-from paceline.verdict.pytest_runs import SESSION, ArmRuns, Case, Standing, SuiteRuns
+from paceline.verdict.pytest_runs import HUNG, SESSION, ArmRuns, Case, Standing, SuiteRuns
 from paceline.verdict.results import inconclusive, invalid, regression
 
 _NOT_RUN = "The budget ended before it ran."
 _INSTEAD = {"skipped": "Skipped", "xfailed": "Expected to fail", "missing": "No longer collected"}
 
 
-def judge_tests(runs: SuiteRuns) -> GateResult:
+def judge_tests(runs: SuiteRuns, *, has_hang_timeout: bool = False) -> GateResult:
     """Give the verdict that the runs so far allow."""
     summary = _summary(runs)
     if summary.regressed:
@@ -24,6 +24,10 @@ def judge_tests(runs: SuiteRuns) -> GateResult:
     elif not any(_passes(runs.baseline, name) and _passes(runs.candidate, name) for name in runs.baseline.first):
         remedy = "Check that both arms' commands name the same tests, from the same folder."
         result = invalid("no test passes in both arms", f"Nothing was compared. {remedy}")
+    elif not has_hang_timeout and (ended := _ended_in_the_baseline_only(runs)):
+        reason = f"The candidate fails {_few(ended)}, which the baseline might have passed in more time."
+        remedy = "Set gate.hang_timeout to the longest that a test may take, or raise gate.budget."
+        result = invalid("the baseline hung in a test", reason, remedy)
     else:
         result = GateResult(verdict=Verdict.PASS, headline=_pass_headline(summary))
     return result.model_copy(update={"tests": summary if runs.candidate.whole else None})
@@ -41,6 +45,11 @@ def summarise_arm(runs: ArmRuns) -> PytestSummary:
 
 def _passes(runs: ArmRuns, name: str) -> bool:
     return name != SESSION and name in runs.first and runs.first[name].outcome == "passed"
+
+
+def _ended_in_the_baseline_only(runs: SuiteRuns) -> list[str]:
+    hung = [{name for name, case in arm.first.items() if case.message.startswith(HUNG)} for arm in runs.arms.values()]
+    return sorted((hung[0] - hung[1]).intersection(runs.tests[Standing.FAILING]))
 
 
 def _counts(runs: ArmRuns) -> dict[str, Any]:
@@ -119,10 +128,13 @@ def _inconclusive(runs: SuiteRuns) -> GateResult:
         reason = f"The budget ended before the reruns could tell a regression from a flaky test: {_few(failed)}."
         return inconclusive(f"{count(len(failed), 'test')} did not pass in the candidate, and may be flaky", reason)
     arm: Arm = "candidate" if runs.candidate.whole else "baseline"
-    total = len(runs.arms[arm].collected)
-    done = total - len(runs.arms[arm].unfinished())
-    reason = f"The budget ended when the {arm} had run {done:,} of {count(total, 'test')}."
-    return inconclusive("the suite did not finish", reason if total else "The budget ended before any test ran.")
+    total, left = len(runs.arms[arm].collected), runs.arms[arm].unfinished()
+    if left:
+        done = f"{total - len(left):,} of {count(total, 'test')}"
+        reason = f"The budget ended when the {arm} had run {done}, and had yet to finish {_few(left)}."
+    else:
+        reason = f"The budget ended before the {'candidate' if total else 'baseline'} had finished a test."
+    return inconclusive("the suite did not finish", reason)
 
 
 def _pass_headline(summary: PytestSummary) -> str:

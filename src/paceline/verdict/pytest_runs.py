@@ -17,8 +17,8 @@ RERUNS, WHOLE_RUNS, WHOLE_RUNS_IF_MIXED = 3, 3, 5
 SLOWER_FACTOR, SLOWER_SECONDS = 2, 0.5
 # Stands among the tests for a failure outside all of them, such as a crash on exit.
 SESSION = "(pytest itself)"
-# Opens the message of a test that pytest did not get as far as.
-NOT_COLLECTED = "Not collected: "
+# These open the message of a test that pytest did not get as far as, and of one that Paceline ended.
+NOT_COLLECTED, HUNG = "Not collected: ", "It hung: "
 
 
 class Case(Record, frozen=True):

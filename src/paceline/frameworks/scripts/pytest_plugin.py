@@ -74,7 +74,7 @@ class Recorder:
         _, colons, rest = node.nodeid.partition("::")
         if len(self.folders[0].parts) > 1:
             rest = rest.replace(str(self.folders[0]), ".")
-        return f"{file}{colons}{rest}"
+        return f"{file}{colons}{rest}".replace(self.request["private"], "")
 
     def pytest_collectstart(self, collector: Any) -> None:
         self.names[collector.nodeid] = self.name_of(collector) if collector.parent else "."
