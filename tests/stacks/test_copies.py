@@ -121,7 +121,7 @@ def test_the_rest_still_works_the_old_version_is_gone_and_the_original_is_unchan
     assert [path.name for path in copy.glob("lib/*/*/toy-*")] == ["toy-2.dist-info"] and not (copy / "bin/old").exists()
     assert next(copy.glob("lib/*/*/tool.py")).samefile(user.site / "tool.py")
     assert candidate.notes == (
-        "Other packages may no longer work: tool needs toy<2 and gets 2. List them under 'packages' too.",
+        "These ask for other versions: tool (toy<2). If one is used, add a release that fits.",
         "Dependencies that differ from the baseline's too: dep 1 -> 2.",
     )
     assert user.state() == before and not Path(baseline.python).is_relative_to(user.venv)

@@ -27,7 +27,7 @@ def bisect(
     dates: Annotated[str | None, _option("GOOD..BAD", "Every day between two. Needs --use.")] = None,
     releases: Annotated[str | None, _option("GOOD..BAD", "The catalog's releases between two.")] = None,
     package: Annotated[str | None, _option("NAME=GOOD..BAD", "A package's versions between two.")] = None,
-    commits: Annotated[str | None, _option("GOOD..BAD", "Commits of --repo.")] = None,
+    commits: Annotated[str | None, _option("GOOD..BAD", "Commits of this repository, or of --repo.")] = None,
     stacks: Annotated[Path | None, _option("FILE", "Named stacks in YAML, good first.")] = None,
     use: Annotated[list[str] | None, _option("KEY=VALUE", "Where {date} or {checkout} goes. Repeatable.")] = None,
     repo: Annotated[Path, _option("DIR", "With --commits. It is only read.")] = Path(),
@@ -41,7 +41,10 @@ def bisect(
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
-    """Find the change that made it slower, costlier, or fail."""
+    """Find the change that made it slower, costlier, or fail.
+
+    To search your own commits since a git ref: paceline bisect --against main -- python train.py
+    """
     from paceline.cli.output import show, show_progress
     from paceline.reports.searches import bisect_summary
     from paceline.search import points
@@ -56,16 +59,22 @@ def bisect(
         raise InputError("Give one range to search. --use goes with --dates or --commits, and --build with --commits.")
     if resume and (ways or spec or program.is_given or against or test or cost or out or set or dry_run):
         raise InputError("--resume goes on with the search as it was asked. Leave the other options out.")
+    if against is not None and ways:
+        raise InputError(
+            f"--against searches the commits since {against}, so it is a range too. Give one range. "
+            f"To search another with the code of {against}, write --set candidate.ref={against}."
+        )
     if resume:
         state = (folder := SearchFolder(resume.absolute())).bisection()
     else:
         loaded, repository = load_spec(spec, set or (), program), git_dir(repo) if commits else None
         found = [
+            *(points.from_arms(loaded.spec) if not ways else ()),
             *(points.from_values(over) if over else ()),
             *(points.from_dates(dates, use or ()) if dates else ()),
             *(points.from_releases(releases) if releases else ()),
             *(points.from_versions(package) if package else ()),
-            *(points.from_commits(commits, repo, use or ()) if commits else ()),
+            *(points.from_commits(commits, repo, loaded.spec, use or (), build) if commits else ()),
             *(points.from_stacks(stacks) if stacks else ()),
         ]
         state = new_bisection(loaded, found, test=test, cost=cost, repository=repository, build=build, reduce=reduce)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from paceline.agent.masking import Masker
 from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.records import phrases
 from paceline.records.costs import UNITS
@@ -15,10 +17,11 @@ from paceline.search.changes import Change, apply_changes, changes_between, chan
 from paceline.search.goals import Goal, GrowthGoal, SlowdownGoal, goal_between
 from paceline.search.oracle import BASELINE, LabelledStack, Oracle, shorten, with_checkout
 from paceline.search.points import check_points
-from paceline.search.trials import ClusterFailure
+from paceline.search.trials import ClusterFailure, say_what_is_shared
 from paceline.spec.document import Document
 from paceline.spec.load import LoadedSpec, load_given
 from paceline.spec.secrets import refuse_secrets
+from paceline.stacks.sources.git import GitError, git
 from paceline.stats.changes import NOTABLE_GROWTH
 from paceline.stats.search import first_bad, minimise, retry_while_unsure
 from paceline.store.lock import lock_folder
@@ -49,7 +52,10 @@ def new_bisection(loaded: LoadedSpec, points: Sequence[Point], **options: Any) -
     if not state.test:
         validate_spec(load_given(state.spec, state.folder), "gate")
     if not any(point.assignments for point in state.points) and loaded.spec.baseline == loaded.spec.candidate:
-        raise InputError("The arms are the same, so there is nothing to search. Say what to bisect, as with --over.")
+        raise InputError(
+            "The arms are the same, so there is nothing to search. "
+            "Say what to bisect, as with --over, --package, --commits or --against."
+        )
     validate_cluster(loaded.spec)
     return state
 
@@ -60,6 +66,8 @@ def bisect(state: Bisection, folder: SearchFolder, progress: Progress) -> Bisect
         folder.save(state)
         progress.say(f"Bisecting {len(state.points):,} points in {folder.path}")
         oracle = Oracle(state, folder, progress)
+        good_end = oracle.stack_at(state.points[0]).stack
+        say_what_is_shared(oracle.loaded.spec.model_copy(update={"baseline": good_end}), progress)
         try:
             result = _with_attempts(_search(oracle, progress), oracle, folder)
         except ClusterFailure as failure:
@@ -97,8 +105,12 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
         headline = f"Inconclusive: {first} and {second} are on either side of halfway, but hardly differ"
         return neighbours(outcome="inconclusive", headline=headline, notes=(spread,))
 
-    changes, notes = _reduce(oracle, good, bad, progress) if oracle.state.reduce and not bad.commit else ([], [])
+    only_ref = [each.key for each in changes_between(good.stack, bad.stack)] == ["ref"]
+    reduces = oracle.state.reduce and not (bad.commit or only_ref)
+    changes, notes = _reduce(oracle, good, bad, progress) if reduces else ([], [])
     culprits = tuple(map(str, changes))
+    if bounds.bad - bounds.good == 1 and (only_ref or any(each.key == "ref" for each in changes)):
+        notes += _source_notes(good.stack.ref, bad.stack.ref, oracle.state.folder)
     if alone := {each.candidate: each for each in oracle.attempts}.get(", ".join(culprits)):
         notes += _unexplained(goal, step, alone, "That change alone", "Put it in both arms, and bisect again.")
     subject = "The first bad one"
@@ -116,6 +128,20 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
     elif isinstance(goal, SlowdownGoal) and step.ratio:
         headline = f"{subject} is {second}, which is {_compared_with(first, step.ratio)}"
     return neighbours(outcome="found", headline=headline, culprits=culprits, notes=tuple(notes))
+
+
+def _source_notes(good: str | None, bad: str | None, folder: Path) -> list[str]:
+    """Say what lies between two refs, of which None is the working tree: one commit, several, or only edits."""
+    span = f"{good or 'HEAD'}..{bad or 'HEAD'}"
+    try:
+        commits = git(folder, "log", "--first-parent", "--format=%h %s", "--end-of-options", span, "--").splitlines()
+    except GitError:
+        return []
+    if not commits:
+        return ["The cause is in the changes that are not committed."] if bad is None else []
+    if len(commits) == 1 and bad:
+        return [f"The commit is {Masker()(commits[0])}"]
+    return [f"To search the commits between them, give --commits {span}."]
 
 
 def _compared_with(label: str, ratio: float) -> str:

@@ -1,5 +1,6 @@
 """The differences between two stacks, as changes that can be made one at a time."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from paceline.spec.values import as_text, package_name
 from paceline.stacks.diff import Sections, diff_stacks
 from paceline.stacks.inspection import describe_stack
 
-_WHOLE = ("image", "python", "tuning", "mounts", "secrets")
+_WHOLE = ("image", "python", "keep_packages", "ref", "command", "tuning", "mounts", "secrets")
 _BY_NAME = ("env", "xla_flags", "options", "packages", "libraries")
 
 
@@ -25,6 +26,10 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         if self.key in ("packages", "libraries"):
             return f"{self.key}: {getattr(self.value, 'source', self.value) or f'no {self.name}'}"
+        if self.key == "ref" and self.value is None:
+            return "the working tree"
+        if self.key == "command":
+            return f"command: {shlex.join(self.value)}" if self.value else "the workload's command"
         path = f"{self.key}.{self.name}" if self.name else self.key
         return f"{path}={'null' if self.value is None else as_text(self.value)}"
 

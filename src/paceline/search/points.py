@@ -7,18 +7,23 @@ from datetime import timedelta
 from pathlib import Path
 
 from paceline.history.sheets import parse_times
+from paceline.records.base import ARMS
 from paceline.records.errors import InputError, suggest
 from paceline.records.search import Point
+from paceline.spec.model import Spec
 from paceline.spec.stack import Stack
 from paceline.stacks.catalog import catalog, repository_of
 from paceline.stacks.checkouts import commits_between
 from paceline.stacks.datafiles import read_data
 from paceline.stacks.environments import releases_between
+from paceline.stacks.sources.git import GitError, Repository, git
+from paceline.stacks.sources.project import open_project
 
 MAX_POINTS = 10_000
 CHECKOUT = "{checkout}"
+WORKING_TREE = Point(label="the working tree", assignments=("candidate.ref=null",))
 # Without the second, Python would import from the working directory first, which may be today's code.
-_ON_PYTHONS_PATH = (f"env.PYTHONPATH={CHECKOUT}", "env.PYTHONSAFEPATH=1")
+_ON_PYTHONS_PATH: tuple[str, ...] = (f"env.PYTHONPATH={CHECKOUT}", "env.PYTHONSAFEPATH=1")
 
 
 def split_values(text: str, flag: str) -> tuple[str, list[str]]:
@@ -39,6 +44,8 @@ def check_key(key: str, place: str) -> None:
 
 def from_values(text: str) -> list[Point]:
     key, values = split_values(text, "--over")
+    if key == "ref":
+        return list(map(_at_ref, values))
     return [Point(label=value, assignments=(f"candidate.{key}={value}",)) for value in values]
 
 
@@ -76,12 +83,72 @@ def from_versions(text: str) -> list[Point]:
     return [Point(label=each, assignments=(f"candidate.packages={name.strip()}=={each}",)) for each in found]
 
 
-def from_commits(span: str, repository: Path, uses: Sequence[str]) -> list[Point]:
-    assignments = tuple(f"candidate.{use}" for use in uses or _ON_PYTHONS_PATH)
+def from_commits(span: str, repository: Path, spec: Spec, uses: Sequence[str], build: str | None) -> list[Point]:
+    """List commits: as the arms' refs if the workload runs in copies of this repository, and else as checkouts."""
+    ends, usual = _ends(span, "--commits"), _ON_PYTHONS_PATH
+    if spec.private_folders and not uses:
+        if _holds(repository, spec.folder):
+            return _as_refs(Repository.holding(repository), *ends, build=build)
+        # The checkout is a library's, so the program keeps the modules beside it.
+        usual = usual[:1]
+    assignments = tuple(f"candidate.{use}" for use in uses or usual)
     if not any(CHECKOUT in each for each in assignments):
         raise InputError(f"No --use names the build. Write it like --use 'libraries={CHECKOUT}/build/librccl.so'.")
-    found = commits_between(repository, *_ends(span, "--commits"))
-    return [Point(label=commit, assignments=assignments, commit=commit) for commit in found]
+    return [
+        Point(label=commit, assignments=assignments, commit=commit) for commit in commits_between(repository, *ends)
+    ]
+
+
+def _holds(repository: Path, folder: Path) -> bool:
+    try:
+        return Repository.holding(folder).root == Repository.holding(repository).root
+    except GitError:
+        return False
+
+
+def _as_refs(repository: Repository, good: str, bad: str, *, build: str | None = None) -> list[Point]:
+    if build:
+        raise InputError(
+            "Each commit runs in a fresh copy of the project, in which --build does not run. Build in the command, as "
+            f"in -- sh -c 'make && python train.py', or name its result, as in --use 'env.LIB={CHECKOUT}/lib'."
+        )
+    for end in (good, bad):
+        repository.resolve(end)
+    return list(map(_at_ref, commits_between(repository.root, good, bad)))
+
+
+def from_arms(spec: Spec) -> list[Point]:
+    """List the commits that lead to the candidate from where it left the baseline's ref, if the arms differ in no more.
+
+    Uncommitted changes are the last point.
+    """
+    baseline, candidate = spec.baseline, spec.candidate
+    if baseline.ref is None or baseline.model_copy(update={"ref": candidate.ref}) != candidate:
+        return []
+    project = open_project(spec, ARMS)
+    if not (repository := project.repository):
+        return []
+    first, last = project.commits["baseline"], project.commits.get("candidate") or repository.resolve("HEAD")
+    try:
+        fork = git(repository.root, "merge-base", first, last)
+    except GitError:
+        raise InputError(
+            f"{baseline.ref} and {candidate.ref or 'HEAD'} have no commit in common. If this clone is shallow, run "
+            "`git fetch --unshallow`. Otherwise give the ends with --commits GOOD..BAD."
+        ) from None
+    points = _as_refs(repository, fork, last)
+    if candidate.ref is None and (repository.modified() or repository.untracked()):
+        points.append(WORKING_TREE)
+    if len(points) < 2:
+        raise InputError(
+            f"{candidate.ref or 'The working tree'} has no change that {baseline.ref} lacks, so there is nothing to "
+            "search. Give an earlier ref, or the ends with --commits GOOD..BAD."
+        )
+    return points
+
+
+def _at_ref(ref: str) -> Point:
+    return Point(label=ref, assignments=tuple(assignments_of("ref", ref)))
 
 
 def from_stacks(path: Path) -> list[Point]:

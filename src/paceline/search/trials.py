@@ -12,6 +12,7 @@ from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.api import run_spec
 from paceline.experiments.execute import last_launch_deadline
+from paceline.launch.dry_run import preview_sources
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.errors import PacelineError
 from paceline.records.launch import Launch
@@ -61,7 +62,10 @@ class TrialRunner:
         # It prints no steps, so only its start can take too long.
         gate = self.loaded.spec.gate
         gate = gate.model_copy(update={"turns": "off", "start_timeout": gate.start_timeout or gate.budget})
-        trial = self._variant(workload=workload, gate=gate, baseline=stack.model_copy(update={"options": {}}))
+        stack = stack.model_copy(update={"options": {}, "command": ()})
+        # The candidate is not launched. Its ref keeps the test's writes from the user's folder, as the workload's are.
+        other = Stack(ref="HEAD" if self.loaded.spec.private_folders else None)
+        trial = self._variant(workload=workload, gate=gate, baseline=stack, candidate=other)
         result = run_spec(trial, "run", out=out, progress=Progress(status=self.progress.status), lease=self.lease)
         assert isinstance(result, RunResult)
         launches, diagnosis = RunFolder(out).load().launches, result.diagnosis
@@ -92,6 +96,12 @@ class TrialRunner:
     def _check_time_left(self, spec: Spec) -> None:
         if self.seconds_left(spec) < _LAST_SECONDS:
             raise ClusterFailure("The allocation is running out of time.")
+
+
+def say_what_is_shared(spec: Spec, progress: Progress) -> None:
+    """Say what private working folders do not isolate, since a search's own runs are quiet."""
+    if notes := preview_sources(spec):
+        progress.say(notes[-1])
 
 
 def _may_be_the_stack(diagnosis: Diagnosis | None) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -21,7 +22,7 @@ from paceline.records.result import Cause, GateResult, Verdict
 from paceline.records.search import Trial, TuneResult
 from paceline.reports.searches import describe_cost, describe_settings
 from paceline.search.spaces import Settings, Space, default_space, with_settings
-from paceline.search.trials import ClusterFailure, TrialRunner
+from paceline.search.trials import ClusterFailure, TrialRunner, say_what_is_shared
 from paceline.spec.load import LoadedSpec
 from paceline.spec.stack import Stack
 from paceline.stats.search import minimise
@@ -42,6 +43,11 @@ def check_tuning(loaded: LoadedSpec) -> LoadedSpec:
     """Check that a spec can be tuned, and return it with the baseline in both arms: only that is tuned."""
     if loaded.suite:
         raise loaded.document.error(("workload",), "this tunes one workload. Choose it with --set workload=NAME.")
+    if loaded.spec.workload.framework == "pytest":
+        raise InputError(
+            "A test suite is judged by which tests pass, so it has no speed to tune. Give the program whose speed "
+            "matters, as in: paceline tune -- python train.py"
+        )
     if not find_spec("optuna"):
         raise InputError("Tuning needs Optuna. Run: pip install 'paceline[tune]'")
     loaded = loaded._replace(spec=loaded.spec.model_copy(update={"candidate": loaded.spec.baseline}))
@@ -52,6 +58,7 @@ def check_tuning(loaded: LoadedSpec) -> LoadedSpec:
 
 def tune(loaded: LoadedSpec, space: Space, *, out: Path | None, progress: Progress) -> TuneResult:
     """Search the space in one lease of the nodes. An empty space stands for the platform's."""
+    say_what_is_shared(loaded.spec, progress)
     folder = SearchFolder.create(out, f"tune-{loaded.spec.workload.name}")
     progress.say(f"Tuning in {folder.path}")
     with lock_folder(folder.lockable), lease_nodes(cluster_of(loaded.spec), progress) as lease:
@@ -188,6 +195,8 @@ class _Tuner:
             if grown := [describe_cost(cost) for cost in result.costs if cost.grew]:
                 headline += f", but {' and '.join(grown)}"
             profile = draft.replace(self._folder.profile)
+            if self._base.keep_packages:
+                notes += (f'To use them in your own shell: eval "$(paceline stack env {shlex.quote(str(profile))})"',)
             return measured(outcome="gain", headline=headline, settings=winner.settings, profile=profile, notes=notes)
         if result.verdict == Verdict.INVALID:
             headline = "Invalid: the winner could not be gated"

@@ -88,7 +88,7 @@ class Environment:
         return {package_name(name): version for name, equals, version in pins if equals}
 
     def conflicts(self) -> list[str]:
-        """List the requirements of a copy's other packages that its own no longer meet."""
+        """List a copy's other packages whose requirements its own no longer meet, each with the first of those."""
         file = self.folder / "conflicts.txt"
         return file.read_text().splitlines() if file.exists() else []
 
@@ -204,16 +204,16 @@ class Environment:
         known = self._unmet_requirements()
         self._install_packages(lock)
         stale = self._match_jax(original, lock)
-        (self.folder / "conflicts.txt").write_text("\n".join(sorted(self._unmet_requirements() - known)))
+        unmet = dict(sorted(self._unmet_requirements() - known, reverse=True))
+        (self.folder / "conflicts.txt").write_text("".join(f"{name} ({unmet[name]})\n" for name in sorted(unmet)))
         remove_placeholders(self._site)
         replaced = stale | self._versions_so_far().keys()
         link_packages(plain, self._site, without=replaced)
         link_programs(plain, self.folder, without=replaced)
 
-    def _unmet_requirements(self) -> set[str]:
+    def _unmet_requirements(self) -> set[tuple[str, str]]:
         done = _run_uv("pip", "check", "--python", str(self.python))
-        found = re.findall(r"The package `(\S+)` requires `([^`;]+).*, but `(\S+)` is installed", done.stderr)
-        return {f"{name} needs {needed.strip()} and gets {version}" for name, needed, version in found}
+        return set(re.findall(r"The package `(\S+)` requires `([^`; ]+).*, but `\S+` is installed", done.stderr))
 
     def _match_jax(self, original: Installation, lock: int) -> set[str]:
         """Bring jaxlib and the GPU plugins to the version of a changed JAX. Returns the plugins to leave out."""

@@ -159,7 +159,7 @@ def _copy_notes(environment: Environment, original: Installation) -> Iterator[st
         if missing := sorted(original.packages.keys() - environment.versions().keys()):
             yield f"Left out, for want of a build for that Python: {', '.join(missing)}."
     if conflicts := environment.conflicts():
-        yield f"Other packages may no longer work: {'; '.join(conflicts)}. List them under 'packages' too."
+        yield f"These ask for other versions: {', '.join(conflicts)}. If one is used, add a release that fits."
 
 
 def _dependency_notes(baseline: Environment, candidate: Environment) -> Iterator[str]:
