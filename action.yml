@@ -3,8 +3,17 @@ description: Train a baseline and a candidate on the same nodes, and fail the jo
 
 inputs:
   spec:
-    description: The path of the spec.
-    required: true
+    description: The path of the spec. With `command` or `function`, none is needed.
+    default: ""
+  command:
+    description: The program to gate, such as `python train.py`. It is split into words as a shell does, and nothing is expanded.
+    default: ""
+  function:
+    description: A callable to time in place of a command, as FILE:NAME.
+    default: ""
+  against:
+    description: The git ref that is the baseline. A branch, tag or commit that the checkout lacks is fetched from origin.
+    default: ""
   set:
     description: Changes to the spec, one KEY.PATH=VALUE a line.
     default: ""
@@ -72,20 +81,33 @@ runs:
       env:
         PACELINE_PYTHON: ${{ steps.prepare.outputs.python }}
         INPUT_SPEC: ${{ inputs.spec }}
+        INPUT_COMMAND: ${{ inputs.command }}
+        INPUT_FUNCTION: ${{ inputs.function }}
         INPUT_SET: ${{ inputs.set }}
         INPUT_TIMEOUT: ${{ inputs.timeout-minutes }}
         INPUT_RESERVE: ${{ inputs.reserve-minutes }}
       run: |
         "$PACELINE_PYTHON" -P - <<'PYTHON'
-        import math, os, sys
+        import math, os, shlex, sys
         from paceline.records.errors import InputError
         from paceline.spec.load import load_spec
+        from paceline.spec.one_line import OneLine
 
         spec, changes, limit, reserve = (os.environ[f"INPUT_{name}"] for name in ("SPEC", "SET", "TIMEOUT", "RESERVE"))
         try:
             if not (limit.isdecimal() and reserve.isdecimal()):
                 raise InputError(f"timeout-minutes and reserve-minutes are whole numbers, not {limit!r} and {reserve!r}.")
-            budget = load_spec(spec, [line for line in changes.split("\n") if line.strip()]).spec.gate.budget
+            try:
+                command = shlex.split(os.environ["INPUT_COMMAND"].replace("\\\n", ""))
+            except ValueError as error:
+                raise InputError(f"The command cannot be split into words: {error}.") from None
+            if operator := next((word for word in command if word in ("&&", "||", ";", "|", ">", "<")), None):
+                raise InputError(f"No shell runs the command, so {operator} would be an argument. Write: sh -c '...'")
+            program = OneLine(command, os.environ["INPUT_FUNCTION"] or None)
+            if not (spec or program.is_given):
+                raise InputError("Give the action a spec, a command or a function.")
+            assignments = [line for line in changes.split("\n") if line.strip()]
+            budget = load_spec(spec or None, assignments, program).spec.gate.budget
             if (needed := math.ceil(budget / 60) + int(reserve)) > int(limit):
                 raise InputError(
                     f"gate.budget and reserve-minutes come to {needed} minutes, and GitHub ends this job after {limit}. "
@@ -96,20 +118,70 @@ runs:
             sys.exit(2)
         PYTHON
 
+    - name: Find the baseline's ref
+      id: ref
+      shell: bash
+      env:
+        INPUT_SPEC: ${{ inputs.spec }}
+        INPUT_AGAINST: ${{ inputs.against }}
+      run: |
+        use() { echo "against=$1" >>"$GITHUB_OUTPUT"; exit; }
+        has() { git rev-parse --verify --quiet --end-of-options "$1^{commit}" >/dev/null; }
+        if [[ -z $INPUT_AGAINST ]]; then use ""; fi
+        if [[ $INPUT_AGAINST == *[$'\r\n']* ]]; then
+          echo "::error::The input against takes one line."
+          exit 2
+        fi
+        cd -- "$(dirname -- "${INPUT_SPEC:-.}")" || exit 2
+        if ! shallow=$(git rev-parse --is-shallow-repository); then
+          echo "::error::The input against needs a git repository. Run actions/checkout first, on a runner that has git."
+          exit 2
+        fi
+        name=${INPUT_AGAINST#origin/}
+        fetch() {
+          local depth=()
+          if [[ $shallow == true ]]; then depth=(--depth=1); fi
+          [[ $name != HEAD ]] && git check-ref-format "refs/heads/$name" &&
+            GIT_TERMINAL_PROMPT=0 git fetch --quiet --no-tags "${depth[@]}" -- origin "$1" 2>/dev/null
+        }
+        # A shallow checkout leaves other branches as an earlier job on this runner fetched them.
+        if [[ $shallow == true ]] && fetch "+refs/heads/$name:refs/remotes/origin/$name"; then use "origin/$name"; fi
+        if has "$INPUT_AGAINST"; then use "$INPUT_AGAINST"; fi
+        if has "origin/$name"; then use "origin/$name"; fi
+        if fetch "$name"; then use "$(git rev-parse 'FETCH_HEAD^{commit}')"; fi
+        echo "::error::The checkout lacks the ref ${INPUT_AGAINST//%/%25}, and it could not be fetched from origin." \
+          "Check its name, and give actions/checkout 'fetch-depth: 0'."
+        exit 2
+
     - name: Run the gate
       shell: bash
       env:
         PACELINE_PYTHON: ${{ steps.prepare.outputs.python }}
         PACELINE_RUN: ${{ steps.prepare.outputs.run }}
         INPUT_SPEC: ${{ inputs.spec }}
+        PACELINE_AGAINST: ${{ steps.ref.outputs.against }}
+        INPUT_COMMAND: ${{ inputs.command }}
+        INPUT_FUNCTION: ${{ inputs.function }}
         INPUT_SET: ${{ inputs.set }}
       run: |
-        changes=()
+        words=()
         while IFS= read -r line; do
-          if [[ $line == *[![:space:]]* ]]; then changes+=("--set=$line"); fi
-        done <<<"$INPUT_SET"
+          if [[ $line == *[![:space:]]* ]]; then words+=("--set=$line"); fi
+        done <<<"${INPUT_SET-}"
+        if [[ -n $PACELINE_AGAINST ]]; then words+=("--against=$PACELINE_AGAINST"); fi
+        if [[ -n $INPUT_FUNCTION ]]; then words+=("--function=$INPUT_FUNCTION"); fi
+        if [[ -n $INPUT_SPEC ]]; then words+=("${INPUT_SPEC/#-/./-}"); fi
+        if [[ $INPUT_COMMAND == *[![:space:]]* ]]; then
+          words+=(--)
+          while IFS= read -r -d '' word; do words+=("$word"); done < <("$PACELINE_PYTHON" -P - <<'PYTHON'
+        import os, shlex
+
+        print(*shlex.split(os.environ["INPUT_COMMAND"].replace("\\\n", "")), sep="\0", end="\0")
+        PYTHON
+          )
+        fi
         # On cancelling, the runner signals only the process that it started.
-        exec "$PACELINE_PYTHON" -P -m paceline gate "--out=$PACELINE_RUN" "${changes[@]}" -- "$INPUT_SPEC"
+        exec "$PACELINE_PYTHON" -P -m paceline gate "--out=$PACELINE_RUN" "${words[@]}"
 
     - name: Free the nodes
       if: cancelled() && steps.prepare.outcome == 'success'
