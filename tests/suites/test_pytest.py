@@ -156,6 +156,14 @@ def test_a_conftest_that_fails_in_the_candidate_fails_every_test(project, gate_s
 
 
 @full
+def test_a_baseline_that_stops_working_does_not_make_a_failure_look_flaky(project, gate_suite):
+    project(
+        test_a="def test_broken(): assert not BAD", conftest="import test_a\nassert test_a.BAD or test_a.runs('c') == 1"
+    )
+    assert gate_suite().headline == "Invalid: the baseline failed"
+
+
+@full
 def test_a_hanging_test_is_ended_and_named(project, gate_suite):
     project(test_a="def test_hangs(): time.sleep(999 if BAD else 0)\ndef test_later(): pass")
     result = gate_suite(set=["gate.hang_timeout=2s"])

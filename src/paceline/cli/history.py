@@ -185,7 +185,7 @@ def _listing(rows: list[dict[str, Any]]) -> str:
     for row in rows:
         ratio = f"{row['ratio']:.3f}" if row["ratio"] else "-"
         if row["sustained_value"]:
-            figure = f"{row['sustained_value']:.5g} {row['unit']} sustained"
+            figure = f"{row['sustained_value']:.5g} {row['unit']}{'' if row['unit'] == 's' else ' sustained'}"
         else:
             figure = f"{row['value']:.5g} {row['unit']}" if row["value"] else "-"
         names = (row[key] for key in ("workload", "stack", "platform", "verdict"))

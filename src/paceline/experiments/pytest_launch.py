@@ -43,6 +43,8 @@ class Ended(NamedTuple):
     last_words: str
     # Whether pytest is missing, or refused its arguments.
     refused: bool
+    # Whether it got as far as having a list of tests.
+    collected: bool
 
 
 class Session:
@@ -143,7 +145,7 @@ def launch_pytest(launcher: Launcher, request: PytestRequest, runs: SuiteRuns, s
         files=session.files,
         longest_wait=round(session.longest_wait, 1),
     )
-    return Ended(launch, tests, words, refused)
+    return Ended(launch, tests, words, refused, collected=session.collected is not None)
 
 
 def _hang_limit(gate: Gate, session: Session, baseline: ArmRuns) -> float:
@@ -238,7 +240,9 @@ def _last_words(log: Path, private: str) -> tuple[str, bool]:
         lines = _COLOUR.sub("", file.read().decode(errors="replace")).replace(private, "").splitlines()
     lines = [line for line in lines if line.strip() and not line.startswith("paceline: ")]
     errors = [line.removeprefix("E  ") for line in lines if _ERROR_LINE.match(line)]
-    words = _first_lines(errors[-2:] or [line.strip("=! ") for line in lines[-1:]])
+    # A crash or pytest.exit has nothing to do with the failures before it.
+    last = errors[-1:] if errors and errors[-1].startswith(("!", "Fatal")) else errors[-2:]
+    words = _first_lines([line.strip("=! ") for line in last or lines[-1:]])
     return words, any("while loading conftest" in line for line in lines)
 
 

@@ -112,6 +112,10 @@ class PytestLoop:
             return invalid("a node or the cluster failed", failure, diagnosis=diagnosis, resumable=True)
         if ended.refused:
             return _refusal(ended)
+        if request.arm == "baseline" and self._tests and is_failure(launch) and not ended.collected:
+            # Every test in doubt would otherwise look flaky.
+            reasons = describe_failure(launch), f"pytest said: {ended.last_words}", "It had run before."
+            return invalid("the baseline failed", *reasons, resumable=True)
         # A first run can go on after the budget's end. A later one is there to keep all tests in one process.
         if launch.failure and not is_failure(launch) and (request.whole_run or not ended.tests.cases):
             return None

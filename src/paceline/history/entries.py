@@ -97,6 +97,7 @@ def _run_fields(result: RunResult) -> dict[str, Any]:
     sustained = {
         "tokens/s/device": result.sustained_tokens_per_s_per_device,
         "steps/s": 1 / result.sustained_step_seconds if result.sustained_step_seconds else None,
+        "s": result.wall_seconds,
     }
     unit = next((unit for unit, value in values.items() if value and result.ok), "")
     return {
@@ -110,7 +111,8 @@ def _run_fields(result: RunResult) -> dict[str, Any]:
 
 def _test_fields(tests: PytestSummary) -> dict[str, Any]:
     lists = {name: len(listed) for name, listed in tests if isinstance(listed, tuple) and listed}
-    return {"unit": TESTS_PASSED, "value": tests.passed, "tests": {"total": tests.total, **lists}}
+    skipped = {"skipped": tests.skipped} if tests.skipped else {}
+    return {"unit": TESTS_PASSED, "value": tests.passed, "tests": {"total": tests.total, **lists, **skipped}}
 
 
 def _costs(run: Run, arm: Arm) -> dict[CostName, float]:

@@ -44,7 +44,7 @@ class Entry(Record, frozen=True):
     costs: dict[CostName, float] = {}
     baseline_costs: dict[CostName, float] = {}
     took_turns: bool = False
-    # Of a test suite: its `total`, and the length of each list in its result that is not empty.
+    # Of a test suite: its `total`, and `skipped` and the length of each list in its result, unless that is 0.
     tests: dict[str, int] = {}
     # What really ran, by names such as `image` or `version jax`.
     ran: dict[str, str] = {}

@@ -58,10 +58,10 @@ def interval_chart(result: GateResult) -> Chart | None:
 
 
 def run_charts(run: Run) -> list[Chart]:
-    """Draw step time, loss, launch medians and bandwidth, as far as the run has them."""
+    """Draw step time, loss, launch medians, wall time and bandwidth, as far as the run has them."""
     stalls = run.result.stalls if isinstance(run.result, GateResult) else ()
     charts = [_step_time_chart(run.launches, stalls)]
-    charts += [draw(run.launches) for draw in (_loss_chart, _launch_chart, _bandwidth_chart)]
+    charts += [draw(run.launches) for draw in (_loss_chart, _launch_chart, _wall_time_chart, _bandwidth_chart)]
     return [chart for chart in charts if chart]
 
 
@@ -124,6 +124,19 @@ def _launch_chart(launches: Sequence[Launch]) -> Chart | None:
         axes.set(xlabel="pair of launches", ylabel=label)
 
     return Chart(render(draw), "Each launch's median step. Arms that move together met the same noise.")
+
+
+def _wall_time_chart(launches: Sequence[Launch]) -> Chart | None:
+    timed = [each for each in launches if each.timing and each.timing.whole and not (each.survey or each.failure)]
+    times = _by_arm(timed, lambda launch: [(launch.pair + 1, launch.run_seconds or launch.wall_seconds)])
+    if all(len(points) < 2 for points in times.values()):
+        return None
+
+    def draw(axes: Axes) -> None:
+        _draw_bands(axes, times)
+        axes.set(xlabel="pair of launches", ylabel="wall time (s)")
+
+    return Chart(render(draw), "Each launch's time from start to exit. Arms that move together met the same noise.")
 
 
 def _bandwidth_chart(launches: Sequence[Launch]) -> Chart | None:

@@ -30,7 +30,7 @@ def launches_table(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Table
         summary, failure = summarise(launch.steps, launch.dropped), launch.failure
         losses = [step.loss for step in launch.steps if step.loss is not None]
         row = (
-            launch.name,
+            f"{launch.name} (survey)" if launch.survey else launch.name,
             f"{summary.steady_steps:,} of {len(launch.steps):,}" if launch.steps else wording.MISSING,
             wording.seconds(summary.step_seconds),
             wording.number(losses[-1] if losses else None),
@@ -99,7 +99,7 @@ def nodes_table(nodes: Sequence[Node]) -> Table:
 def evidence_tables(launches: Sequence[Launch]) -> dict[str, Table]:
     """What the ranks of each arm really had, in its first launch that got as far as a measurement."""
     seen = [launch for launch in launches if launch.evidence]
-    seen.sort(key=lambda launch: not (launch.steps or launch.sizes))
+    seen.sort(key=lambda launch: (not (launch.steps or launch.sizes), bool(launch.failure)))
     chosen = [first for arm in ARMS if (first := next((each for each in seen if each.arm == arm), None))]
     processes = _across_ranks(chosen, _process_facts)
     hosts = [list(dict.fromkeys(rank.host for rank in launch.evidence)) for launch in chosen]

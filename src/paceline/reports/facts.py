@@ -44,7 +44,10 @@ def _speed_figures(result: GateResult) -> dict[str, str | None]:
     if result.ratio is None:
         return {}
     worst = next((measure for measure in result.measures if measure.ratio == result.ratio), None)
-    meaning = f"candidate's {_basis(result)} over baseline's"
+    by_wall_time = worst is not None and worst.name == "wall time"
+    meaning = (
+        "baseline's wall time over candidate's" if by_wall_time else f"candidate's {_basis(result)} over baseline's"
+    )
     figures = {
         "Ratio": f"{wording.ratio(result.ratio)} ({change(result.ratio)}): {meaning}",
         "Interval": _interval(result),
@@ -53,8 +56,17 @@ def _speed_figures(result: GateResult) -> dict[str, str | None]:
     }
     if len(result.measures) == 1:
         [only] = result.measures
-        figures["Baseline"] = _sustained_and_median(only.sustained_baseline, only.baseline, _in_unit(only.unit))
-        figures["Candidate"] = _sustained_and_median(only.sustained_candidate, only.candidate, _in_unit(only.unit))
+        arms = {
+            "Baseline": (only.sustained_baseline, only.baseline),
+            "Candidate": (only.sustained_candidate, only.candidate),
+        }
+        for label, (sustained, median) in arms.items():
+            if by_wall_time:
+                figures[label] = f"{seconds(sustained or median)} from start to exit"
+            else:
+                figures[label] = _sustained_and_median(sustained, median, _in_unit(only.unit))
+            if result.step_function and only.unit == "steps/s" and sustained:
+                figures[label] = f"{figures[label]}, or {seconds(1 / sustained)} a step"
     return figures
 
 

@@ -46,6 +46,8 @@ def describe_method(trend: Trend) -> str:
     """Say whether pauses count. Empty if no run has a sustained figure, as imported ones do not."""
     if not trend.sustained_runs:
         return ""
+    if trend.unit == "s":
+        return "Runs are judged by their wall time, so a rise is slower."
     if trend.sustained_runs == trend.runs:
         return "Throughput is sustained: pauses count."
     if trend.sustained_runs < MIN_RUNS:

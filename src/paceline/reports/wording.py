@@ -18,6 +18,8 @@ def number(value: float | None) -> str:
 def seconds(value: float | None) -> str:
     if value is None:
         return MISSING
+    if 0 < value < 1e-3:
+        return f"{number(value * 1e6)} us"
     return f"{number(value * 1000)} ms" if value < 1 else f"{number(value)} s"
 
 
