@@ -17,6 +17,20 @@ from .protocol import SOCKET_NAME, TICKS_SUFFIX, write_message
 from .usage import Meter
 
 
+def exit_on_sigterm() -> None:
+    """Let this process unwind when it is told to end, so that it removes its temporary files and locks."""
+    pid = os.getpid()
+
+    def unwind(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() != pid:  # A fork ends as it would have.
+            signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + number)
+
+    with suppress(ValueError):  # This is not the main thread.
+        signal.signal(signal.SIGTERM, unwind)
+
+
 class Channel:
     """One process's connection. `config` is the part of its rank's plan that the agent wrote to the marker."""
 
@@ -83,9 +97,8 @@ class Channel:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        # The program's own handler would wait for a step that never ends, or save a checkpoint that nobody wants.
-        with suppress(ValueError):  # This is not the main thread.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # The program's own handler would wait for the end of a step that never comes.
+        exit_on_sigterm()
         if self.timed:
             self._send(protocol.HookStill(event="still"))
         while self._marker.exists():

@@ -296,6 +296,8 @@ class FunctionCalls(TypedDict):
     # Of its inputs, the largest first. Those that an output has too are state.
     batch_shapes: list[list[int]]
     state_shapes: list[list[int]]
+    # How many values the state has.
+    state_size: int
     # Whether its batch is the very same arrays at each call, and whether the batch's shapes change from call to call.
     resident: bool
     varies: bool

@@ -15,6 +15,7 @@ from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
 from paceline.launch.length import choose_steps, lengthen
 from paceline.launch.nodes import NodeLost
+from paceline.launch.sources.proof import source_statements
 from paceline.launch.turns import PairRunner
 from paceline.launch.watching.timing import apply_timing
 from paceline.logs.diagnose import diagnose_failure
@@ -287,7 +288,7 @@ class GateLoop:
 
     def _all_notes(self, result: GateResult) -> tuple[str, ...]:
         finished = [launch for launch in self._launches if not launch.failure]
-        notes = [*prove(self._stacks, finished).statements, *self._notes]
+        notes = [*prove(self._stacks, finished).statements, *source_statements(self._stacks, finished), *self._notes]
         notes += [note for stack in self._stacks.values() for note in stack.notes]
         if not self._same_work and self._changed_options:
             names = ", ".join(sorted(self._changed_options))

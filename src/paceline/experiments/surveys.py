@@ -1,5 +1,6 @@
 """Before step 4 of a watched workload: launches each arm once, to find out how it is to be timed."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult
 from paceline.spec.units import format_duration
 from paceline.stacks.swap import prove
+from paceline.stats.decision import ENOUGH_PAIRS
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure
 from paceline.verdict.results import inconclusive, invalid, regression, with_reason
 from paceline.verdict.validity import check_validity
@@ -63,7 +65,22 @@ class GateSurveys:
                 arm: timing.model_copy(update={"remarks": (*timing.remarks, remark)}) for arm, timing in timings.items()
             }
         apply_timing(self.launcher, timings)
+        if timings["baseline"].whole:
+            return self._if_no_pair_fits(baseline.launch, candidate.launch)
         return None
+
+    def _if_no_pair_fits(self, baseline: Launch, candidate: Launch) -> GateResult | None:
+        """End a gate of whole runs at once if the budget has no room for a pair. The first launch meets cold caches."""
+        before, after = baseline.run_seconds or 0, candidate.run_seconds or 0
+        if self.launcher.deadline - time.monotonic() >= before + after:
+            return None
+        enough = math.ceil((before + after) * (ENOUGH_PAIRS + 1) / 60)
+        return inconclusive(
+            "the budget has no room for a pair of whole runs",
+            f"A first run of each, which is not judged, took {format_duration(before)} in the baseline and "
+            f"{format_duration(after)} in the candidate.",
+            f"Make the program shorter, or give it more time: --set gate.budget={enough}m",
+        )
 
     def _survey(self, arm: Arm) -> ArmSurvey:
         survey = run_survey(self.launcher, arm, self.pair)

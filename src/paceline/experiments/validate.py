@@ -9,6 +9,7 @@ from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
 from paceline.containers.mounts import parse_mounts
 from paceline.frameworks.base import Framework, OptionError
+from paceline.frameworks.function import check_defined
 from paceline.frameworks.registry import framework as framework_named
 from paceline.launch.plan import arm_workload
 from paceline.records.base import Arm
@@ -84,6 +85,8 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
                     "a gate repeats short launches. Leave this out, or use `paceline run`.", option=solo[0]
                 )
             framework.check(own, spec.cluster)
+            if framework.name == "function" and spec.stack(arm).ref is None and not spec.stack(arm).image:
+                check_defined(own, spec.folder)
             if spec.stack(arm).image:
                 _check_mounted(spec, arm, {name: own.options.get(name) for name in framework.solo_options})
         except OptionError as error:

@@ -10,6 +10,7 @@ from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems
 from paceline.launch.live import LiveLaunch, RankState, Ticks
+from paceline.launch.sources.proof import evidence_with_sources
 from paceline.launch.watching.choice import find_step
 from paceline.launch.watching.laps import each_process, first_nan
 from paceline.logs.ranks import merge_ranks
@@ -92,7 +93,7 @@ def _record(live: LiveLaunch, **measured: Any) -> Launch:
         run_seconds=max((rank.exit["seconds"] for rank in live.ranks if rank.exit), default=None),
         timing=live.plan.timing,
         warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
-        evidence=tuple(rank.evidence for rank in live.ranks if rank.evidence),
+        evidence=evidence_with_sources(live),
         failure=diagnose_launch(live),
         **measured,
     )

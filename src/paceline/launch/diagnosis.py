@@ -63,7 +63,11 @@ def _own_error(live: LiveLaunch) -> str | None:
     with suppress(OSError), min(failed, key=lambda rank: rank.ended).slot.log.open(errors="replace") as log:
         lines = [line.strip() for line in deque(log, _LAST_LINES) if line.strip() and not line.startswith("paceline:")]
         errors = [line for line in lines if _EXCEPTION.match(line)]
-        return (errors or lines)[-1][:500].rstrip(".") if lines else None
+        error = (errors or lines or [""])[-1]
+        # A path in the private folder is the user's own, with that folder in front.
+        if source := live.plan.stack.source:
+            error = error.replace(str(source.private), "")
+        return error[:500].rstrip(".")
     return None
 
 

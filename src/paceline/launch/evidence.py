@@ -1,6 +1,8 @@
 """Checks a finished launch for what would make its numbers mean something else than they seem to."""
 
+import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from paceline.launch.live import LiveLaunch
 from paceline.launch.plan import ArmPlan
@@ -9,17 +11,19 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch, TimingPlan
 from paceline.records.phrases import ranges
 from paceline.records.stack import Setting
-from paceline.spec.values import normalise_flags
+from paceline.spec.values import normalise_flags, package_name
 from paceline.spec.xla_flags import parse_flags, split_flags
 
 # Ranks that do not wait for each other may end this much earlier without a fault.
 _EARLY_EXIT_SECONDS = 2
+_PIN = re.compile(r"==\s*(\d+\.\d+\.\d+)(\s|$)")
 
 
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
     problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *wrong_source(live)]
-    for setting in live.plan.stack.settings:
+    problems += _wrong_packages(launch, live.plan)
+    for setting in map(live.plan.as_launched, live.plan.stack.settings):
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
             problems.append(problem)
@@ -72,6 +76,29 @@ def _missing_calls(launch: Launch, timing: TimingPlan, laps: Sequence[int]) -> I
         yield f"In {launch.name}, {len(laps)} processes called {name}, and {timing.processes} did in the first launch."
     elif len(set(laps)) > 1 and len(laps) == timing.processes:
         yield f"In {launch.name}, some processes called {name} less often than others."
+
+
+def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
+    """Yield a problem if the packages that went over a copy of the user's environment are not what the program had."""
+    stack = plan.spec.stack(plan.arm)
+    if stack.image or not (stack.keep_packages and stack.packages):
+        return
+    pins = {package_name(each): pin[1] for each in stack.packages if (pin := _PIN.search(each))}
+    scripts = Path(plan.stack.python).parent.resolve()
+    for evidence in launch.evidence:
+        if evidence.witness == "hook" and evidence.executable and Path(evidence.executable).parent.resolve() != scripts:
+            yield (
+                f"The {plan.arm}'s packages never arrived: it ran on {evidence.executable}, and they are in {scripts}. "
+                "Let the command find `python` and its scripts on PATH, without a folder, `activate` or `uv run`."
+            )
+            return
+        for name, version in pins.items():
+            if not (found := evidence.versions.get(name, version)).startswith(version):
+                yield (
+                    f"The {plan.arm}'s {name}=={version} never arrived: it imported {found}. "
+                    "Look for another copy on PYTHONPATH, or beside the script."
+                )
+                return
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from paceline.agent.protocol import Exit, Lap, Parked, ProcessInfo, RankEvent, Surveyed, Tick, Usage
 from paceline.agent.sources import merge_sources
@@ -83,6 +84,14 @@ class RankState:
     def name(self) -> str:
         return f"rank {self.slot.rank} on {self.slot.machine.host}"
 
+    def line_pace(self) -> float:
+        """Return the seconds from one logged step to the next, in the quicker of the last two quarters."""
+        times = list(accumulate(self.ticks.seconds)) or self.line_times
+        if not (quarter := len(times) // 4) or not self.steps:
+            return 0
+        last, middle, first = (times[-1 - index * quarter] for index in range(3))
+        return min(last - middle, middle - first) / quarter * len(times) / self.steps
+
     @property
     def running(self) -> bool:
         return not (self.parked or self.exit)
@@ -123,6 +132,8 @@ class LiveLaunch:
     def handle(self, event: RankEvent) -> None:
         rank = self.ranks[event["rank"]]
         if rank.exit:  # It was given up on.
+            return
+        if self.completed and event["event"] in ("lap", "survey"):  # It is unwinding.
             return
         was_running = rank.running
         if event["event"] == "line":

@@ -1,6 +1,7 @@
 """The spec that a command line stands for, as in `paceline gate --against main -- python train.py`."""
 
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -58,7 +59,7 @@ def lay_over(document: Document, program: OneLine) -> None:
     if not command:
         raise InputError("After -- come only variables. Add the command, such as `python train.py`.")
     if _PYTHON.fullmatch(PurePosixPath(command[0]).name):
-        if command[0] not in ("python", "python3"):
+        if not _is_default_python(command[0]):
             baseline.setdefault("python", command[0])
         command[0] = "python"
     is_pytest = PurePosixPath(command[0]).name in _PYTEST
@@ -71,6 +72,12 @@ def lay_over(document: Document, program: OneLine) -> None:
     workload |= {"framework": "command", "command": command}
     workload.setdefault("name", _name_of(command))
     workload.setdefault("hook", "auto")
+
+
+def _is_default_python(name: str) -> bool:
+    """Tell whether a name stands for the interpreter that an arm takes anyway."""
+    folders = {PurePosixPath(path).parent for path in map(shutil.which, ("python", "python3")) if path}
+    return name == "python" or (name == "python3" and len(folders) < 2)
 
 
 def _section(document: Document, key: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import atexit
 
 from ..channel import Channel
-from ..in_process import running_jax
 from .laps import Laps
 from .survey import Survey
 from .wrapping import after_import, wrap_jax
@@ -25,7 +24,7 @@ def start(channel: Channel) -> None:
         atexit.unregister(finish)
         if watcher:
             watcher.finish()
-        if channel.pid is None and running_jax():
+        if channel.pid is None:
             channel.connect(stepping=False)
         channel.report_usage()
 

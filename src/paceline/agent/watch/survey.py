@@ -7,6 +7,7 @@ power of two, to see how long a call takes.
 import math
 import os
 import re
+import signal
 import sys
 import time
 import weakref
@@ -17,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from .. import in_process
-from ..channel import Channel
+from ..channel import Channel, exit_on_sigterm
 from ..protocol import FunctionCalls, HookSurvey
 from . import outputs
 from .feeders import Feeders
@@ -93,6 +94,8 @@ class Survey:
         if found["calls"] == _FIRST_CALLS:
             if self._channel.pid is None:
                 self._channel.connect(stepping=False)
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                exit_on_sigterm()
             self._channel.report_usage()
         if found["calls"] >= _FIRST_CALLS or now > self._next_report:
             self._report()
@@ -134,12 +137,14 @@ class _Site:
             loss_size=0,
             batch_shapes=[],
             state_shapes=[],
+            state_size=0,
             resident=False,
             varies=False,
             fed_ahead=False,
         )
         # The number and the end of the last call that was waited for.
         self._waited = (0, 0.0)
+        self._pace = 0.0
         # Weak references to that call's arrays: its inputs, and its outputs by their paths.
         self._inputs: list[weakref.ref[Any]] = []
         self._outputs: dict[str, weakref.ref[Any]] = {}
@@ -151,7 +156,10 @@ class _Site:
         if calls_before == 0:
             found["first"] = now
         else:
-            found["pace"] = (now - before) / max(1, found["calls"] - calls_before)
+            # The lesser of two stretches, since one may hold a pause that does not recur, such as a late compile.
+            pace = (now - before) / max(1, found["calls"] - calls_before)
+            found["pace"] = min(pace, self._pace) if calls_before >= _WARM else pace
+            self._pace = pace
         self._waited = found["calls"], now
 
     def note_arrays(self, inputs: Sequence[Leaf], results: Sequence[Leaf]) -> None:
@@ -164,6 +172,7 @@ class _Site:
         if found["calls"] > 2 and batch != found["batch_shapes"]:
             found["varies"] = True
         found["batch_shapes"], found["state_shapes"] = batch, _largest(state if shapes - state else Counter())
+        found["state_size"] = sum(math.prod(shape) * count for shape, count in state.items())
         if found["calls"] == _FIRST_CALLS:
             found["trains"], found["flops"] = _read_program(found["name"])
             given, before = {id(array) for _, array in inputs}, {id(array()) for array in self._inputs}

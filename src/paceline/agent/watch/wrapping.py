@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 # Is given a function, its arguments and its keywords. It makes the call, and returns the result.
 Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+# The code of what was last jitted under each name. A program that was compiled ahead of time has only the name.
+_SOURCES: dict[str, object] = {}
 
 
 class Callee(NamedTuple):
@@ -19,6 +21,7 @@ class Callee(NamedTuple):
 
     key: str
     name: str
+    # Its code object. The function itself would keep what it closes over in memory.
     source: object = None
 
 
@@ -104,7 +107,9 @@ def _watching(transform: Callable[..., Any], watcher: Watcher) -> Callable[..., 
         function = args[0] if args else kwargs.get("fun")
         if function is None:  # Given only options, it has returned a decorator.
             return _watching(result, watcher)
-        call = watcher.call_for(_identify(function))
+        callee = _identify(function)
+        _SOURCES[callee.name] = callee.source
+        call = watcher.call_for(callee)
         return WatchedFunction(result, call) if call else result
 
     return watching
@@ -115,11 +120,10 @@ def _identify(function: Any) -> Callee:
         while isinstance(function, functools.partial):
             function = function.func
         name = str(getattr(function, "__name__", type(function).__name__))
-        source = inspect.unwrap(function)
-        code = getattr(source, "__code__", None)
+        code = getattr(inspect.unwrap(function), "__code__", None)
         # The folder differs from launch to launch.
         place = f"@{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
-        return Callee(name + place, name, source)
+        return Callee(name + place, name, code)
     return Callee(type(function).__name__, type(function).__name__)
 
 
@@ -132,7 +136,7 @@ def _watch_compiled(compiled: Any, watcher: Watcher) -> None:
             name = "compiled"
             with suppress(Exception):
                 name = self.runtime_executable().hlo_modules()[0].name.partition("_")[2] or name
-            vars(self)["_paceline_call"] = watcher.call_for(Callee(name, name))
+            vars(self)["_paceline_call"] = watcher.call_for(Callee(name, name, _SOURCES.get(name)))
         if self._paceline_call and _is_untraced():
             return self._paceline_call(types.MethodType(run, self), args, kwargs)
         return run(self, *args, **kwargs)

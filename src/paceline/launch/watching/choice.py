@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls, HookSurvey
-from paceline.launch.live import LiveLaunch
+from paceline.launch.live import LiveLaunch, RankState
 from paceline.spec.model import FEWEST_STEPS
 from paceline.spec.workload import Workload
 
@@ -19,6 +19,8 @@ _LIKELY = re.compile(r"train|step|update", re.I)
 _UNLIKELY = re.compile(r"eval|valid|test|init|prep|load|token|data|batch|augment|stat|warm|calibr", re.I)
 # Of the device time of the function that has most, the share that a likelier one needs to be preferred.
 _SHARE = 0.1
+# As `step_function`, this asks for the wall time.
+NO_STEP = "none"
 
 
 def named_step(workload: Workload) -> str | None:
@@ -82,7 +84,9 @@ def has_seen_enough(live: LiveLaunch) -> bool:
     """Tell whether a survey that is running can be ended."""
     named, most_steps = named_step(live.plan.workload), live.plan.spec.gate.steps
     logging = (rank for rank in live.ranks if rank.steps >= FEWEST_STEPS and rank.line_times)
-    if not named and any(rank.line_times[-1] - (rank.startup or 0) >= SURVEY_SECONDS for rank in logging):
+    if named == NO_STEP:
+        return False
+    if not named and any(map(_has_logged_enough, logging)):
         return True
     if not (step := find_step(live)):
         return _never_called(live)
@@ -93,6 +97,11 @@ def has_seen_enough(live: LiveLaunch) -> bool:
         seconds = _IF_UNLIKELY if _UNLIKELY.search(step["name"]) else _IF_UNSURE
         seconds = min(seconds, max(SURVEY_SECONDS, round(live.plan.spec.gate.budget / 12)))
     return steady_seconds(step) >= seconds
+
+
+def _has_logged_enough(rank: RankState) -> bool:
+    # Lines that come in bursts show no pace.
+    return rank.steps * rank.line_pace() >= SURVEY_SECONDS or rank.line_times[-1] - (rank.startup or 0) >= _IF_UNSURE
 
 
 def _never_called(live: LiveLaunch) -> bool:

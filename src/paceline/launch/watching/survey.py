@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from paceline.agent.protocol import FunctionCalls
 from paceline.launch.launcher import Launcher
-from paceline.launch.live import LiveLaunch
+from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.watching.choice import processes
 from paceline.logs.steps import parse_lines
 from paceline.records.base import Arm
@@ -26,10 +26,12 @@ class ArmSurvey:
         """Whether the program came to its own end."""
         return not self.live.completed
 
+    @property
+    def logging_rank(self) -> RankState:
+        return max(self.live.ranks, key=lambda rank: rank.steps)
+
     def logged_steps(self) -> tuple[Step, ...]:
-        """Return the steps of the rank that logged most."""
-        rank = max(self.live.ranks, key=lambda rank: len(rank.line_times))
-        return parse_lines(rank.lines, self.live.plan.formats, rank.line_times).steps
+        return parse_lines(self.logging_rank.lines, self.live.plan.formats, self.logging_rank.line_times).steps
 
     def all_ranks_can_park_at_lines(self) -> bool:
         return all(rank.ticks for rank in self.live.ranks)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls
 from paceline.launch.launcher import Launcher
 from paceline.launch.watching.choice import (
+    NO_STEP,
     SURVEY_SECONDS,
     device_seconds,
     find_step,
@@ -19,7 +20,7 @@ from paceline.launch.watching.choice import (
 )
 from paceline.launch.watching.survey import ArmSurvey
 from paceline.launch.watching.work import compare_work
-from paceline.records.base import Arm
+from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError, suggest
 from paceline.records.launch import TimingPlan
 from paceline.spec.model import FEWEST_STEPS
@@ -31,7 +32,7 @@ _LAP_SECONDS, _FEWEST_LAPS, _MOST_LAPS = 0.05, 24, 200
 _USUAL_STEPS, _LEAST_STEPS, _MOST_SECONDS = 30, 12, 60
 # An input buffer of B batches hides a slowdown of B in the steps of a turn.
 _STEPS_IF_FED_AHEAD, _SECONDS_IF_FED_AHEAD = 400, 12
-_TURN_OF_LINES = 4
+_TURN_OF_LINES, _LONGEST_PERIOD = 4, 64
 # Lines are the steps unless there are more than so many calls to each.
 _CALLS_PER_LINE, _FEWEST_LINES = 10, 5
 # A function that does not look like a step is taken for one with so many calls, however little of the time they take.
@@ -41,7 +42,7 @@ Surveys = Mapping[Arm, ArmSurvey]
 
 
 class NoStep(PacelineError):
-    """The function that the user named is not a step of the program."""
+    """The function that the user named is no step of the program, or the candidate has lost its steps."""
 
 
 class _Pace(NamedTuple):
@@ -58,15 +59,37 @@ def apply_timing(launcher: Launcher, timings: Mapping[Arm, TimingPlan]) -> None:
 
 def plan_timing(surveys: Surveys, *, seconds: float) -> dict[Arm, TimingPlan]:
     """Plan all arms alike, for a gate that has so many `seconds` left. Raises NoStep."""
+    if any(named_step(survey.live.plan.workload) == NO_STEP for survey in surveys.values()):
+        return _by_wall_time(surveys, f"step_function is '{NO_STEP}'")
     steps = _find_steps(surveys)
     if _lines_are_better(surveys, steps):
         return _by_lines(surveys, steps, seconds)
     if missing := [arm for arm in surveys if arm not in steps]:
-        arm = missing[0]
-        whose = "The program" if len(missing) == len(surveys) else f"The {arm}"
-        remark = f"{whose} is judged by its wall time, from start to exit: {surveys[arm].why_no_step()}."
-        return dict.fromkeys(surveys, TimingPlan(whole=True, remarks=(remark,)))
+        _refuse_lost_steps(surveys, steps)
+        where = "" if len(missing) == len(surveys) else f"in the {missing[0]}, "
+        return _by_wall_time(surveys, where + surveys[missing[0]].why_no_step())
     return _by_calls(surveys, steps, seconds)
+
+
+def _by_wall_time(surveys: Surveys, why: str) -> dict[Arm, TimingPlan]:
+    remark = f"The program is judged by its wall time, from start to exit: {why}."
+    return dict.fromkeys(surveys, TimingPlan(whole=True, remarks=(remark,)))
+
+
+def _refuse_lost_steps(surveys: Surveys, steps: Mapping[Arm, FunctionCalls]) -> None:
+    """Raise NoStep if only the baseline has steps and the candidate ends sooner, as it would if it did nothing."""
+    if len(surveys) < len(ARMS) or "candidate" in steps:
+        return
+    baseline, candidate = (surveys[arm] for arm in ARMS)
+    step = steps.get("baseline")
+    calls = step and (is_likely(step) or not _is_mostly_other_work(baseline, step))
+    takes_longer = baseline.ended and (candidate.launch.run_seconds or 0) > (baseline.launch.run_seconds or 0)
+    if (calls or len(baseline.logged_steps()) >= _FEWEST_LINES) and not takes_longer:
+        own = f"calls {step['name']} again and again" if step else "logs steps"
+        raise NoStep(
+            f"Steps are missing: the baseline {own}, but the candidate ended without any ({candidate.why_no_step()}). "
+            f"If it does the same work in another way, compare wall times: --set workload.step_function={NO_STEP}"
+        )
 
 
 def _find_steps(surveys: Surveys) -> dict[Arm, FunctionCalls]:
@@ -109,10 +132,9 @@ def _by_lines(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
     paces = []
     for survey in surveys.values():
         logged = survey.logged_steps()
-        later = logged[len(logged) // 2 :]
-        pace = ((later[-1].time or 0) - (later[0].time or 0)) / (len(later) - 1)
-        # Lines are read in bursts, so their own figures may know better.
-        pace = pace if pace > 1e-3 else median(step.seconds or 0 for step in later)
+        # Where lines come in bursts, their own figures know better.
+        if (pace := survey.logging_rank.line_pace()) < 1e-3:
+            pace = median(step.seconds or 0 for step in logged)
         paces.append(_Pace(max(pace, 1e-4), len(logged) if survey.ended else None))
     fed_ahead = any(step["fed_ahead"] for step in steps.values())
     last, count = _length(surveys, paces, seconds, fed_ahead=fed_ahead)
@@ -129,8 +151,7 @@ def _by_lines(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
 def _by_calls(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: float) -> dict[Arm, TimingPlan]:
     whole = any(_is_mostly_other_work(surveys[arm], step) for arm, step in steps.items())
     if whole and not all(is_likely(step) or step["calls"] >= _MANY_CALLS for step in steps.values()):
-        remark = "The program is judged by its wall time, from start to exit: what recurs takes little of that."
-        return dict.fromkeys(surveys, TimingPlan(whole=True, remarks=(remark,)))
+        return _by_wall_time(surveys, "what recurs takes little of that")
     paces = [
         _Pace(max(step["pace"], 1e-8), step["calls"] if surveys[arm].ended else None) for arm, step in steps.items()
     ]
@@ -138,6 +159,9 @@ def _by_calls(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
     last, count = _length(surveys, paces, seconds, fed_ahead=fed_ahead)
     lap = min(round(_LAP_SECONDS / max(pace.seconds for pace in paces)), count // _FEWEST_LAPS)
     lap = max(1, lap, count // _MOST_LAPS)
+    period = max(_period(surveys[arm], step) for arm, step in steps.items())
+    if count // period >= _LEAST_STEPS:
+        lap = period * max(1, lap // period)
     turn = math.ceil(count / lap / 2) if fed_ahead else 1
     callers = {arm: surveys[arm].callers(step) for arm, step in steps.items()}
     remarks = _step_remarks(steps)
@@ -165,6 +189,16 @@ def _by_calls(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
         for arm, step in steps.items()
     }
     return _with_work(plans, steps)
+
+
+def _period(survey: ArmSurvey, step: FunctionCalls) -> int:
+    """Return after how many calls of the step another function follows, as an update follows accumulated gradients."""
+    for other in sorted(survey.functions(), key=lambda each: each["calls"], reverse=True):
+        period = round(step["calls"] / other["calls"])
+        is_regular = other["calls"] >= FEWEST_STEPS and abs(step["calls"] - period * other["calls"]) <= period
+        if 1 < period <= _LONGEST_PERIOD and is_regular:
+            return period
+    return 1
 
 
 def _is_mostly_other_work(survey: ArmSurvey, step: FunctionCalls) -> bool:
@@ -201,7 +235,7 @@ def _two_digits(number: float) -> int:
 
 
 def _with_work(plans: dict[Arm, TimingPlan], steps: Mapping[Arm, FunctionCalls]) -> dict[Arm, TimingPlan]:
-    if len(steps) < 2 or not (work := compare_work(steps["baseline"], steps["candidate"])):
+    if len(steps) < len(ARMS) or not (work := compare_work(steps["baseline"], steps["candidate"])):
         return plans
     return {
         arm: plan.model_copy(update={"batch": getattr(work, arm), "remarks": (*plan.remarks, work.remark)})

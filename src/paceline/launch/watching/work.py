@@ -13,8 +13,9 @@ _SHOWN = 3
 class StepWork(NamedTuple):
     """The samples in a step of each arm, in the size of the baseline's, and how their arguments differ."""
 
-    baseline: float
-    candidate: float
+    # None if the arms are held to the same work and loss all the same.
+    baseline: float | None
+    candidate: float | None
     remark: str
 
 
@@ -38,7 +39,7 @@ def compare_work(baseline: FunctionCalls, candidate: FunctionCalls) -> StepWork 
         differences.append(f"a call returns {losses[0]} losses in the baseline and {losses[1]} in the candidate")
         ratio = losses[1] / losses[0]
     if not differences:
-        return None
+        return _same_batches(baseline, candidate)
     shapes = before or baseline["batch_shapes"]
     samples = (shapes[0][0] if shapes else 1) or 1
     share = "as much work as" if ratio == 1 else f"{ratio:.4g} times the work of"
@@ -47,6 +48,17 @@ def compare_work(baseline: FunctionCalls, candidate: FunctionCalls) -> StepWork 
         "the baseline, samples/s is compared, and the loss need only be sane."
     )
     return StepWork(samples, samples * ratio, remark)
+
+
+def _same_batches(baseline: FunctionCalls, candidate: FunctionCalls) -> StepWork | None:
+    """Tell of more or fewer arrays of the same shapes, as with another optimizer, which leave a step one step."""
+    if baseline["state_size"] == candidate["state_size"] or baseline["varies"] or candidate["varies"]:
+        return None
+    remark = (
+        f"The arms' argument shapes differ: the step updates {baseline['state_size']:,} values in the baseline and "
+        f"{candidate['state_size']:,} in the candidate. Their batches are alike, so steps/s is compared."
+    )
+    return StepWork(None, None, remark)
 
 
 def _only_in(function: FunctionCalls, other: FunctionCalls) -> list[list[int]]:
