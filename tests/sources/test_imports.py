@@ -76,8 +76,8 @@ def test_absolute_paths_into_the_tree_lead_to_the_copy_even_through_a_link(packa
 @full
 def test_a_script_outside_the_project_runs_with_its_neighbours(package, tmp_path):
     package.write({"../neighbour.py": ""} | package.script("import neighbour", "../bench.py"))
-    for script in ("../bench.py", str(tmp_path / "bench.py")):
-        assert_caught(package.gate(["python", script], baseline={"env": {"PYTHONPATH": "src"}}))
+    for command in ("python ../bench.py", "sh -c 'python ../bench.py'", ["python", str(tmp_path / "bench.py")]):
+        assert_caught(package.gate(command, baseline={"env": {"PYTHONPATH": "src"}}))
 
 
 @full
@@ -101,6 +101,8 @@ def test_an_import_from_the_users_own_tree_is_invalid(package):
 def test_an_editable_install_that_cannot_be_redirected_is_invalid(package, command):
     (package.site / "model.pth").write_text(f"{package.path}/src")
     assert_invalid(package.gate(command, baseline=package.python), "is not proven", "-I, -E")
+    if command.endswith(" train.py"):
+        assert not list(package.path.glob("src/**/__pycache__"))
 
 
 @full

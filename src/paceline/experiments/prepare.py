@@ -74,7 +74,7 @@ def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) ->
 
 def freeze(project: Project, spec: Spec, arms: Sequence[Arm], folder: RunFolder, say: Say) -> FrozenSources:
     """Freeze the arms' sources in a run folder, and say what they are and what is not isolated."""
-    store, work = folder.frozen.resolve(), folder.private.resolve()
+    store, work = folder.frozen.resolve(), folder.work_folder.resolve()
     frozen = freeze_sources(project, spec, arms, store=store, work=work, say=say)
     for note in frozen.notes:
         say(note)

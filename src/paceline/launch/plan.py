@@ -154,7 +154,7 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
     env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
     if source:
         env_names.append("PYTHONPATH")
-        env |= private_variables(source, folder, plan.env)
+        env |= private_variables(source, folder, {**plan.stack.inherited, **env})
         cwd = working_folder(source, folder)
         trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
         mounts += private_mounts(source, folder, plan.workload) if plan.stack.image else []

@@ -51,8 +51,7 @@ class RunFolder:
         self.frozen = self.path / ".sources"
         self.inventory = self.path / "sources.json"
         self.uncommitted = self.path / "uncommitted"
-        # Where the arms' private folders are.
-        self.private = self.path / ".work" / "private"
+        self.work_folder = self.path / ".work"
 
     def members(self) -> tuple["RunFolder", ...]:
         """A suite's run folders, one for each workload, in order. Any other run has none."""
@@ -89,15 +88,14 @@ class RunFolder:
     @contextmanager
     def work(self) -> Iterator[Path]:
         """Make a folder that all nodes share while the run lasts, and remove it afterwards."""
-        folder = self.path / ".work"
-        folder.mkdir(exist_ok=True)
+        self.work_folder.mkdir(exist_ok=True)
         try:
-            yield folder
+            yield self.work_folder
         finally:
             self.clear_work()
 
     def clear_work(self) -> None:
-        remove_tree(self.path / ".work")
+        remove_tree(self.work_folder)
 
     def clear_frozen(self) -> None:
         """Remove the copies of the user's files, among which are ignored and secret ones."""

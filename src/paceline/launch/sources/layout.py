@@ -23,7 +23,7 @@ def overlay_scratch(source: Source) -> Path:
     return Path(f"{source.private}.large")
 
 
-def private_variables(source: Source, folder: Path, env: Mapping[str, str]) -> dict[str, str | None]:
+def private_variables(source: Source, folder: Path, env: Mapping[str, str | None]) -> dict[str, str | None]:
     """Return the variables to lay over `env`, so that neither a search path, git nor uv leads to the user's tree."""
     variables: dict[str, str | None] = dict.fromkeys(name for name in (*REPOSITORY_VARIABLES, "OLDPWD") if name in env)
     for name in SEARCH_PATHS:
@@ -37,8 +37,8 @@ def private_variables(source: Source, folder: Path, env: Mapping[str, str]) -> d
     # `uv run` would install the copy into the user's environment, or make a new one at each launch.
     environments = (parent / ".venv" for parent in (folder.resolve(), *folder.resolve().parents))
     if own := next((each for each in environments if each.resolve() in source.environments), None):
-        variables["UV_PROJECT_ENVIRONMENT"] = env.get("UV_PROJECT_ENVIRONMENT", str(own))
-    if own or "UV_PROJECT_ENVIRONMENT" in env:
+        variables["UV_PROJECT_ENVIRONMENT"] = env.get("UV_PROJECT_ENVIRONMENT") or str(own)
+    if own or env.get("UV_PROJECT_ENVIRONMENT"):
         variables["UV_NO_SYNC"] = "1"
     return variables
 

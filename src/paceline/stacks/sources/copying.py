@@ -15,13 +15,14 @@ from paceline.records.errors import InputError
 from paceline.stacks.sources.scan import FileEntry
 
 _FICLONE = 0x40049409
+_REFLINK_BYTES = 4096
 _OVERLAY_SCRIPT = Path(__file__).with_name("overlay.py")
 _SEES_ALL = "import os, sys; sys.exit(not all(map(os.path.isfile, sys.stdin.read().split('\\0'))))"
 
 
 def copy_file(origin: str, target: Path) -> None:
     """Copy a file's bytes. Where the file system has reflinks, the two share their blocks until one is written."""
-    if not _reflink(origin, target):
+    if Path(origin).stat().st_size < _REFLINK_BYTES or not _reflink(origin, target):
         shutil.copyfile(origin, target)
 
 

@@ -19,8 +19,10 @@ from paceline.stacks.sources.imports import find_installed, modules_of
 from paceline.stacks.sources.listing import ArmFiles, Freezer
 from paceline.stacks.sources.paths import not_isolated, relative_paths, scripts_of, words_of
 from paceline.stacks.sources.project import Project
-from paceline.stacks.sources.scan import Entries, FileEntry
+from paceline.stacks.sources.scan import Entries, FileEntry, printable
 from paceline.stacks.sources.working_tree import NATIVE, WorkingTree
+
+_PRIVATE = "private"
 
 
 class FrozenSources(NamedTuple):
@@ -63,7 +65,7 @@ def freeze_sources(
         arm: describe_source(project, spec, arm, len(tree.uncommitted)).model_copy(
             update={
                 "digest": content_id(*sorted(files[arm].source.items())),
-                "private": work / arm,
+                "private": work / _PRIVATE / arm,
                 "environments": tuple(tree.scanner.environments),
                 "excluded": (*tree.scanner.environments, *tree.scanner.skipped, work),
                 "overlays": overlays,
@@ -80,7 +82,7 @@ def freeze_sources(
             notes.append(f"Both arms get these untracked files, as data: {first_few(data, 6)}.")
     if unreadable := tree.scanner.unreadable:
         notes.append(f"Left out, as they cannot be read: {first_few(unreadable, 4)}.")
-    return FrozenSources(sources, files, tree.uncommitted, data, list(dict.fromkeys(notes)))
+    return FrozenSources(sources, files, tree.uncommitted, data, list(dict.fromkeys(map(printable, notes))))
 
 
 def describe_source(project: Project, spec: Spec, arm: Arm, uncommitted: int) -> Source:

@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.agent.masking import Masker, looks_secret
 from paceline.records.base import Arm, Record
 from paceline.stacks.sources.freeze import FrozenSources
+from paceline.stacks.sources.scan import printable
 
 _MAX_KEPT_BYTES = 1 << 20
 _CREDENTIALS = re.compile(
@@ -54,7 +55,9 @@ def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory
     sources = {}
     for arm, files in frozen.files.items():
         source = frozen.sources[arm]
-        sources[arm] = {path: identity for path, identity in files.source.items() if path not in secret}
+        # A bundle cannot hold a name that is not UTF-8.
+        listed = (each for each in files.source.items() if tuple(map(printable, each)) == each)
+        sources[arm] = {path: identity for path, identity in listed if path not in secret}
         for path, identity in sources[arm].items():
             entry = files.entries[absolute := str(source.root / path)]
             is_new = source.ref is None and absolute in frozen.uncommitted and entry.kind == "file"
@@ -63,8 +66,8 @@ def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory
                 shutil.copyfile(entry.origin, kept / identity)
                 (kept / identity).chmod(entry.mode & 0o755 | 0o600)
     secret |= set(filter(is_secret_path, frozen.untracked_data))
-    data = tuple(path for path in frozen.untracked_data if path not in secret)
-    return Inventory(sources=sources, untracked_data=data, secret=tuple(sorted(secret)))
+    data = tuple(path for path in map(printable, frozen.untracked_data) if path not in secret)
+    return Inventory(sources=sources, untracked_data=data, secret=tuple(sorted(map(printable, secret))))
 
 
 def _may_be_kept(file: Path, mask: Masker) -> bool:

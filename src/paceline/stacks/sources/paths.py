@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from paceline.agent.masking import Masker
@@ -16,6 +18,8 @@ SEARCH_PATHS = ("PYTHONPATH", "PATH", "LD_LIBRARY_PATH")
 
 _SCRIPT = re.compile(r"([^\n]+?\.(?:py|sh|bash))(::?[^/]*)?")
 _IN_TEXT = r"[^\s:=,;'\"`|&<>()\[\]{}]*"
+_UPWARDS = re.compile(r"(?<![\w./~-])\.\./[\w./+-]+")
+_ISOLATED = re.compile(r"-[A-Za-z]*[IES][A-Za-z]*")
 _BUCKET = re.compile(r"\b(?:gs|gcs|s3a?|az|abfss?|wasbs?|hdfs|oss|r2)://[^\s,;'\"?]+")
 _TRACKER = re.compile(r"(?<![a-z])(wandb|mlflow|comet|neptune|clearml)(?![a-z])", re.I)
 _OUTPUT_VARIABLE = re.compile(r"CKPT|CHECKPOINT|OUT(PUT)?_?(DIR|PATH)|(SAVE|LOG|WORK|MODEL|RUN|DATA)_?(DIR|PATH|ROOT)")
@@ -34,21 +38,26 @@ def _value(word: str) -> tuple[str, str]:
     return (key[0], word[key.end() :]) if key else ("", word)
 
 
+def _values(words: Sequence[str]) -> list[str]:
+    """List the words' values, and the paths inside them that start with `../`, as in a shell command."""
+    return [value for word in words for value in (_value(word)[1], *_UPWARDS.findall(word)) if "\0" not in value]
+
+
 def _absolute(folder: Path, path: str) -> Path:
     return Path(os.path.normpath(folder.resolve() / path))
 
 
 def scripts_of(workload: Workload, folder: Path) -> Iterator[Path]:
     """Yield the scripts that a workload runs, and the files of its function or its tests."""
-    for word in (*workload.command, workload.function or ""):
-        if (script := _SCRIPT.fullmatch(word)) and os.path.isfile(path := _absolute(folder, script[1])):  # noqa: PTH113
+    for value in _values([*workload.command, workload.function or ""]):
+        if (script := _SCRIPT.fullmatch(value)) and os.path.isfile(path := _absolute(folder, script[1])):  # noqa: PTH113
             yield path
 
 
 def relative_paths(workload: Workload, folder: Path) -> set[Path]:
     """Return what a workload's words would name if they were relative paths. Scripts are not among them."""
-    values = {_value(word)[1] for word in words_of(workload)[bool(workload.command) :]}
-    paths = (value for value in values if value and not value.startswith("/") and "\0" not in value)
+    values = _values(words_of(workload)[bool(workload.command) :])
+    paths = (value for value in values if value and not value.startswith("/"))
     return {_absolute(folder, path) for path in paths if not _SCRIPT.fullmatch(path)}
 
 
@@ -70,19 +79,34 @@ def map_paths(word: str, root: Path, change: Callable[[str], str]) -> str:
 def private_workload(workload: Workload, source: Source, folder: Path) -> Workload:
     """Lead a workload's absolute paths into the arm's copy, and its scripts outside the project to where they are."""
 
+    def outside(value: str, *, is_program: bool = False) -> str | None:
+        script = _SCRIPT.fullmatch(value)
+        path, rest = (script[1], script[2] or "") if script else (value, "")
+        if not (script or is_program) or not path.startswith("../"):
+            return None
+        absolute = str(_absolute(folder, path))
+        is_outside = os.path.isfile(absolute) and not place_in(absolute, str(source.root))  # noqa: PTH113
+        return absolute + rest if is_outside else None
+
     def lead(word: str, *, is_program: bool = False) -> str:
-        script = _SCRIPT.fullmatch(word)
-        path, rest = (script[1], script[2] or "") if script else (word, "")
-        if (script or is_program) and path.startswith(".."):
-            absolute = str(_absolute(folder, path))
-            if os.path.isfile(absolute) and not place_in(absolute, str(source.root)):  # noqa: PTH113
-                return absolute + rest
-        return map_paths(word, source.root, lambda path: private_path(source, path))
+        key, value = _value(word)
+        if absolute := outside(value, is_program=is_program):
+            return key + absolute
+        word = map_paths(word, source.root, lambda path: private_path(source, path))
+        return _UPWARDS.sub(lambda path: shlex.quote(found) if (found := outside(path[0])) else path[0], word)
 
     command = tuple(lead(word, is_program=not place) for place, word in enumerate(workload.command))
+    if command and Path(command[0]).name.startswith("python") and _hides_hook(command[1:]):
+        # An editable install may lead it to the user's tree, where it must leave no bytecode.
+        command = (command[0], "-B", *command[1:])
     function = workload.function and lead(workload.function)
     options = map_texts(workload.options, lead)
     return workload.model_copy(update={"command": command, "function": function, "options": options})
+
+
+def _hides_hook(arguments: Sequence[str]) -> bool:
+    options = takewhile(lambda word: word.startswith("-") and word not in ("-m", "-c"), arguments)
+    return any(map(_ISOLATED.fullmatch, options))
 
 
 def private_search_path(value: str, source: Source, folder: Path) -> str:

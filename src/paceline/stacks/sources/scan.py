@@ -37,6 +37,11 @@ class FileEntry(NamedTuple):
 Entries = dict[str, FileEntry]
 
 
+def printable(text: str) -> str:
+    """Replace the bytes of file names that are not UTF-8, which no record can hold."""
+    return os.fsencode(text).decode(errors="replace")
+
+
 def file_entry(path: str | Path) -> FileEntry:
     status = os.stat(path)  # noqa: PTH116 - for speed.
     return FileEntry("file", str(path), status.st_size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
