@@ -44,7 +44,9 @@ def open_replay(path: Path, assignments: Sequence[str], *, out: Path | None, say
             say(f"It ran with Paceline {bundle.paceline}, whose built-in trainer may differ from this one's.")
         for note in bundle.notes:
             say(f"When it was bundled: {note}")
-        members = [_load_spec(pinned, unpacked, assignments, say) for pinned in bundle.runs]
+        members = [
+            _load_spec(pinned, unpacked, assignments, say, try_path=bool(bundle.sources)) for pinned in bundle.runs
+        ]
         for runtime, name in bundle.images.items():
             run([runtime, "load", f"--input={unpacked / name}"], f"Cannot load the images of {path}")
             (unpacked / name).unlink()
@@ -63,6 +65,11 @@ def _describe_sources(bundle: Bundle, unpacked: Path) -> None:
     index = {arm: source.model_dump() | {"root": str(unpacked / source.root)} for arm, source in bundle.sources.items()}
     (unpacked / BUNDLED_SOURCES).mkdir(exist_ok=True)
     (unpacked / BUNDLED_SOURCES / BUNDLED_INDEX).write_text(json.dumps(index))
+    # A spec is checked against its folder, so that gets the files too. Launches take only their own arm's.
+    for arm, source in sorted(bundle.sources.items()):
+        # An arm may have none, or a file where the other has a folder.
+        with suppress(FileNotFoundError, shutil.Error):
+            shutil.copytree(unpacked / BUNDLED_SOURCES / arm, unpacked / source.root, dirs_exist_ok=True)
 
 
 def _make_unpack_folder(out: Path | None) -> Path:
@@ -78,25 +85,32 @@ def _make_unpack_folder(out: Path | None) -> Path:
     return (folder / UNPACKED).absolute()
 
 
-def _load_spec(pinned: PinnedRun, unpacked: Path, assignments: Sequence[str], say: Say) -> LoadedSpec:
+def _load_spec(
+    pinned: PinnedRun, unpacked: Path, assignments: Sequence[str], say: Say, *, try_path: bool
+) -> LoadedSpec:
     data = map_texts(pinned.spec, lambda text: text.replace(BUNDLE_ROOT, str(unpacked)))
     if not all(isinstance(data.get(arm), dict) for arm in pinned.environments):
         raise InputError("The bundle's spec lacks an arm. Make the bundle again.")
     if (folder := Path(str(data.get("folder"))).resolve()).is_relative_to(unpacked.resolve()):
         folder.mkdir(parents=True, exist_ok=True)
     for arm, environment in pinned.environments.items():
-        data[arm] |= _python_for(arm, data[arm], environment, say)
+        data[arm] |= _python_for(arm, data[arm], environment, say, try_path=try_path)
     return load_resolved(data, assignments)
 
 
-def _python_for(arm: Arm, stack: dict[str, Any], wanted: PinnedEnvironment, say: Say) -> dict[str, Any]:
-    """The keys that build an arm's environment again, or none if its own still has the pinned versions."""
+def _python_for(
+    arm: Arm, stack: dict[str, Any], wanted: PinnedEnvironment, say: Say, *, try_path: bool
+) -> dict[str, Any]:
+    """The keys that build an arm's environment again, or none if its own still has the pinned versions.
+
+    With `try_path`, the Python on PATH may stand in for one that has gone.
+    """
     release = wanted.python.rpartition(".")[0]
     if not stack.get("packages"):
         python = stack.get("python") or sys.executable
         if _has_versions(python, wanted):
             return {}
-        if not Path(python).exists() and (here := shutil.which("python")) and _has_versions(here, wanted):
+        if try_path and not Path(python).exists() and (here := shutil.which("python")) and _has_versions(here, wanted):
             return {"python": here}
         say(f"{python} is not the {arm}'s environment as it ran, so that is built again.")
     for each in installed_pythons():

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from paceline.stacks.sources.project import Project
+from paceline.stacks.sources.project import BUNDLED_SOURCES, Project
 
 NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".pyx", ".pxd", ".rs")
 CODE = (".py", ".pyi", ".pyc", ".pth", ".ipynb", ".sh", ".bash", ".so", *NATIVE)
@@ -29,8 +29,11 @@ class WorkingTree:
         self.untracked_data = sorted(os.path.relpath(path, project.root) for path in self._untracked - self.source)
 
     def _is_source(self, path: str) -> bool:
+        if unpacked := self._project.unpacked:
+            name = os.path.relpath(path, self._project.root)
+            return any((unpacked / BUNDLED_SOURCES / arm / name).exists() for arm in self._project.bundled)
         if not self.repositories:
-            return not self._project.unpacked and path.endswith(CODE + _SETTINGS)
+            return path.endswith(CODE + _SETTINGS)
         if path in self._untracked:
             return path.endswith(CODE) or (path.endswith(_SETTINGS) and path not in self.named)
         return path in self._tracked
