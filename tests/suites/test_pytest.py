@@ -166,7 +166,7 @@ def test_a_baseline_that_stops_working_does_not_make_a_failure_look_flaky(projec
 @full
 def test_a_hanging_test_is_ended_and_named(project, gate_suite):
     project(test_a="def test_hangs(): time.sleep(999 if BAD else 0)\ndef test_later(): pass")
-    result = gate_suite(set=["gate.hang_timeout=2s"])
+    result = gate_suite(set=["gate.hang_timeout=4s"])
     assert (names(result.tests.regressed), result.tests.passed) == (["test_hangs"], 2)
     assert "It hung" in result.tests.regressed[0].detail
 

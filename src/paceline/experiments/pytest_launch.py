@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -169,7 +170,8 @@ def _cases(session: Session, launch: Launch, request: PytestRequest, runs: Suite
     """Give an outcome to each test that the launch shows something of, whether it ran or not."""
     cases = dict(session.cases)
     stopped = launch.failure is not None and not is_failure(launch)
-    death = _death(launch, words)
+    # Under xdist, pytest outlives a worker.
+    death = "Its worker process died." if session.status == 1 and not launch.failure else _death(launch, words)
     if not stopped:
         # It costs the wait for its end, or the start of another launch.
         seconds = max(session.longest_wait, time.monotonic() - session.last_event)
@@ -186,7 +188,8 @@ def _cases(session: Session, launch: Launch, request: PytestRequest, runs: Suite
         error = error or Case(outcome="failed", message=NOT_COLLECTED + death)
         return dict.fromkeys([*expected, *session.selected], error) | cases
     finished = all(name in cases for name in session.selected)
-    if request.whole_run is not None and finished:
+    died_between_tests = session.status is None and not session.running
+    if request.whole_run is not None and (finished or died_between_tests):
         # A plugin may fail a whole run, as for too little coverage.
         unexplained = session.status == 1 and not any(case.outcome == "failed" for case in cases.values())
         broke = not session.running and (launch.failure or session.status is None)
@@ -247,7 +250,9 @@ def _last_words(log: Path, private: str) -> tuple[str, bool]:
 
 
 def _first_lines(lines: Sequence[str]) -> str:
-    kept = [line.strip() for line in lines if line.strip()][:_MESSAGE_LINES]
+    # Under a line of dashes, JAX explains its tracebacks.
+    message = takewhile(lambda line: line != "-" * 20, filter(None, map(str.strip, lines)))
+    kept = islice(message, _MESSAGE_LINES)
     text = _printable(_COLOUR.sub("", "\n".join(kept)))
     return text if len(text) <= _MAX_MESSAGE else f"{text[:_MAX_MESSAGE]}..."
 

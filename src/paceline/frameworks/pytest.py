@@ -28,6 +28,8 @@ def _split(workload: Workload) -> tuple[list[str] | None, list[str]]:
 
 def _check(workload: Workload, cluster: ClusterSpec) -> None:
     _split(workload)
+    if workload.hook is True or workload.step_function:
+        raise OptionError("a suite has no steps to time. Leave out 'hook' and 'step_function'.")
     if cluster.ranks > 1:
         raise OptionError(
             f"a suite runs in one process on one node, and this cluster has {cluster.ranks}. "
