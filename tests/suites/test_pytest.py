@@ -78,7 +78,7 @@ def test_every_kind_of_failure_is_a_regression(project, gate_suite, options):
     assert (result.verdict, result.cause) == ("regression", "tests")
     details = {test.name.removeprefix("test_a.py::"): test.detail for test in result.tests.regressed}
     expected = {
-        "test_exits": "The process",
+        "test_exits": "process",
         "test_setup": "In setup: AssertionError",
         "test_teardown": "In teardown: AssertionError",
         "test_strict": "XPASS(strict)",
