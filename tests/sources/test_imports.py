@@ -74,6 +74,13 @@ def test_absolute_paths_into_the_tree_lead_to_the_copy_even_through_a_link(packa
 
 
 @full
+def test_a_variable_that_names_a_changed_file_leads_to_the_arms_own(repo):
+    repo.commit({"model.py": "import os; SECONDS = float(open(os.environ['CONFIG']).read())", "seconds.txt": "1"})
+    repo.write({"seconds.txt": "2"})
+    assert_caught(repo.gate(baseline={"env": {"CONFIG": f"{repo.path}/seconds.txt"}}))
+
+
+@full
 def test_a_script_outside_the_project_runs_with_its_neighbours(package, tmp_path):
     package.write({"../neighbour.py": ""} | package.script("import neighbour", "../bench.py"))
     for command in ("python ../bench.py", "sh -c 'python ../bench.py'", ["python", str(tmp_path / "bench.py")]):

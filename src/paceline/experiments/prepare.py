@@ -96,9 +96,7 @@ def keep_inventory(frozen: FrozenSources, spec: Spec, folder: RunFolder) -> None
 def with_sources(
     spec: Spec, stacks: Mapping[Arm, PreparedStack], folder: RunFolder, frozen: FrozenSources | None
 ) -> PreparedWorkload:
-    return PreparedWorkload(
-        spec, attach_sources(frozen, stacks, spec.folder, folder.frozen) if frozen else stacks, folder
-    )
+    return PreparedWorkload(spec, attach_sources(frozen, spec, stacks, folder.frozen) if frozen else stacks, folder)
 
 
 def _manifest(workload: PreparedWorkload, kind: RunKind) -> Manifest:

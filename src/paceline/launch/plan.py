@@ -65,9 +65,10 @@ class ArmPlan:
 
     def as_launched(self, setting: Setting) -> Setting:
         """Return a setting as the processes get it: a search path leads into the arm's private copy, if it has one."""
-        if not (self.stack.source and setting.name in SEARCH_PATHS and setting.value):
+        source = self.stack.source
+        if not (source and setting.name in (*SEARCH_PATHS, *source.path_variables) and setting.value):
             return setting
-        value = private_search_path(setting.value, self.stack.source, self.spec.folder)
+        value = private_search_path(setting.value, source, self.spec.folder)
         return setting.model_copy(update={"value": value})
 
 

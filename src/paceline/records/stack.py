@@ -43,6 +43,8 @@ class Source(Record, frozen=True):
     overlays: tuple[Path, ...] = ()
     # The folders of the project that the shell's PYTHONPATH or an editable install imports from.
     import_roots: tuple[Path, ...] = ()
+    # The variables that lead into the copy, besides the search paths: they name files in which the arms differ.
+    path_variables: tuple[str, ...] = ()
 
 
 class PreparedStack(Record, frozen=True):

@@ -26,7 +26,7 @@ def overlay_scratch(source: Source) -> Path:
 def private_variables(source: Source, folder: Path, env: Mapping[str, str | None]) -> dict[str, str | None]:
     """Return the variables to lay over `env`, so that neither a search path, git nor uv leads to the user's tree."""
     variables: dict[str, str | None] = dict.fromkeys(name for name in (*REPOSITORY_VARIABLES, "OLDPWD") if name in env)
-    for name in SEARCH_PATHS:
+    for name in (*SEARCH_PATHS, *source.path_variables):
         if (value := env.get(name)) and (private := private_search_path(value, source, folder)) != value:
             variables[name] = private
     variables |= {

@@ -126,20 +126,28 @@ def changed_files(files: Mapping[Arm, ArmFiles]) -> list[str]:
 
 
 def attach_sources(
-    frozen: FrozenSources, stacks: Mapping[Arm, PreparedStack], folder: Path, store: Path
+    frozen: FrozenSources, spec: Spec, stacks: Mapping[Arm, PreparedStack], store: Path
 ) -> dict[Arm, PreparedStack]:
     """Add the sources to their stacks, and store what the launches need to make and to check their folders."""
     changed = changed_files(frozen.files)
     everything = {path for each in frozen.files.values() for path in each.source}
-    modules, attached = modules_of(changed, everything), {}
+    # Native code may be built into any of the packages.
+    is_native = any(path.endswith(NATIVE) for path in changed)
+    packages = [path for path in everything if path.endswith("/__init__.py")] if is_native else []
+    modules = modules_of([*changed, *packages], everything)
+    all_modules, attached = modules_of(everything, everything) | modules, {}
     for arm, stack in stacks.items():
         source, files = frozen.sources[arm], frozen.files[arm]
         root, excluded = str(source.root), [*map(str, source.excluded)]
-        installed = find_installed(stack, source, modules_of(everything, everything) | modules)
+        installed = find_installed(stack, source, all_modules)
         entries = filter(None, stack.inherited.get("PYTHONPATH", "").split(":"))
-        on_path = (in_project(str(folder / entry), root, excluded) for entry in entries)
+        on_path = filter(None, (in_project(str(spec.folder / entry), root, excluded) for entry in entries))
+        env = stack.inherited | spec.workload.env | spec.stack(arm).env
         source = source.model_copy(
-            update={"import_roots": tuple(map(Path, [*filter(None, on_path), *installed.roots]))}
+            update={
+                "import_roots": tuple(map(Path, [*on_path, *installed.roots])),
+                "path_variables": _naming_changes(env, source, changed),
+            }
         )
         source_map = SourceMap(
             private=str(source.private),
@@ -153,6 +161,13 @@ def attach_sources(
         (store / f"{arm}.json").write_text(json.dumps([source_map, files.entries]))
         attached[arm] = stack.model_copy(update={"source": source, "notes": (*stack.notes, *frozen.notes)})
     return attached
+
+
+def _naming_changes(env: Mapping[str, str | None], source: Source, changed: Sequence[str]) -> tuple[str, ...]:
+    """List the variables that hold the absolute path of a file in which the arms differ, or of a subfolder with one."""
+    places = {source.root / place for path in map(Path, changed) for place in (path, *path.parents[:-1])}
+    paths = {name: in_project(value, str(source.root), ()) for name, value in env.items() if value}
+    return tuple(name for name, path in paths.items() if path and Path(path) in places and "PWD" not in name)
 
 
 def _stale_builds(

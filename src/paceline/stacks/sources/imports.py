@@ -26,7 +26,7 @@ print("\\n" + json.dumps([sys.path, found]))
 """
 
 
-class Installed(NamedTuple):
+class InstalledModules(NamedTuple):
     """What an arm's Python finds of the project when it is started elsewhere and left to itself."""
 
     # For each top-level name, the user's own file or folder, or an installed copy's.
@@ -56,16 +56,18 @@ def modules_of(paths: Iterable[str], files: Collection[str]) -> dict[str, str]:
     return modules
 
 
-def find_installed(stack: PreparedStack, source: Source, modules: dict[str, str]) -> Installed:
+def find_installed(stack: PreparedStack, source: Source, modules: dict[str, str]) -> InstalledModules:
     """Ask an arm's Python where it has these modules from, without PYTHONPATH and without the hook."""
     # The shortest, as the code is one word of a command line.
     names = sorted({name.partition(".")[0] for name in modules}, key=len)[:4000]
     done = run_python(stack, _LOCATE.replace("NAMES", repr(names)), env={"PYTHONPATH": ""})
     if done.returncode:  # Its launches will say why.
-        return Installed({}, [])
+        return InstalledModules({}, [])
     path, found = json.loads(done.stdout.splitlines()[-1])
     root, excluded = str(source.root), tuple(map(str, source.excluded))
-    installed = Installed({}, [inside for entry in path if entry and (inside := in_project(entry, root, excluded))])
+    installed = InstalledModules(
+        {}, [inside for entry in path if entry and (inside := in_project(entry, root, excluded))]
+    )
     for name, places in found.items():
         for place in places:
             if inside := in_project(place, root, excluded):
