@@ -1,5 +1,6 @@
 """With `keep_packages`, an arm starts from the Python on PATH, and its packages go over a copy of that environment."""
 
+import json
 import os
 import subprocess
 import sys
@@ -205,3 +206,15 @@ def test_packages_for_another_python_move_both_arms_and_what_is_installed(user):
         assert stack.notes[0].startswith(f"Runs on {other}") and stack.notes[1].endswith("that Python: rare.")
     with pytest.raises(InputError, match="name it under 'python'"):
         prepare("candidate.packages=toy==2", "baseline.python=python")
+
+
+@pytest.mark.full
+def test_a_command_that_leaves_the_copy_is_no_pass(user):
+    user.publish("toy", "1", script="train")
+    user.publish("toy", "2", script="train")
+    user.install("toy==1")
+    (project := user.folder / "project").mkdir()
+    options = "--json", "--set=candidate.packages=toy==2", "--set=gate.tolerance=50%"
+    argv = [sys.executable, "-m", "paceline", "gate", *options, "--", user.venv / "bin/train"]
+    result = json.loads(subprocess.run(argv, cwd=project, capture_output=True).stdout)
+    assert result["verdict"] == "invalid" and "candidate's packages never arrived" in result["reasons"][0]
