@@ -268,7 +268,9 @@ class HookLap(TypedDict):
     # For the first lap, since the rank was started. None for the calls that are left over when the program ends.
     seconds: float | None
     compiles: int
+    # The mean over its calls, and the steps whose own loss matters: the first ones, and one that is not finite.
     loss: float | None
+    single_losses: list[tuple[int, float]]
     # Whether a NaN was seen among the outputs.
     nan: bool
 

@@ -5,6 +5,7 @@ from paceline.frameworks.peaks import peak_flops
 from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
 from paceline.launch.watching.timing import NoStep
+from paceline.records.base import Say
 from paceline.records.launch import Launch
 from paceline.records.result import RunResult
 from paceline.stacks.swap import prove
@@ -13,10 +14,10 @@ from paceline.stats.steady import summarise
 from paceline.verdict.failures import describe_failure, diagnosis_of, is_failure, losses
 
 
-def run_benchmark(launcher: Launcher) -> RunResult:
+def run_benchmark(launcher: Launcher, say: Say) -> RunResult:
     """Launch the baseline once, and report its speed and loss, or why they cannot be trusted."""
     try:
-        survey = survey_alone(launcher, "baseline")
+        survey = survey_alone(launcher, "baseline", say)
     except NoStep as error:
         return RunResult(ok=False, reasons=(str(error),))
     plan = launcher.plans["baseline"]

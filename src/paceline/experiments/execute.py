@@ -127,7 +127,7 @@ def _run_workload(
                 loop = PytestLoop(launcher, progress, earlier=workload.folder.load().launches)
                 return loop.run() if kind == "run" else loop.gate()
             if kind == "run":
-                return run_benchmark(launcher)
+                return run_benchmark(launcher, progress.say)
             result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()
             return add_profile(launcher, result) if workload.spec.gate.profile else result
     except BadNodes as bad:

@@ -253,7 +253,10 @@ class GateLoop:
             self._collector,
             launches=[*self._surveys, *self._launches],
             max_growth=gate.max_growth,
-            loss_tolerance=gate.loss_tolerance,
+            # For a function it was the tolerance of the outputs, which the surveys have compared.
+            loss_tolerance=None
+            if self._launcher.plans["baseline"].framework.name == "function"
+            else gate.loss_tolerance,
         )
         self._say(_progress_line(result))
         return result

@@ -37,7 +37,7 @@ def profile_spec(
         deadline = time.monotonic() + spec.gate.budget
         with open_launcher(experiment.workloads[0], lease, deadline=deadline, progress=progress) as launcher:
             for arm in arms:
-                if (survey := survey_alone(launcher, arm)) and survey.failure:
+                if (survey := survey_alone(launcher, arm, progress.say)) and survey.failure:
                     raise PacelineError(describe_failure(survey) if is_failure(survey) else _NO_STEP)
             found = profile_or_difference([trace_arm(launcher, arm, steps) for arm in arms])
     if isinstance(found, Profile):

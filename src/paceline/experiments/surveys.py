@@ -83,7 +83,7 @@ class GateSurveys:
         )
 
     def _survey(self, arm: Arm) -> ArmSurvey:
-        survey = run_survey(self.launcher, arm, self.pair)
+        survey = run_survey(self.launcher, arm, self.pair, self.say)
         self.launches.append(survey.launch)
         if is_failure(survey.launch):
             self.say(describe_failure(survey.launch))
@@ -102,7 +102,7 @@ class GateSurveys:
             return result
         candidate = self._survey("candidate").launch
         if is_failure(candidate):
-            remedy = "Run the command by itself, in this folder, and mend that error first."
+            remedy = "Mend that error first: the program must run by itself, in this folder."
             reasons = describe_failure(baseline), describe_failure(candidate), remedy
             return invalid("the program fails in both arms", *reasons, diagnosis=diagnosis_of(baseline))
         ref = self.launcher.plans["baseline"].spec.baseline.ref
@@ -152,11 +152,11 @@ def step_function(plan: ArmPlan) -> str | None:
     return plan.timing.function_name if plan.timing else None
 
 
-def survey_alone(launcher: Launcher, arm: Arm) -> Launch | None:
+def survey_alone(launcher: Launcher, arm: Arm, say: Say) -> Launch | None:
     """Plan the timing of one arm, if it is watched. Returns its survey launch, failed or not. Raises NoStep."""
     if not launcher.plans[arm].surveying:
         return None
-    survey = run_survey(launcher, arm, 0)
+    survey = run_survey(launcher, arm, 0, say)
     if not survey.launch.failure:
         apply_timing(launcher, plan_timing({arm: survey}, seconds=launcher.deadline - time.monotonic()))
     return survey.launch

@@ -42,6 +42,8 @@ def validate_spec(loaded: LoadedSpec, kind: RunKind) -> None:
         framework = validate_workload(each, ARMS_OF[kind])
         if kind == "profile" and not (framework.hook or each.spec.workload.hook or each.spec.workload.watched):
             remedy = "Add 'hook: true' to a workload that is written in JAX, or give a trace that it wrote."
+            if not framework.has_steps:
+                remedy = "It has no steps. Give the program whose speed matters."
             raise each.document.error(("workload",), f"a {framework.name} workload cannot be traced. {remedy}")
     if (wait := timetable_of(loaded.spec).queue_wait) and wait >= (budget := loaded.spec.gate.budget):
         rule = f"this is part of gate.budget ({format_duration(budget)}), and leaves nothing to run in."

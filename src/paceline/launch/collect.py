@@ -12,7 +12,7 @@ from paceline.launch.evidence import find_problems
 from paceline.launch.live import LiveLaunch, RankState, Ticks
 from paceline.launch.sources.proof import evidence_with_sources
 from paceline.launch.watching.choice import find_step
-from paceline.launch.watching.laps import each_process, first_nan
+from paceline.launch.watching.laps import each_process, first_nan, single_losses
 from paceline.logs.ranks import merge_ranks
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.costs import CostName
@@ -68,6 +68,7 @@ def collect(live: LiveLaunch) -> Launch:
         sizes=max(rows, key=len, default=()),
         dropped=dropped,
         costs=_costs(live.ranks, startups, scored_steps(job.steps, dropped)),
+        single_losses=single_losses(live),
         first_nan=first_nan(live),
         timeline=_timeline(live),
     )

@@ -17,7 +17,7 @@ from paceline.stacks.diff import diff_stacks
 from paceline.stacks.sources.freeze import source_label
 
 # Paceline gives each launch its own.
-_PER_LAUNCH = ("JAX_COORDINATOR_", "JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")
+_PER_LAUNCH = ("JAX_COORDINATOR_", "JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS", "PYTHONPATH")
 
 
 class _Description(NamedTuple):

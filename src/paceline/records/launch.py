@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paceline.records.base import Arm, Record
+from paceline.records.base import Arm, Loss, Record
 from paceline.records.costs import CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.evidence import Evidence
@@ -81,6 +81,8 @@ class Launch(Record, frozen=True):
     steps: tuple[Step, ...] = ()
     # By step, wherever another rank's loss is higher.
     highest_losses: dict[int, float] = {}
+    # Where each of `steps` is a lap of several: the losses of the first steps, and any that is not finite.
+    single_losses: dict[int, Loss] = {}
     # How many ranks, or node logs, have steps.
     logging_ranks: int | None = None
     rounding: Rounding = Rounding()

@@ -34,4 +34,7 @@ def ran_out_while_sharing(launch: Launch) -> bool:
 
 def losses(launch: Launch) -> dict[int, float]:
     """Return the losses that a launch logged, by step."""
-    return {step.step: step.loss for step in launch.steps if step.loss is not None}
+    logged = {step.step: step.loss for step in launch.steps}
+    if launch.single_losses:
+        logged = dict(sorted((logged | launch.single_losses).items()))
+    return {step: loss for step, loss in logged.items() if loss is not None}

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -20,8 +20,10 @@ from ..protocol import HookLap
 from . import outputs
 from .wrapping import Call, Callee
 
-# Of a longer lap, only the last steps' losses are checked.
+# Of a longer lap, only the last steps' losses are read.
 _LOSSES_KEPT = 256
+# So many losses are reported one by one. Rounding has not yet moved them apart, so they are compared most strictly.
+_EARLY_STEPS = 24
 
 
 class Laps:
@@ -39,7 +41,9 @@ class Laps:
         self._laps = self._compiles = 0
         self._probes: list[Any] = []
         self._loss_of: Callable[[Any], Any] | None = None
-        self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
+        # This lap's, each with its step.
+        self._early_losses: list[tuple[int, Any]] = []
+        self._losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)
 
     def call_for(self, callee: Callee) -> Call | None:
         return self._call if callee.key == self._key else None
@@ -52,7 +56,7 @@ class Laps:
             if self._left == 0:
                 self._end_lap()
             self._left -= 1
-            is_last = self._left == 0
+            step, is_last = self._step - self._left, self._left == 0
         result = function(*args, **kwargs)
         if is_last:
             self._probes = outputs.probes(result)
@@ -60,7 +64,7 @@ class Laps:
                 self._loss_of = outputs.getter(result, self._loss_path)
         if self._loss_of:
             try:
-                self._losses.append(self._loss_of(result))
+                (self._losses if step > _EARLY_STEPS else self._early_losses).append((step, self._loss_of(result)))
             except Exception:  # noqa: BLE001 - this call returns something else, which is the program's business.
                 return result
         return result
@@ -105,7 +109,7 @@ class Laps:
         self._started = time.monotonic()
 
     def _report(self, step: int, seconds: float | None, *, check: bool) -> None:
-        """Report a lap with its last loss, or with the first one that is not finite."""
+        """Report a lap with its losses and, if asked to `check`, whether its outputs hold a NaN."""
         compiles = self._channel.meter.compiles
         lap = HookLap(
             event="lap",
@@ -114,17 +118,26 @@ class Laps:
             seconds=seconds,
             compiles=compiles - self._compiles,
             loss=None,
+            single_losses=[],
             nan=False,
         )
         # Reading them would put a wait into the trace.
         if not self._tracer:
-            losses = [loss for loss in map(outputs.mean_of, self._losses) if loss is not None]
-            lap["loss"] = next((loss for loss in losses if not math.isfinite(loss)), losses[-1] if losses else None)
+            early, later = _read(self._early_losses), _read(self._losses)
+            not_finite = [(step, loss) for step, loss in later if not math.isfinite(loss)]
+            lap["single_losses"] = early + not_finite[:1]
+            if losses := [loss for _, loss in later or early[-1:]]:
+                lap["loss"] = sum(losses) / len(losses)
             lap["nan"] = check and outputs.holds_nan(self._probes)
         self._channel.report(lap)
         self._compiles = compiles
+        self._early_losses.clear()
         self._losses.clear()
         self._probes = []
+
+
+def _read(losses: Iterable[tuple[int, Any]]) -> list[tuple[int, float]]:
+    return [(step, loss) for step, array in list(losses) if (loss := outputs.mean_of(array)) is not None]
 
 
 def _drain_seconds() -> float:

@@ -58,7 +58,7 @@ class Survey:
 
     def _call(self, site: "_Site", function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = site.found
-        if found["calls"] == self._last_step and (found["trains"] or found["name"] == self._named):
+        if found["calls"] == self._last_step and (found["name"] == self._named if self._named else found["trains"]):
             self._report()
             self._channel.stand_still()
         calls = found["calls"] = found["calls"] + 1

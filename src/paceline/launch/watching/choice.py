@@ -14,10 +14,11 @@ from paceline.spec.workload import Workload
 
 # For how long a function must have recurred before a survey is ended: if it looks like the step, if nothing speaks for
 # or against it, and if it looks like what precedes training.
-SURVEY_SECONDS, _IF_UNSURE, _IF_UNLIKELY = 3, 10, 60
+_IF_LIKELY, _IF_UNSURE, _IF_UNLIKELY = 3, 10, 60
+_IF_A_CALLABLE = 1
 _LIKELY = re.compile(r"train|step|update", re.I)
 _UNLIKELY = re.compile(r"eval|valid|test|init|prep|load|token|data|batch|augment|stat|warm|calibr", re.I)
-# Of the device time of the function that has most, the share that a likelier one needs to be preferred.
+# Of the device time of the function that has most, the share that one with a likelier name needs to be preferred.
 _SHARE = 0.1
 # As `step_function`, this asks for the wall time.
 NO_STEP = "none"
@@ -26,6 +27,11 @@ NO_STEP = "none"
 def named_step(workload: Workload) -> str | None:
     """Return the name of the function that is to be the step, if that is not left to the survey."""
     return TIMED_CALLABLE if workload.framework == "function" else workload.step_function
+
+
+def least_seconds(workload: Workload) -> int:
+    """Return for how long a survey, and then each launch, steps at least. A bare callable has no phases to show."""
+    return _IF_A_CALLABLE if workload.framework == "function" else _IF_LIKELY
 
 
 def is_likely(function: FunctionCalls) -> bool:
@@ -55,16 +61,20 @@ def candidates(reports: Sequence[HookSurvey], *, ended: bool) -> list[FunctionCa
         function
         for report in reports
         for function in report["functions"]
-        if function["calls"] >= FEWEST_STEPS
-        and (ended or function["trains"] or report["seconds"] - function["last"] <= max(1, 3 * function["pace"]))
+        if function["calls"] >= FEWEST_STEPS and (ended or not _is_left(function, now=report["seconds"]))
     ]
     most = max(map(device_seconds, recurring), default=0)
 
     def merit(function: FunctionCalls) -> tuple[bool, bool, float]:
         matters = device_seconds(function) >= _SHARE * most
-        return matters and function["trains"], matters and is_likely(function), device_seconds(function)
+        return function["trains"], matters and is_likely(function), device_seconds(function)
 
     return sorted(recurring, key=merit, reverse=True)
+
+
+def _is_left(function: FunctionCalls, *, now: float) -> bool:
+    """Tell whether the program has gone on to something else. Training may pause for a long evaluation."""
+    return now - function["last"] > max(_IF_UNLIKELY if function["trains"] else 1, 3 * function["pace"])
 
 
 def find_step(live: LiveLaunch, *, prefer: str | None = None) -> FunctionCalls | None:
@@ -90,18 +100,20 @@ def has_seen_enough(live: LiveLaunch) -> bool:
         return True
     if not (step := find_step(live)):
         return _never_called(live)
-    if (named or step["trains"]) and most_steps and step["calls"] >= most_steps:
+    # The hook holds the process there.
+    called = (function for report in processes(live) for function in report["functions"])
+    if any(each["calls"] == most_steps and (each["name"] == named if named else each["trains"]) for each in called):
         return True
-    seconds = SURVEY_SECONDS
+    seconds = least_seconds(live.plan.workload)
     if not named and not is_likely(step):
         seconds = _IF_UNLIKELY if _UNLIKELY.search(step["name"]) else _IF_UNSURE
-        seconds = min(seconds, max(SURVEY_SECONDS, round(live.plan.spec.gate.budget / 12)))
+        seconds = min(seconds, max(_IF_LIKELY, round(live.plan.spec.gate.budget / 12)))
     return steady_seconds(step) >= seconds
 
 
 def _has_logged_enough(rank: RankState) -> bool:
     # Lines that come in bursts show no pace.
-    return rank.steps * rank.line_pace() >= SURVEY_SECONDS or rank.line_times[-1] - (rank.startup or 0) >= _IF_UNSURE
+    return rank.steps * rank.line_pace() >= _IF_LIKELY or rank.line_times[-1] - (rank.startup or 0) >= _IF_UNSURE
 
 
 def _never_called(live: LiveLaunch) -> bool:

@@ -1,16 +1,18 @@
 """Runs an arm's survey launch, and gathers what it shows."""
 
+import time
 from dataclasses import dataclass
 
 from paceline.agent.protocol import FunctionCalls
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch, RankState
-from paceline.launch.watching.choice import processes
+from paceline.launch.watching.choice import find_step, processes
 from paceline.logs.steps import parse_lines
-from paceline.records.base import Arm
+from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.records.steps import Step
 
+_EXPLAIN_AFTER_SECONDS = 60
 _WITHOUT_SITE = ("-I", "-E", "-S")
 
 
@@ -50,25 +52,30 @@ class ArmSurvey:
     def functions(self) -> list[FunctionCalls]:
         return [function for report in processes(self.live) for function in report["functions"]]
 
-    def why_no_step(self) -> str:
-        """Say why no step was found."""
-        reports = list(processes(self.live))
-        if not reports:
-            if flags := [word for word in self.live.plan.workload.command if word in _WITHOUT_SITE]:
-                return f"the hook could not attach, as Python's {flags[0]} keeps it out"
-            return (
-                "the hook could not attach: the command starts no Python of 3.10 or newer, or one with -I, -E, -S or "
-                "a PYTHONPATH of its own"
-            )
-        if problem := next((report["problem"] for report in reports if report["problem"]), None):
-            return f"the hook could not attach, as {problem}"
-        if not any(report["has_jax"] for report in reports):
-            return "it does not use JAX, and logs no steps in a known format"
-        return "no jitted function recurs often enough to be its step"
+
+def why_no_step(live: LiveLaunch) -> str:
+    """Say why no step was found."""
+    reports = list(processes(live))
+    if not reports:
+        if flags := [word for word in live.plan.workload.command if word in _WITHOUT_SITE]:
+            return f"the hook could not attach, as Python's {flags[0]} keeps it out"
+        return (
+            "the hook could not attach: the command starts no Python of 3.10 or newer, or one with -I, -E, -S or "
+            "a PYTHONPATH of its own"
+        )
+    if problem := next((report["problem"] for report in reports if report["problem"]), None):
+        return f"the hook could not attach, as {problem}"
+    if not any(report["has_jax"] for report in reports):
+        return "it does not use JAX, and logs no steps in a known format"
+    return "no jitted function recurs often enough to be its step"
 
 
-def run_survey(launcher: Launcher, arm: Arm, pair: int) -> ArmSurvey:
+def run_survey(launcher: Launcher, arm: Arm, pair: int, say: Say) -> ArmSurvey:
+    """Run a survey. A program without steps is left to run, so a long wait is explained."""
     live = launcher.start(arm, pair)
+    launcher.wait(lambda: not live.alive or time.monotonic() > live.started + _EXPLAIN_AFTER_SECONDS)
+    if live.alive and not (find_step(live) or live.step is not None):
+        say(f"The {arm} has shown no step yet: {why_no_step(live)}. Without one, it must end by itself.")
     return ArmSurvey(launcher.finish(live), live)
 
 

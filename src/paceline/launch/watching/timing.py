@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -10,15 +11,15 @@ from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls
 from paceline.launch.launcher import Launcher
 from paceline.launch.watching.choice import (
     NO_STEP,
-    SURVEY_SECONDS,
     device_seconds,
     find_step,
     is_likely,
+    least_seconds,
     named_step,
     processes,
     steady_seconds,
 )
-from paceline.launch.watching.survey import ArmSurvey
+from paceline.launch.watching.survey import ArmSurvey, why_no_step
 from paceline.launch.watching.work import compare_work
 from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError, suggest
@@ -35,6 +36,8 @@ _STEPS_IF_FED_AHEAD, _SECONDS_IF_FED_AHEAD = 400, 12
 _TURN_OF_LINES, _LONGEST_PERIOD = 4, 64
 # Lines are the steps unless there are more than so many calls to each.
 _CALLS_PER_LINE, _FEWEST_LINES = 10, 5
+# Without the hook, only the arrival of so many bursts of lines can check the seconds that they claim.
+_BURSTS, _BURST_SECONDS = 4, 0.002
 # A function that does not look like a step is taken for one with so many calls, however little of the time they take.
 _MANY_CALLS = 100
 
@@ -67,7 +70,7 @@ def plan_timing(surveys: Surveys, *, seconds: float) -> dict[Arm, TimingPlan]:
     if missing := [arm for arm in surveys if arm not in steps]:
         _refuse_lost_steps(surveys, steps)
         where = "" if len(missing) == len(surveys) else f"in the {missing[0]}, "
-        return _by_wall_time(surveys, where + surveys[missing[0]].why_no_step())
+        return _by_wall_time(surveys, where + why_no_step(surveys[missing[0]].live))
     return _by_calls(surveys, steps, seconds)
 
 
@@ -87,7 +90,8 @@ def _refuse_lost_steps(surveys: Surveys, steps: Mapping[Arm, FunctionCalls]) -> 
     if (calls or len(baseline.logged_steps()) >= _FEWEST_LINES) and not takes_longer:
         own = f"calls {step['name']} again and again" if step else "logs steps"
         raise NoStep(
-            f"Steps are missing: the baseline {own}, but the candidate ended without any ({candidate.why_no_step()}). "
+            f"Steps are missing: the baseline {own}, but the candidate ended without any "
+            f"({why_no_step(candidate.live)}). "
             f"If it does the same work in another way, compare wall times: --set workload.step_function={NO_STEP}"
         )
 
@@ -109,7 +113,7 @@ def _why_not_named(survey: ArmSurvey, name: str) -> str:
         return f"The {arm}'s function ended its process before it could be timed."
     if name in calls:
         return f"step_function is '{name}', which the {arm} called {calls[name]} times. A step needs {FEWEST_STEPS}."
-    hint = suggest(name, calls) if calls else f"It has no jitted calls to see: {survey.why_no_step()}."
+    hint = suggest(name, calls) if calls else f"It has no jitted calls to see: {why_no_step(survey.live)}."
     return f"step_function is '{name}', but the {arm} called no jitted function of that name. {hint}"
 
 
@@ -139,6 +143,8 @@ def _by_lines(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
     fed_ahead = any(step["fed_ahead"] for step in steps.values())
     last, count = _length(surveys, paces, seconds, fed_ahead=fed_ahead)
     parks = all(survey.all_ranks_can_park_at_lines() for survey in surveys.values())
+    if last and not parks:
+        last = max(last, _BURSTS * max(map(_lines_in_a_burst, surveys.values())))
     turn = max(_TURN_OF_LINES, count // 2 if fed_ahead else 0) if parks else 0
     beside = f", which come with the calls of {next(iter(steps.values()))['name']}" if steps else ""
     remarks = [f"The steps are the lines that the program logs{beside}.", *_length_remarks(surveys, last)]
@@ -146,6 +152,12 @@ def _by_lines(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: flo
         remarks.append(_fed_ahead_remark(turn))
     plan = TimingPlan(by_lines=True, turn=turn, steps=last, remarks=tuple(remarks))
     return _with_work(dict.fromkeys(surveys, plan), steps)
+
+
+def _lines_in_a_burst(survey: ArmSurvey) -> int:
+    """Count the lines that arrive at once, as they do from a buffer."""
+    times = survey.logging_rank.line_times
+    return math.ceil(len(times) / (1 + sum(after - before > _BURST_SECONDS for before, after in pairwise(times))))
 
 
 def _by_calls(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], seconds: float) -> dict[Arm, TimingPlan]:
@@ -216,17 +228,18 @@ def _is_mostly_other_work(survey: ArmSurvey, step: FunctionCalls) -> bool:
 def _length(surveys: Surveys, paces: list[_Pace], seconds: float, *, fed_ahead: bool) -> tuple[int | None, int]:
     """Return after how many steps launches are ended, if they are, and how many steps they will have."""
     counts = [pace.total for pace in paces if pace.total]
-    last = next(iter(surveys.values())).live.plan.spec.gate.steps
+    plan = next(iter(surveys.values())).live.plan
+    last, least = plan.spec.gate.steps, least_seconds(plan.workload)
     if not last and len(counts) < len(paces):
         pace = max(pace.seconds for pace in paces)
         costs = [survey.launch.costs for survey in surveys.values()]
         start = max(each.get("startup", 0) - each.get("compile", 0) for each in costs)
         # As long as the start, which would otherwise be most of what is paid for.
-        wanted = max(_USUAL_STEPS, min(max(SURVEY_SECONDS, start), _MOST_SECONDS) / pace)
+        wanted = max(_USUAL_STEPS, min(max(least, start), _MOST_SECONDS) / pace)
         if fed_ahead:
             wanted = max(wanted, min(_STEPS_IF_FED_AHEAD, max(_SECONDS_IF_FED_AHEAD, 2 * start) / pace))
         affordable = (seconds / (2 * (ENOUGH_PAIRS + 1)) - start) / pace
-        last = _two_digits(max(_LEAST_STEPS, min(wanted, max(affordable, SURVEY_SECONDS / 3 / pace))))
+        last = _two_digits(max(_LEAST_STEPS, min(wanted, max(affordable, 1 / pace))))
     return last, min([*counts, last] if last else counts)
 
 
@@ -264,7 +277,7 @@ def _step_remarks(steps: Mapping[Arm, FunctionCalls]) -> list[str]:
 
 def _length_remarks(surveys: Surveys, last: int | None) -> list[str]:
     plan = next(iter(surveys.values())).live.plan
-    if not last or plan.spec.gate.steps or plan.framework.name == "function":
+    if last in (None, plan.spec.gate.steps) or plan.framework.name == "function":
         return []
     return [f"A launch is ended after {last:,} steps, so nothing later is seen. gate.steps sets another number."]
 

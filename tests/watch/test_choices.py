@@ -1,0 +1,124 @@
+"""What is decided from surveys: the step, its loss, the arms' work, and whether two answers agree."""
+
+from collections import namedtuple
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from paceline.agent.watch.function import _save_answer
+from paceline.agent.watch.outputs import array_leaves, find_loss, getter, path_text
+from paceline.launch.watching.answers import disagreement
+from paceline.launch.watching.choice import candidates
+from paceline.launch.watching.work import compare_work
+
+
+def calls(name="step", **changes):
+    usual = {"calls": 100, "first": 1, "last": 10, "seconds": 0.01, "pace": 0.01, "trains": False, "flops": 1e6}
+    shapes = {"batch_shapes": [[32, 128]], "state_shapes": [[64, 64]], "state_size": 4096, "loss_size": 1}
+    return {"name": name, **usual, **shapes, "resident": False, "varies": False} | changes
+
+
+@pytest.mark.parametrize(
+    ("others", "ended", "best"),
+    [
+        ([calls("evaluate", seconds=0.05)], True, "fit"),
+        ([calls("rollout", seconds=1)], True, "fit"),
+        ([calls("once", calls=1, seconds=100)], True, "fit"),
+        ([calls("tokenise", seconds=1, last=9.9)], False, "fit"),
+        ([calls("generate", last=100)], False, "generate"),
+    ],
+)
+def test_the_step_is_what_trains_unless_the_program_has_long_left_it(others, ended, best):
+    report = {"seconds": others[0]["last"], "functions": [*others, calls("fit", trains=True)]}
+    assert candidates([report], ended=ended)[0]["name"] == best
+
+
+@pytest.mark.parametrize(
+    ("both", "candidate", "ratio"),
+    [
+        ({}, {"batch_shapes": [[16, 128]]}, 0.5),
+        ({}, {"batch_shapes": [[32, 512]]}, 4),
+        ({}, {"batch_shapes": [[4, 8, 128]]}, 1),
+        ({}, {"batch_shapes": [[32, 128], [32]]}, 1),
+        # A wider model's wider features are no more samples.
+        ({}, {"batch_shapes": [[32, 256]], "state_shapes": [[128, 128]]}, 1),
+        # Nor is a larger data set of which a step takes as much as before.
+        ({"resident": True}, {"batch_shapes": [[320, 128]]}, 1),
+        ({"resident": True}, {"batch_shapes": [[320, 128]], "flops": 1e7}, 10),
+        ({"loss_size": 10}, {"loss_size": 5}, 0.5),
+    ],
+)
+def test_a_step_counts_by_its_batch(both, candidate, ratio):
+    work = compare_work(calls(**both), calls(**both | candidate))
+    assert work.candidate / work.baseline == ratio
+    assert "shapes differ" in work.remark
+
+
+def test_batches_that_vary_by_themselves_are_the_same_work():
+    assert compare_work(calls(), calls()) is None
+    assert compare_work(calls(varies=True), calls(batch_shapes=[[32, 64]])) is None
+
+
+def returns_two(state, accuracy, loss):
+    return state, accuracy, loss
+
+
+ONE, WEIGHTS = np.ones((), "float32"), {"w": np.ones((3, 3), "float32"), "b": np.ones((), "float32")}
+Output = namedtuple("Output", "grad_norm loss")
+
+
+@pytest.mark.parametrize(
+    ("result", "source", "path"),
+    [
+        ((WEIGHTS, ONE), None, "[1]"),
+        (((ONE, {"accuracy": ONE}), WEIGHTS), None, "[0][0]"),
+        ((WEIGHTS, {"loss_scale": ONE, "learning/loss": ONE, "aux_loss": ONE}), None, "[1]['learning/loss']"),
+        ((WEIGHTS, Output(ONE, ONE)), None, "[1].loss"),
+        ((WEIGHTS, np.ones(8, "float32")), None, "[1]"),
+        ((WEIGHTS, ONE, ONE), returns_two, "[2]"),
+        ((WEIGHTS, ONE, ONE), None, None),
+        ((WEIGHTS, {"accuracy": ONE}), None, None),
+        ((WEIGHTS, {"policy_loss": ONE, "value_loss": ONE}), None, None),
+        ((WEIGHTS["w"], WEIGHTS["b"]), None, None),
+    ],
+)
+def test_the_loss_is_taken_only_where_it_is_clear(result, source, path):
+    found = find_loss(array_leaves(result), array_leaves(WEIGHTS), state=(), source=source, trains=True)
+    assert (found and path_text(found[0])) == path
+    assert not found or getter(result, path)(result) is found[1]
+
+
+VALUES = np.linspace(-1, 1, 4000, dtype="float32").reshape(40, 100)
+MASKED = np.where(VALUES > 0.5, VALUES, np.float32(-1e30))
+
+
+def changed(values, place, value):
+    values = values.copy()
+    values[place] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    ("expected", "found", "said"),
+    [
+        (VALUES, VALUES * np.float32(1 + 1e-6), None),
+        (changed(VALUES, (0, 0), np.nan), changed(VALUES, (0, 0), np.nan), None),
+        (VALUES.astype(jnp.bfloat16), (VALUES * 1.004).astype(jnp.bfloat16), None),
+        ({"a": [1.0, 2.0], "b": None}, {"a": [1.0, 2.0 + 1e-12], "b": None}, None),
+        (VALUES, changed(VALUES, (39, 99), 0), "in 1 of 4,000 values: it is 0.0 at [39, 99]"),
+        (VALUES, changed(VALUES, (3, 4), np.nan), "it is nan at [3, 4]"),
+        (MASKED, changed(MASKED, (39, 0), 0.5), "at [39, 0]"),
+        (VALUES * 1e-20, VALUES * 2e-20, "differs"),
+        (VALUES, VALUES.astype(jnp.bfloat16), "by more than 0.01%"),
+        (VALUES, VALUES.T, "is float32[100, 40], and the baseline's float32[40, 100]"),
+        (np.arange(10**6, 10**6 + 3), np.arange(10**6 + 1, 10**6 + 4), "in 3 of 3 values"),
+        ({"a": VALUES, "n": 3}, {"a": VALUES, "n": 4}, "output['n'] is 4"),
+        ((VALUES, VALUES), (VALUES,), "returns 1 values"),
+    ],
+)
+def test_answers_agree_up_to_rounding(tmp_path, expected, found, said):
+    _save_answer(expected, tmp_path / "expected")
+    _save_answer(found, tmp_path / "found")
+    difference = disagreement(tmp_path / "expected", tmp_path / "found", None)
+    assert said in difference if said else difference is None
