@@ -56,8 +56,8 @@ def test_a_watched_function_stands_for_the_real_one(launch, project, stack):
     shutil.copy(Path(__file__).with_name("transparency.py"), project)
     result = launch("STEPS=50 python transparency.py", "workload.step_function=scale", *stack, kind="run")
     assert result.ok, result.reasons
-    # Three calls come before the loop, and the last one ends no lap.
-    assert 50 <= RunFolder(result.run).load().launches[-1].steps[-1].step <= 52
+    # Four calls come before the loop, and the last one ends no lap.
+    assert 51 <= RunFolder(result.run).load().launches[-1].steps[-1].step <= 53
 
 
 def test_a_loop_before_the_training_is_not_taken_for_it(launch):
