@@ -1,7 +1,7 @@
 """The trainer's error for bad options, and helpers that word it."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -17,7 +17,9 @@ class ConfigError(ValueError):
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid word, or all of them if none is near."""
     choices = sorted(valid)
-    nearest = get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
+    nearest = get_close_matches(word.lower(), choices, cutoff=0.5)
+    # Of those that are equally near, one that starts alike is likelier.
+    nearest.sort(key=lambda each: (-SequenceMatcher(None, each, word.lower()).ratio(), each[:1] != word[:1].lower()))
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
