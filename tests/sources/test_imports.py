@@ -1,5 +1,6 @@
 """An arm imports its own source, or the gate is invalid. The working tree is always twice as slow as the ref."""
 
+import json
 import shutil
 import subprocess
 import sysconfig
@@ -8,6 +9,7 @@ import pytest
 import uv
 
 full = pytest.mark.full
+PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]'
 
 
 def assert_caught(result):
@@ -137,3 +139,57 @@ PyMODINIT_FUNC PyInit_fast(void) { return PyModuleDef_Init(&definition); }
     build = ["cc", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "fast.c", "-o", "fast.so"]
     subprocess.run(build, cwd=repo.path, check=True)
     assert_invalid(repo.gate(), "fast.so as you last built it")
+
+
+@full
+def test_a_variable_that_names_the_root_leads_to_the_arms_own(repo, monkeypatch):
+    model = "import os; SECONDS = float(open(os.environ['PROJECT'] + '/seconds.txt').read())"
+    repo.commit({"model.py": model, "seconds.txt": "1"})
+    repo.write({"seconds.txt": "2"})
+    monkeypatch.setenv("PROJECT", str(repo.path))
+    assert_caught(repo.gate())
+
+
+@full
+def test_a_changed_file_that_is_read_by_its_absolute_path_is_invalid(repo):
+    model = f"import os; SECONDS = float(open(os.path.join('{repo.path}', 'seconds.txt')).read())"
+    repo.commit({"model.py": model, "seconds.txt": "1", "notes.txt": ""})
+    repo.write({"notes.txt": "more"})
+    assert repo.gate().verdict == "pass"
+    repo.write({"seconds.txt": "2"})
+    assert_invalid(repo.gate(), "by its absolute path")
+
+
+@full
+@pytest.mark.parametrize("name", ["pytest.ini", "pyproject.toml"])
+def test_a_ref_without_pytest_settings_does_not_find_the_working_trees_above_its_copy(repo, name):
+    repo.commit({"tests/test_a.py": "import warnings\ndef test_a(): warnings.warn('x')\ndef test_b(): pass"})
+    settings = {"pytest.ini": "[pytest]\nfilterwarnings=error", "pyproject.toml": PYPROJECT}
+    repo.write({name: settings[name]})
+    before = repo.state()
+    result = repo.gate(workload={"framework": "pytest", "command": ["pytest", "tests"]})
+    assert [test.name for test in result.tests.regressed] == ["tests/test_a.py::test_a"]
+    assert repo.state() == before
+
+
+@full
+def test_pytest_settings_above_a_plain_folder_apply_and_are_not_written_beside(new_repo):
+    plain = new_repo("plain", init=False)
+    plain.write({"pyproject.toml": PYPROJECT, "conftest.py": "import pytest\n@pytest.fixture\ndef one(): return 1"})
+    plain.write({"tests/test_a.py": "import warnings\ndef test_a(): warnings.warn('x')\ndef test_b(one): pass"})
+    before = plain.state()
+    result = plain.gate(folder="tests", baseline={"ref": None}, workload={"framework": "pytest", "command": ["pytest"]})
+    assert (result.tests.passed, len(result.tests.failing)) == (1, 1)
+    assert plain.state() == before
+
+
+@full
+def test_an_installed_copy_under_another_name_than_its_folder_is_invalid(package):
+    package.git("mv", "src/model", "lib")
+    package.commit()
+    package.write({"lib/speed.py": "SECONDS = 3.0"})
+    shutil.copytree(package.path / "lib", package.site / "model")
+    (about := package.site / "model-1.dist-info").mkdir()
+    (about / "RECORD").write_text("model/__init__.py,,\nmodel/speed.py,,\n")
+    (about / "direct_url.json").write_text(json.dumps({"url": package.path.as_uri(), "dir_info": {}}))
+    assert_invalid(package.gate(baseline=package.python), "another copy of code")

@@ -7,6 +7,7 @@ import pytest
 
 from paceline import InputError, gate
 from paceline.records.errors import PacelineError
+from paceline.stacks.sources.copying import needs_copy
 
 full = pytest.mark.full
 TWO_PAIRS = {"launch_noise": "30%", "max_pairs": 2}
@@ -116,3 +117,25 @@ def test_a_folder_without_git_is_private_too_up_to_a_limit(new_repo, monkeypatch
     plain.write({f"photos/{number}": "" for number in range(20)})
     with pytest.raises(InputError, match=r"more than 10 files, the limit\. Most are in .*photos\. Put the program"):
         gate(spec)
+
+
+@full
+def test_what_a_script_names_above_the_project_is_private_and_the_rest_is_listed(repo, new_repo):
+    (beside := new_repo("beside", init=False)).write({"rows": "mine"})
+    reads = "assert open('../beside/rows').read() == 'mine'; open('../beside/rows', 'a').write('ours')"
+    unused = f"def log():\n    import wandb\n    return 'gs://bucket/run', '{beside.path}/out', '/step'"
+    repo.commit(repo.script(f"{reads}\n{unused}"))
+    before = beside.state()
+    result = repo.gate()
+    assert result.verdict == "pass" and beside.state() == before
+    [note] = [note for note in result.notes if "Not isolated" in note]
+    assert f"gs://bucket/run, {beside.path}/out" in note and "wandb" in note and "/step" not in note
+
+
+def test_without_root_a_large_file_of_another_group_is_copied(tmp_path, monkeypatch):
+    (file := tmp_path / "checkpoint").touch()
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert not needs_copy(str(file), [tmp_path])
+    monkeypatch.setattr(os, "geteuid", lambda: file.stat().st_uid or 1)
+    monkeypatch.setattr(os, "getegid", lambda: file.stat().st_gid + 1)
+    assert needs_copy(str(file), [tmp_path])

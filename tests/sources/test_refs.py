@@ -6,6 +6,7 @@ from support import paceline
 
 from paceline import InputError
 from paceline.experiments.api import resume_gate
+from paceline.history.entries import entry_of
 from paceline.records.progress import QUIET
 from paceline.store.folder import RunFolder
 
@@ -140,3 +141,17 @@ def test_a_dry_run_names_the_commits_and_what_is_not_isolated(repo):
     assert f"{repo.path}/x" not in shown
     assert "hunter22" not in done.stdout
     assert not (repo.path / "paceline-runs").exists()
+
+
+@pytest.mark.full
+def test_the_history_records_each_arms_commit(repo):
+    commit = repo.git("rev-parse", "HEAD")[:12]
+    repo.write({"model.py": "SECONDS = 2.0"})
+    entry = entry_of(RunFolder(repo.gate().run).load())
+    assert entry.baseline_ran["commit"] == commit
+    assert entry.ran["commit"].startswith(f"{commit} with changes")
+
+
+def test_a_repository_without_commits_has_no_ref(new_repo):
+    with pytest.raises(InputError, match="no commit yet"):
+        new_repo("empty").gate()

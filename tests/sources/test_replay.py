@@ -35,6 +35,8 @@ unread = "data/mentioned", ".env"
     secrets = {"deploy.pem": "hunter22", ".aws/config": "hunter22", "notes.md": "https://me:hunter22@example.com"}
     package.commit(package.script(checks) | secrets | {"src/model/speed.py": "SECONDS = 1.0"})
     package.write({"src/model/speed.py": "SECONDS = 2.0", "src/model/new.py": "", "token.txt": "hunter22"})
+    package.write({"local.yaml": "api_key: hunter22", "env.sh": "export HF_TOKEN=hunter22", "creds.json": "hunter22"})
+    package.write({"settings.json": '{"password": "hunter22"}'})
     package.write(dict.fromkeys(["untracked.csv", "data/named", "data/asked"], "data"))
     package.write(dict.fromkeys([".env", "data/mentioned", "data/other"], "hunter22"))
     run = package.gate(["python", "train.py", f"{package.path}/data/named"], baseline=package.python).run

@@ -209,12 +209,21 @@ def test_packages_for_another_python_move_both_arms_and_what_is_installed(user):
 
 
 @pytest.mark.full
-def test_a_command_that_leaves_the_copy_is_no_pass(user):
+@pytest.mark.parametrize("way", ["script", "shell", "child"])
+def test_a_command_that_leaves_the_copy_is_no_pass(user, way):
     user.publish("toy", "1", script="train")
     user.publish("toy", "2", script="train")
     user.install("toy==1")
     (project := user.folder / "project").mkdir()
     options = "--json", "--set=candidate.packages=toy==2", "--set=gate.tolerance=50%"
-    argv = [sys.executable, "-m", "paceline", "gate", *options, "--", user.venv / "bin/train"]
+    step = "completed step: {step}, seconds: 0.01, Tokens/s/device: 1, loss: 1"
+    (project / "steps.py").write_text(f"import time\nfor step in range(30): time.sleep(0.01); print(f'{step}')")
+    line = f"'{user.venv}/bin/python' steps.py"
+    commands = {
+        "script": [user.venv / "bin/train"],
+        "shell": ["sh", "-c", line],
+        "child": ["python", "-c", f"import os; os.system({line!r})"],
+    }
+    argv = [sys.executable, "-m", "paceline", "gate", *options, "--", *commands[way]]
     result = json.loads(subprocess.run(argv, cwd=project, capture_output=True).stdout)
     assert result["verdict"] == "invalid" and "candidate's packages never arrived" in result["reasons"][0]

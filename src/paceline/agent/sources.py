@@ -41,6 +41,8 @@ class SourceUse(TypedDict):
     # ...one that was loaded from the user's own tree, and whether any child process has run.
     escaped: str | None
     had_children: bool
+    # The interpreters that ran, and whether each loaded any of those files.
+    pythons: dict[str, bool]
 
 
 def place_in(path: str, root: str) -> str | None:
@@ -120,6 +122,9 @@ def merge_sources(earlier: dict[str, SourceUse], later: dict[str, SourceUse]) ->
             files=sorted({*first["files"], *second["files"]}),
             escaped=second["escaped"] or first["escaped"],
             had_children=second["had_children"] or first["had_children"],
+            pythons=first["pythons"]
+            | second["pythons"]
+            | {name: True for name, did in first["pythons"].items() if did},
         )
     return merged
 
@@ -129,7 +134,7 @@ def _private_use(source_map: SourceMap) -> SourceUse:
     root, private = source_map["root"], source_map["private"]
     own = f"{private}{root.rstrip('/')}/"
     had_children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
-    use = SourceUse(imported=False, hidden_by=None, files=[], escaped=None, had_children=had_children)
+    use = SourceUse(imported=False, hidden_by=None, files=[], escaped=None, had_children=had_children, pythons={})
     is_users = cache(lambda folder: in_project(folder, root, source_map["excluded"]) is not None)
     for name, file in _loaded_files():
         if file.startswith(own):
@@ -140,6 +145,7 @@ def _private_use(source_map: SourceMap) -> SourceUse:
         elif file.endswith(source_map["modules"].get(name, "\0")) and not file.startswith(f"{private}/"):
             use["hidden_by"] = file
     use["imported"] = bool(use["files"])
+    use["pythons"][sys.executable] = use["imported"]
     return use
 
 
@@ -161,7 +167,7 @@ def _source_use(tree: str, all_trees: Sequence[str]) -> SourceUse:
     """Find out whether a folder on the path was imported from, and whether one of its modules was hidden."""
     folder = os.path.realpath(tree)
     folders = tuple(os.path.join(os.path.realpath(each), "") for each in all_trees)  # noqa: PTH118 - for the slash.
-    use = SourceUse(imported=False, hidden_by=None, files=[], escaped=None, had_children=False)
+    use = SourceUse(imported=False, hidden_by=None, files=[], escaped=None, had_children=False, pythons={})
     for name, module in list(sys.modules.items()):
         # Through vars, since a lazy module would load on being asked.
         attributes = vars(module) if "." not in name and type(module) is type(sys) else {}

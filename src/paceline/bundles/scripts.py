@@ -9,7 +9,7 @@ from paceline.agent.masking import Masker
 from paceline.containers.mounts import parse_mounts
 from paceline.records.errors import InputError
 from paceline.spec.model import Spec
-from paceline.stacks.sources.inventory import holds_secret, may_hold_credentials
+from paceline.stacks.sources.inventory import may_hold_credentials, may_hold_secret
 
 # For a file or a folder that is found rather than asked for. More than that is data.
 MAX_BYTES, MAX_FILES = 64 << 20, 10_000
@@ -62,8 +62,8 @@ class WorkloadFiles:
             self.notes.append(f"Untracked files such as {files[0]} are too large for the bundle. --include adds them.")
             return
         for file in self._without_credentials(files):
-            if holds_secret(file, mask):
-                self.notes.append(f"{file} is left out, as it holds a key, a login or the value of a secret.")
+            if may_hold_secret(file, mask):
+                self.notes.append(f"{file} is left out, as it seems to hold a key, a login or a secret.")
             else:
                 self.files.add(file)
 

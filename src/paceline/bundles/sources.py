@@ -16,7 +16,7 @@ from paceline.records.stack import Source
 from paceline.spec.model import Spec
 from paceline.stacks.cache import sha256_of
 from paceline.stacks.sources.git import Repository
-from paceline.stacks.sources.inventory import Inventory, holds_secret
+from paceline.stacks.sources.inventory import Inventory, holds_secret, may_hold_secret
 from paceline.stacks.sources.listing import link_target
 from paceline.stacks.sources.project import BUNDLED_SOURCES, UNPACKED, BundledSource
 from paceline.stacks.sources.working_tree import CODE
@@ -100,13 +100,15 @@ class SourceFiles:
 
     def _add_file(self, arm: Arm, path: str, file: Path) -> None:
         own = self.root / path
+        # What was never added to git may have been kept out of it on purpose.
+        is_secret = may_hold_secret if path in self._inventory.untracked else holds_secret
         if file.stat().st_size > MAX_BYTES:
             if own not in self._scripts.asked:
                 self.notes.append(f"{own} is not in the bundle. --include adds it.")
                 return
         # One that the workload leads to is refused with the bundle, which would not run without it.
-        elif own not in self._scripts.files and holds_secret(file, self._mask):
-            self.notes.append(f"{own} is left out, as it holds a key, a login or the value of a secret.")
+        elif own not in self._scripts.files and is_secret(file, self._mask):
+            self.notes.append(f"{own} is left out, as it seems to hold a key, a login or a secret.")
             return
         self.files[f"{BUNDLED_SOURCES}/{arm}/{path}"] = file
 

@@ -146,6 +146,9 @@ def _stack_facts(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:
     for name, value in spec.workload_of(arm).options.items():
         yield f"option {name}", as_text(value)
     if stack := run.manifest.stacks.get(arm):
+        if (source := stack.source) and source.commit:
+            changes = f" with changes ({(source.digest or '')[:19]})" if source.uncommitted else ""
+            yield "commit", source.commit[:12] + changes
         if image := stack.image:
             yield "image", f"{image.name or image.reference} ({(image.digest or image.id)[:19]})"
         for swap in stack.swaps:

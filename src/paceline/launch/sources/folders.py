@@ -12,7 +12,7 @@ from paceline.launch.sources.layout import overlay_scratch, source_map_file, wor
 from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError
 from paceline.records.stack import Source
-from paceline.stacks.sources.copying import behind_overlay, copy_file
+from paceline.stacks.sources.copying import behind_overlay, copy_file, needs_copy
 from paceline.stacks.sources.freeze import read_frozen
 from paceline.stacks.sources.listing import is_device
 from paceline.stacks.sources.scan import FileEntry
@@ -90,7 +90,7 @@ class PrivateCopy:
         if entry.kind == "link":
             inside = os.path.relpath(f"{self._top}{entry.origin}", path.parent)
             path.symlink_to(entry.origin if is_device(entry.origin) else inside)
-        elif entry.large and self._source.overlays:
+        elif entry.large and not needs_copy(entry.origin, self._source.overlays):
             path.symlink_to(behind_overlay(entry.origin, self._source.overlays, overlay_scratch(self._source)))
         else:
             if entry.large:

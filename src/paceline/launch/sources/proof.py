@@ -15,7 +15,7 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch
 from paceline.records.phrases import first_few
 from paceline.records.stack import PreparedStack, Source
-from paceline.stacks.sources.paths import private_path
+from paceline.stacks.sources.paths import private_path, quoted_paths, scripts_of, text_of
 
 _SAME = "so both arms may have run the same source"
 
@@ -25,7 +25,7 @@ def wrong_source(live: LiveLaunch) -> Iterator[str]:
     if source := live.plan.stack.source:
         source_map = _source_map(source)
         for rank in live.ranks:
-            if problem := _not_from_own_copy(live.plan, rank, source_map):
+            if problem := _not_from_own_copy(live.plan, rank, source_map) or _on_another_python(live.plan, rank):
                 yield problem
                 return
     yield from _not_from_own_path(live)
@@ -91,6 +91,11 @@ def _not_from_own_copy(plan: ArmPlan, rank: RankState, source_map: SourceMap) ->
             f"{never}: both arms load {library} as you last built it, and they differ in code that it may be built "
             "from. Build it in the command, as in: -- sh -c 'make -B && python train.py'"
         )
+    if file := _read_from_own_tree(plan, use, source_map):
+        return (
+            f"{never}: the arms differ in {file}, and a script names that by its absolute path in your own tree, "
+            f"{_SAME}. Make the path relative, or give it on the command line."
+        )
     if place := _own_tree_on_path(rank, source_map) or _unseen_import(plan, use, source_map):
         return (
             f"The {plan.arm}'s source is not proven: its environment leads to {place}, and {rank.name} was not seen "
@@ -98,6 +103,26 @@ def _not_from_own_copy(plan: ArmPlan, rank: RankState, source_map: SourceMap) ->
             "or -S, or without its PYTHONPATH. Leave those out, and in a script write PYTHONPATH=$PYTHONPATH:MORE."
         )
     return None
+
+
+def _on_another_python(plan: ArmPlan, rank: RankState) -> str | None:
+    """Describe how any process of a rank ran the project without the packages that went over the environment's copy."""
+    stack, source = plan.spec.stack(plan.arm), plan.stack.source
+    assert source
+    if stack.image or not (stack.keep_packages and stack.packages) or not (use := _private_use(rank, source)):
+        return None
+    scripts = Path(plan.stack.python).parent.resolve()
+    others = [python for python in use["pythons"] if Path(python).parent.resolve() != scripts]
+    # One that loaded nothing of the project may be a tool that the program calls.
+    if len(others) < len(use["pythons"]):
+        others = [python for python in others if use["pythons"][python]]
+    # The check of the rank's evidence names that one.
+    if not others or (rank.evidence and rank.evidence.witness == "hook" and rank.evidence.executable in others):
+        return None
+    return (
+        f"The {plan.arm}'s packages never arrived: it ran on {others[0]}, and they are in {scripts}. "
+        "Let the command find `python` and its scripts on PATH, without a folder, `activate` or `uv run`."
+    )
 
 
 def _stale_build(use: SourceUse, source: Source, source_map: SourceMap) -> str | None:
@@ -109,6 +134,24 @@ def _stale_build(use: SourceUse, source: Source, source_map: SourceMap) -> str |
                 == source_map["stale_builds"][library]
             ):
                 return library
+    return None
+
+
+def _read_from_own_tree(plan: ArmPlan, use: SourceUse | None, source_map: SourceMap) -> str | None:
+    """Name a file in which the arms differ, and to which the code that ran spells out the way in the user's tree."""
+    root = Path(source_map["root"])
+    loaded = [Path(f"{source_map['private']}{root / file}") for file in (use["files"] if use else ())]
+    assert plan.stack.source
+    scripts = [Path(private_path(plan.stack.source, each)) for each in scripts_of(plan.workload, plan.spec.folder)]
+    for script in {*loaded, *scripts}:
+        if str(root) not in (text := text_of([script])):
+            continue
+        places = [Path(path) for path in quoted_paths(text) if Path(path).is_relative_to(root)]
+        for file in (root / each for each in source_map["changed"]):
+            # The path may be joined from a folder and a name.
+            is_named = any(f"{file.name}{quote}" in text for quote in "'\"")
+            if is_named and any(map(file.is_relative_to, places)):
+                return str(file.relative_to(root))
     return None
 
 

@@ -46,9 +46,27 @@ def overlay_folders(files: Collection[FileEntry], scratch: Path) -> tuple[Path, 
     return () if subprocess.run(argv, input=os.fsencode(paths), capture_output=True).returncode else folders
 
 
+def needs_copy(file: str, folders: Sequence[Path]) -> bool:
+    """Tell whether a large file must be copied, given the folders that have overlays.
+
+    In a user namespace, an overlay cannot write to a file if it or a folder of it has another user or group.
+    """
+    if not folders:
+        return True
+    if not os.geteuid() or not os.access(file, os.W_OK):
+        return False
+    folder = _folder_of(file, folders)
+    statuses = (path.stat() for path in (Path(file), *Path(file).parents) if folder in path.parents)
+    return any((status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) for status in statuses)
+
+
+def _folder_of(file: str, folders: Sequence[Path]) -> Path:
+    return max((folder for folder in folders if Path(file).is_relative_to(folder)), key=lambda each: len(each.parts))
+
+
 def behind_overlay(file: str, folders: Sequence[Path], scratch: Path) -> Path:
     """Return the path at which a command from `overlay_command` sees a file, and may write to it."""
-    folder = max((folder for folder in folders if Path(file).is_relative_to(folder)), key=lambda each: len(each.parts))
+    folder = _folder_of(file, folders)
     return scratch / str(folders.index(folder)) / "view" / Path(file).relative_to(folder)
 
 

@@ -14,15 +14,18 @@ from paceline.records.phrases import first_few
 from paceline.records.stack import PreparedStack, Source
 from paceline.spec.model import Spec
 from paceline.stacks.cache import content_id
-from paceline.stacks.sources.copying import bytes_to_copy, overlay_folders
-from paceline.stacks.sources.imports import find_installed, modules_of
+from paceline.stacks.sources.copying import bytes_to_copy, needs_copy, overlay_folders
+from paceline.stacks.sources.git import REPOSITORY_VARIABLES
+from paceline.stacks.sources.imports import copied_modules, find_installed, modules_of
 from paceline.stacks.sources.listing import ArmFiles, Freezer
-from paceline.stacks.sources.paths import not_isolated, relative_paths, scripts_of, words_of
+from paceline.stacks.sources.paths import not_isolated, paths_above, relative_paths, scripts_of, text_of, words_of
 from paceline.stacks.sources.project import Project
 from paceline.stacks.sources.scan import Entries, FileEntry, printable
 from paceline.stacks.sources.working_tree import NATIVE, WorkingTree
 
 _PRIVATE = "private"
+# These may name the root, and do not mean the project by it.
+_NEVER_LED = ("PWD", "OLDPWD", "HOME", "TMPDIR", "VIRTUAL_ENV", "CONDA_PREFIX", *REPOSITORY_VARIABLES)
 
 
 class FrozenSources(NamedTuple):
@@ -32,6 +35,8 @@ class FrozenSources(NamedTuple):
     files: dict[Arm, ArmFiles]
     # Absolute paths in the working tree.
     uncommitted: set[str]
+    # By their paths from the root.
+    untracked_source: list[str]
     untracked_data: list[str]
     notes: list[str]
 
@@ -43,6 +48,9 @@ def freeze_sources(
     store.mkdir(mode=0o700)
     workloads = {arm: spec.workload_of(arm) for arm in arms}
     named = {path for workload in workloads.values() for path in relative_paths(workload, spec.folder)}
+    above = (path for workload in workloads.values() for path in paths_above(workload, spec.folder, project.root))
+    # A replay takes nothing from the folder that it was unpacked in.
+    named |= {path for path in above if path.is_relative_to(project.unpacked or "/")}
     tree = WorkingTree(project, named, skip=[store])
     freezer = Freezer(project, tree, store)
     files = {arm: freezer.files_of(arm) for arm in arms}
@@ -59,7 +67,7 @@ def freeze_sources(
     # Neither another node nor a container would see the mounts.
     on_this_host = spec.cluster.kind == "local" and not any(spec.stack(arm).image for arm in arms)
     overlays = overlay_folders(large, store / "trial") if on_this_host else ()
-    if not overlays and (size := bytes_to_copy(large, store)):
+    if size := bytes_to_copy([entry for entry in large if needs_copy(entry.origin, overlays)], store):
         say(f"Large files are copied once for each arm, {size / 1e9:,.2f} GB in all.")
     sources = {
         arm: describe_source(project, spec, arm, len(tree.uncommitted)).model_copy(
@@ -82,7 +90,8 @@ def freeze_sources(
             notes.append(f"Both arms get these untracked files, as data: {first_few(data, 6)}.")
     if unreadable := tree.scanner.unreadable:
         notes.append(f"Left out, as they cannot be read: {first_few(unreadable, 4)}.")
-    return FrozenSources(sources, files, tree.uncommitted, data, list(dict.fromkeys(map(printable, notes))))
+    notes = list(dict.fromkeys(map(printable, notes)))
+    return FrozenSources(sources, files, tree.uncommitted, tree.untracked_source, data, notes)
 
 
 def describe_source(project: Project, spec: Spec, arm: Arm, uncommitted: int) -> Source:
@@ -116,7 +125,8 @@ def source_notes(spec: Spec, sources: Mapping[Arm, Source]) -> Iterator[str]:
     words += [mount for arm in sources if spec.stack(arm).image for mount in spec.stack(arm).mounts]
     envs = (spec.workload.env, *(spec.stack(arm).env for arm in sources))
     given = {name: value for env in envs for name, value in env.items() if value}
-    yield f"Each launch works in a private copy of {root}. {not_isolated(words, given, os.environ, root)}"
+    scripts = text_of(script for arm in sources for script in scripts_of(spec.workload_of(arm), spec.folder))
+    yield f"Each launch works in a private copy of {root}. {not_isolated(words, scripts, given, root)}"
 
 
 def changed_files(files: Mapping[Arm, ArmFiles]) -> list[str]:
@@ -154,7 +164,7 @@ def attach_sources(
             root=root,
             excluded=excluded,
             changed=changed,
-            modules=modules,
+            modules=copied_modules(installed.copies, changed) | modules,
             installed=installed.modules,
             stale_builds=_stale_builds(files, source, changed, modules),
         )
@@ -164,10 +174,10 @@ def attach_sources(
 
 
 def _naming_changes(env: Mapping[str, str | None], source: Source, changed: Sequence[str]) -> tuple[str, ...]:
-    """List the variables that hold the absolute path of a file in which the arms differ, or of a subfolder with one."""
-    places = {source.root / place for path in map(Path, changed) for place in (path, *path.parents[:-1])}
+    """List the variables that hold the absolute path of a file in which the arms differ, or of a folder with one."""
+    places = {source.root / place for path in map(Path, changed) for place in (path, *path.parents)}
     paths = {name: in_project(value, str(source.root), ()) for name, value in env.items() if value}
-    return tuple(name for name, path in paths.items() if path and Path(path) in places and "PWD" not in name)
+    return tuple(name for name, path in paths.items() if path and Path(path) in places and name not in _NEVER_LED)
 
 
 def _stale_builds(

@@ -79,8 +79,10 @@ class Repository:
         if (commit := self._commit(ref)) and commit.isalnum():
             return commit
         names = git(self.root, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/remotes", "refs/tags")
-        if remote := next((name for name in names.split() if name.partition("/")[2] == ref), None):
+        if remote := next((name for name in names.split() if ref and name.partition("/")[2] == ref), None):
             remedy = f"Write {remote}."
+        elif not (names or self.head):
+            remedy = "It has no commit yet. Commit what the baseline is to run."
         elif (self.store / "shallow").exists():
             remedy = (
                 "This clone is shallow. Run `git fetch --unshallow origin '+refs/heads/*:refs/remotes/origin/*'`, or "

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple
+from urllib.parse import unquote, urlparse
 
 from paceline.agent.sources import in_project
 from paceline.records.stack import PreparedStack, Source
@@ -13,8 +14,12 @@ from paceline.stacks.interpreters import run_python
 # No environment installs a package from these.
 _NOT_INSTALLED = {"test", "tests", "docs"}
 _LOCATE = """
-import importlib.util, json, sys
-found = {}
+import importlib.metadata, importlib.util, json, sys
+found, built = {}, []
+for package in importlib.metadata.distributions():
+    origin = json.loads(package.read_text("direct_url.json") or "{}")
+    if "dir_info" in origin and not origin["dir_info"].get("editable"):
+        built.append([origin["url"], [str(file) for file in package.files or ()]])
 for name in NAMES:
     try:
         spec = importlib.util.find_spec(name)
@@ -22,7 +27,7 @@ for name in NAMES:
         continue
     if spec:
         found[name] = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-print("\\n" + json.dumps([sys.path, found]))
+print("\\n" + json.dumps([sys.path, found, built]))
 """
 
 
@@ -33,6 +38,8 @@ class InstalledModules(NamedTuple):
     modules: dict[str, str]
     # The folders of the project that it imports from.
     roots: list[str]
+    # The files that were installed from the project as copies, by their paths in site-packages.
+    copies: set[str]
 
 
 def modules_of(paths: Iterable[str], files: Collection[str]) -> dict[str, str]:
@@ -56,18 +63,24 @@ def modules_of(paths: Iterable[str], files: Collection[str]) -> dict[str, str]:
     return modules
 
 
+def copied_modules(copies: Collection[str], changed: Iterable[str]) -> dict[str, str]:
+    """Like `modules_of`, for installed copies of changed files. A build may rename folders, so these go by name."""
+    names = {PurePosixPath(path).name for path in changed}
+    return modules_of((path for path in copies if PurePosixPath(path).name in names), copies)
+
+
 def find_installed(stack: PreparedStack, source: Source, modules: dict[str, str]) -> InstalledModules:
     """Ask an arm's Python where it has these modules from, without PYTHONPATH and without the hook."""
     # The shortest, as the code is one word of a command line.
     names = sorted({name.partition(".")[0] for name in modules}, key=len)[:4000]
     done = run_python(stack, _LOCATE.replace("NAMES", repr(names)), env={"PYTHONPATH": ""})
     if done.returncode:  # Its launches will say why.
-        return InstalledModules({}, [])
-    path, found = json.loads(done.stdout.splitlines()[-1])
+        return InstalledModules({}, [], set())
+    path, found, built = json.loads(done.stdout.splitlines()[-1])
     root, excluded = str(source.root), tuple(map(str, source.excluded))
-    installed = InstalledModules(
-        {}, [inside for entry in path if entry and (inside := in_project(entry, root, excluded))]
-    )
+    roots = [inside for entry in path if entry and (inside := in_project(entry, root, excluded))]
+    copies = {file for url, files in built if in_project(unquote(urlparse(url).path), root, ()) for file in files}
+    installed = InstalledModules({}, roots, copies)
     for name, places in found.items():
         for place in places:
             if inside := in_project(place, root, excluded):

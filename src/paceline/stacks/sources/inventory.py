@@ -12,7 +12,7 @@ from paceline.stacks.sources.scan import printable
 _MAX_KEPT_BYTES = 1 << 20
 _CREDENTIALS = re.compile(
     r"^\.(env|netrc|pypirc|npmrc|pgpass)|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|env|p12|pfx)$"
-    r"|(^|[._-])(secrets?|token|credentials?|passwords?|api[._-]?keys?|service[._-]account)([._-]|$)"
+    r"|(^|[._-])(secrets?|token|credentials?|creds|passwords?|api[._-]?keys?|service[._-]account)([._-]|$)"
     r"(?!(.*\.)?(py|sh)$)",
     re.I,
 )
@@ -30,6 +30,8 @@ class Inventory(Record, frozen=True):
     untracked_data: tuple[str, ...] = ()
     # Files whose names suggest a secret. Not even their hashes are kept.
     secret: tuple[str, ...] = ()
+    # The source files that git does not track.
+    untracked: tuple[str, ...] = ()
 
 
 def may_hold_credentials(file: Path) -> bool:
@@ -61,16 +63,21 @@ def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory
         for path, identity in sources[arm].items():
             entry = files.entries[absolute := str(source.root / path)]
             is_new = source.ref is None and absolute in frozen.uncommitted and entry.kind == "file"
-            if is_new and entry.size <= _MAX_KEPT_BYTES and _may_be_kept(Path(entry.origin), mask):
+            if is_new and entry.size <= _MAX_KEPT_BYTES and not may_hold_secret(Path(entry.origin), mask):
                 kept.mkdir(exist_ok=True)
                 shutil.copyfile(entry.origin, kept / identity)
                 (kept / identity).chmod(entry.mode & 0o755 | 0o600)
     secret |= set(filter(is_secret_path, frozen.untracked_data))
     data = tuple(path for path in map(printable, frozen.untracked_data) if path not in secret)
-    return Inventory(sources=sources, untracked_data=data, secret=tuple(sorted(map(printable, secret))))
+    return Inventory(
+        sources=sources,
+        untracked_data=data,
+        secret=tuple(sorted(map(printable, secret))),
+        untracked=tuple(map(printable, frozen.untracked_source)),
+    )
 
 
-def _may_be_kept(file: Path, mask: Masker) -> bool:
-    """Tell whether a file is free of secrets, and of whatever looks like one, such as `api_key: VALUE`."""
+def may_hold_secret(file: Path, mask: Masker) -> bool:
+    """Tell whether a file holds a secret, or whatever looks like one, such as `api_key: VALUE`."""
     assigned = _ASSIGNMENT.findall(file.read_text(errors="replace"))
-    return not holds_secret(file, mask) and not any(looks_secret(name, value) for name, value in assigned)
+    return holds_secret(file, mask) or any(looks_secret(name, value) for name, value in assigned)

@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -19,6 +20,10 @@ SEARCH_PATHS = ("PYTHONPATH", "PATH", "LD_LIBRARY_PATH")
 _SCRIPT = re.compile(r"([^\n]+?\.(?:py|sh|bash))(::?[^/]*)?")
 _IN_TEXT = r"[^\s:=,;'\"`|&<>()\[\]{}]*"
 _UPWARDS = re.compile(r"(?<![\w./~-])\.\./[\w./+-]+")
+_QUOTED_PATH = re.compile(r"""["']((?:/|~/|\.\./|\w+://)[^"'{\n\0]+)""")
+_IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.M)
+_PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "conftest.py")
+_MAX_SCRIPT_CHARACTERS = 1 << 20
 _ISOLATED = re.compile(r"-[A-Za-z]*[IES][A-Za-z]*")
 _BUCKET = re.compile(r"\b(?:gs|gcs|s3a?|az|abfss?|wasbs?|hdfs|oss|r2)://[^\s,;'\"?]+")
 _TRACKER = re.compile(r"(?<![a-z])(wandb|mlflow|comet|neptune|clearml)(?![a-z])", re.I)
@@ -59,6 +64,32 @@ def relative_paths(workload: Workload, folder: Path) -> set[Path]:
     values = _values(words_of(workload)[bool(workload.command) :])
     paths = (value for value in values if value and not value.startswith("/"))
     return {_absolute(folder, path) for path in paths if not _SCRIPT.fullmatch(path)}
+
+
+def text_of(scripts: Iterable[Path]) -> str:
+    """Join the scripts' texts, as far as they can be read."""
+    texts = []
+    for script in scripts:
+        with suppress(OSError), script.open(errors="replace") as file:
+            texts.append(file.read(_MAX_SCRIPT_CHARACTERS))
+    return "\n".join(texts)
+
+
+def quoted_paths(text: str) -> list[str]:
+    """List a script's strings that are URLs, or paths that start with `/`, `~/` or `../`."""
+    return _QUOTED_PATH.findall(text)
+
+
+def paths_above(workload: Workload, folder: Path, root: Path) -> set[Path]:
+    """Return what a workload finds outside the root though its command does not name it.
+
+    That is what its scripts name with `../`, and the files that pytest looks for in the folders above.
+    """
+    quoted = quoted_paths(text_of(scripts_of(workload, folder)))
+    paths = {_absolute(folder, path) for path in quoted if path.startswith("../")}
+    if workload.framework == "pytest":
+        paths |= {parent / name for parent in root.parents for name in _PYTEST_FILES}
+    return {path for path in paths if os.path.lexists(path) and not path.is_relative_to(root)}
 
 
 def private_path(source: Source, path: str | Path) -> str:
@@ -119,8 +150,8 @@ def private_search_path(value: str, source: Source, folder: Path) -> str:
     return ":".join(entries)
 
 
-def not_isolated(words: Sequence[str], given: Mapping[str, str], shell: Mapping[str, str], root: Path) -> str:
-    """Say what private folders do not cover, with what the words, the spec's variables and the shell's show of it."""
+def not_isolated(words: Sequence[str], scripts: str, given: Mapping[str, str], root: Path) -> str:
+    """Say what private folders do not cover, with what the words, the scripts' text and the variables show of it."""
     shown: list[str] = []
 
     def note_path(path: str) -> str:
@@ -133,7 +164,12 @@ def not_isolated(words: Sequence[str], given: Mapping[str, str], shell: Mapping[
         map_paths(word, root, note_path)
         shown += [*_BUCKET.findall(word), *(name.lower() for name in _TRACKER.findall(word))]
         shown += re.findall(r"(?:^|=)(~/\S*)", word)
-    for name, value in (dict(shell) | dict(given)).items():
+    for path in quoted_paths(scripts):
+        # Many a string such as "/step" is only the end of a path.
+        is_place = path.startswith("~/") or (path.startswith("/") and os.path.isdir("/" + path.split("/")[1]))  # noqa: PTH112
+        shown += [path] if is_place and not re.match(r"/(dev|proc|sys)/|/+$", path) else _BUCKET.findall(path)
+    shown += [tracker[0] for name in _IMPORT.findall(scripts) if (tracker := _TRACKER.match(name))]
+    for name, value in (dict(os.environ) | dict(given)).items():
         is_output = value.startswith("/") and (name in given or _OUTPUT_VARIABLE.search(name))
         if tracker := _TRACKER.match(name):
             shown.append(tracker[0].lower())

@@ -64,9 +64,10 @@ def open_project(spec: Spec, arms: Sequence[Arm], *, commits: Mapping[Arm, str] 
     except GitError as error:
         if not refs:
             return Project(folder)
-        said = "" if "not a git repository" in str(error) else f" {error}"
+        if "not a git repository" not in str(error):
+            raise InputError(f"Cannot read the git repository of {folder}: {error}") from None
         raise InputError(
-            f"The ref '{next(iter(refs.values()))}' needs a git repository, and {folder} is in none.{said} Run this in "
+            f"The ref '{next(iter(refs.values()))}' needs a git repository, and {folder} is in none. Run this in "
             "your project's repository, or leave the ref out and let the arms differ by --set."
         ) from None
     # A home folder under git, or an ignored folder, does not make what is in it part of one project.

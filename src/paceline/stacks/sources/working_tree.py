@@ -26,6 +26,7 @@ class WorkingTree:
         modified = {path for each in self.repositories for path in each.modified()}
         self.uncommitted = modified | (self.source & self._untracked)
         # By their paths from the root.
+        self.untracked_source = sorted(os.path.relpath(path, project.root) for path in self._untracked & self.source)
         self.untracked_data = sorted(os.path.relpath(path, project.root) for path in self._untracked - self.source)
 
     def _is_source(self, path: str) -> bool:
