@@ -90,7 +90,7 @@ def _save_answer(result: object, folder: Path) -> None:
         elif hasattr(value, "dtype") and hasattr(value, "shape"):
             if str(value.dtype).startswith("key"):
                 value = sys.modules["jax"].random.key_data(value)
-            values = import_module("numpy").asarray(outputs.on_host(value) if "jax" in sys.modules else value)
+            [values] = outputs.on_host([value])
             # NumPy alone knows neither bfloat16 nor the types of eight bits and fewer.
             stored = values if values.dtype.isbuiltin == 1 else values.astype("float32")
             part |= {"dtype": str(values.dtype), "stored": str(stored.dtype), "shape": list(values.shape)}

@@ -21,7 +21,7 @@ from . import outputs
 from .wrapping import Call, Callee
 
 # Of a longer lap, only the last steps' losses are read.
-_LOSSES_KEPT = 256
+_LOSSES_KEPT = 64
 # So many losses are reported one by one. Rounding has not yet moved them apart, so they are compared most strictly.
 _EARLY_STEPS = 24
 
@@ -137,7 +137,8 @@ class Laps:
 
 
 def _read(losses: Iterable[tuple[int, Any]]) -> list[tuple[int, float]]:
-    return [(step, loss) for step, array in list(losses) if (loss := outputs.mean_of(array)) is not None]
+    kept = dict(list(losses))
+    return list(zip(kept, outputs.means_of(list(kept.values())) or (), strict=False)) if kept else []
 
 
 def _drain_seconds() -> float:

@@ -8,7 +8,8 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib import import_module
 from typing import Any
 
 from ..in_process import drain
@@ -137,22 +138,21 @@ def wait_for(arrays: Sequence[Any]) -> None:
             drain()
 
 
-def on_host(array: Any) -> Any:
-    """Return an array, or this process's first part of it, as NumPy's."""
-    if not getattr(array, "is_fully_addressable", True):
-        array = array.addressable_data(0)
-    # An explicit transfer, which a program's transfer guard allows.
-    return sys.modules["jax"].device_get(array)
+def on_host(arrays: Sequence[Any]) -> list[Any]:
+    """Return arrays, or this process's first part of each, as NumPy's. The program's transfer guard does not apply."""
+    jax, numpy = sys.modules.get("jax"), import_module("numpy")
+    with jax.transfer_guard("allow") if jax else nullcontext():
+        parts = (each if getattr(each, "is_fully_addressable", True) else each.addressable_data(0) for each in arrays)
+        return list(map(numpy.asarray, parts))
 
 
-def mean_of(array: Any) -> float | None:
-    """Return the mean of a small array of floats, or None if it is none or can no longer be read."""
-    with suppress(Exception):
-        if _is_float(array) and 0 < array.size <= _LARGEST_PROBE:
-            with sys.modules["numpy"].errstate(all="ignore"):
-                return float(on_host(array).astype("float64").mean())
+def means_of(arrays: Sequence[Any]) -> list[float] | None:
+    """Return the mean of each of some small arrays, or None if they can no longer be read."""
+    with suppress(Exception), sys.modules["numpy"].errstate(all="ignore"):
+        return [float(each.astype("float64").mean() if each.ndim else each) for each in on_host(arrays)]
     return None
 
 
 def holds_nan(arrays: Sequence[Any]) -> bool:
-    return any(math.isnan(mean_of(array) or 0) for array in arrays)
+    small = [each for each in arrays if _is_float(each) and 0 < each.size <= _LARGEST_PROBE]
+    return any(math.isnan(mean) for each in small for mean in means_of([each]) or ())
