@@ -83,12 +83,22 @@ def scanned():
     return loop(train_steps, shape=lambda x: np.stack([x] * SCAN))
 
 
+def scanned_unseen():
+    """Neither its arguments nor its outputs show the scan's length."""
+
+    @jax.jit
+    def train_steps(params, x):
+        return jax.lax.scan(lambda params, _: (train_step(params, x)[0], None), params, length=SCAN)
+
+    return loop(train_steps)
+
+
 def accumulated():
     gradient, apply = jax.jit(jax.value_and_grad(loss_of)), jax.jit(descend, donate_argnums=1)
     params, batches = PARAMS, rounds()
-    while micro := list(itertools.islice(batches, 4)):
+    while micro := list(itertools.islice(batches, SCAN)):
         grads = [gradient(params, x)[1] for x in micro]
-        params = apply(params, jax.tree.map(lambda *each: sum(each) / 4, *grads))
+        params = apply(params, jax.tree.map(lambda *each: sum(each) / SCAN, *grads))
     return params
 
 
@@ -102,9 +112,14 @@ def without_loss():
 
 def after_preparing():
     """A loop that is not the training comes first, and lasts longer than a survey of the training would."""
-    normalise, until = jax.jit(lambda x: jnp.sort(x) / 2), time.monotonic() + 4
+
+    @jax.jit
+    def env_step(x):
+        return jnp.sort(x) / 2
+
+    until = time.monotonic() + 4
     while time.monotonic() < until:
-        normalise(X).block_until_ready()
+        env_step(X).block_until_ready()
     return plain()
 
 
@@ -122,6 +137,27 @@ def prefetched():
         params = step(params, x)[0]
         time.sleep(0.006)
     return params
+
+
+def saving_in_a_thread():
+    step, params, saving = jax.jit(train_step), PARAMS, None
+    for number, x in enumerate(rounds()):
+        params = step(params, x)[0]
+        if number % 10 == 9:
+            if saving:
+                saving.join()
+            (saving := threading.Thread(target=time.sleep, args=(float(os.environ["SAVE"]),))).start()
+    return params
+
+
+def running_ahead():
+    """Reads a shard every eighth step, while the device works off its queue."""
+    step, values = jax.jit(lambda values: jnp.sort(jnp.sin(1000 * values))), jnp.linspace(0, 1, 100_000)
+    for number in range(STEPS):
+        if number % 8 == 0:
+            time.sleep(0.2)
+        values = step(values)
+    return values
 
 
 def distributed():

@@ -1,13 +1,14 @@
 """What is decided from surveys: the step, its loss, the arms' work, and whether two answers agree."""
 
 from collections import namedtuple
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from paceline.agent.watch.function import _save_answer
-from paceline.agent.watch.outputs import array_leaves, find_loss, getter, path_text
+from paceline.agent.watch.outputs import array_leaves, find_loss, getter, holds_nan, path_text, probes
 from paceline.launch.watching.answers import disagreement
 from paceline.launch.watching.choice import candidates
 from paceline.launch.watching.work import compare_work
@@ -16,7 +17,7 @@ from paceline.launch.watching.work import compare_work
 def calls(name="step", **changes):
     usual = {"calls": 100, "first": 1, "last": 10, "seconds": 0.01, "pace": 0.01, "trains": False, "flops": 1e6}
     shapes = {"batch_shapes": [[32, 128]], "state_shapes": [[64, 64]], "state_size": 4096, "loss_size": 1}
-    return {"name": name, **usual, **shapes, "resident": False, "varies": False} | changes
+    return {"name": name, **usual, **shapes, "resident": False, "seen_shapes": [], "gradients": 1} | changes
 
 
 @pytest.mark.parametrize(
@@ -40,24 +41,35 @@ def test_the_step_is_what_trains_unless_the_program_has_long_left_it(others, end
         ({}, {"batch_shapes": [[16, 128]]}, 0.5),
         ({}, {"batch_shapes": [[32, 512]]}, 4),
         ({}, {"batch_shapes": [[4, 8, 128]]}, 1),
-        ({}, {"batch_shapes": [[32, 128], [32]]}, 1),
+        # Another form of the same samples.
+        ({}, {"batch_shapes": [[32, 128], [32]]}, None),
+        ({}, {"batch_shapes": [[32, 128, 500]]}, None),
+        ({"batch_shapes": [[32, 16], [32, 2]]}, {"batch_shapes": [[32, 16], [32, 10]]}, None),
+        ({"batch_shapes": [[32, 128], [32]]}, {"batch_shapes": [[32, 64], [32]]}, 0.5),
+        # Lengths that vary hide no other batch.
+        ({"seen_shapes": [[16, 32], [16, 64]]}, {"seen_shapes": [[4, 64]]}, 0.25),
+        ({"seen_shapes": [[16, 32], [5, 32]]}, {"seen_shapes": [[8, 32]]}, 0.5),
+        # A shorter scan is less work, unless each round is of a larger part. A longer one may be waste.
+        ({"gradients": 20}, {"gradients": 5}, 0.25),
+        ({"gradients": 4}, {"gradients": 2, "flops": 1.9e6}, None),
+        ({"gradients": 2}, {"gradients": 4}, None),
         # A wider model's wider features are no more samples.
         ({}, {"batch_shapes": [[32, 256]], "state_shapes": [[128, 128]]}, 1),
         # Nor is a larger data set of which a step takes as much as before.
-        ({"resident": True}, {"batch_shapes": [[320, 128]]}, 1),
+        ({"resident": True}, {"batch_shapes": [[320, 128]]}, None),
         ({"resident": True}, {"batch_shapes": [[320, 128]], "flops": 1e7}, 10),
         ({"loss_size": 10}, {"loss_size": 5}, 0.5),
     ],
 )
 def test_a_step_counts_by_its_batch(both, candidate, ratio):
     work = compare_work(calls(**both), calls(**both | candidate))
-    assert work.candidate / work.baseline == ratio
-    assert "shapes differ" in work.remark
+    assert (work.baseline and work.candidate / work.baseline) == ratio
+    assert " differ: " in work.remark
 
 
 def test_batches_that_vary_by_themselves_are_the_same_work():
     assert compare_work(calls(), calls()) is None
-    assert compare_work(calls(varies=True), calls(batch_shapes=[[32, 64]])) is None
+    assert compare_work(calls(seen_shapes=[[32, 128], [32, 96]]), calls(seen_shapes=[[32, 64]])) is None
 
 
 def returns_two(state, accuracy, loss):
@@ -89,8 +101,19 @@ def test_the_loss_is_taken_only_where_it_is_clear(result, source, path):
     assert not found or getter(result, path)(result) is found[1]
 
 
+def test_a_nan_is_seen_in_a_result_that_has_only_a_large_array():
+    field = np.zeros(1_100_000, "float32")
+    assert not holds_nan(probes(jnp.asarray(field)))
+    assert holds_nan(probes(jnp.asarray(changed(field, -1, np.nan))))
+
+
 VALUES = np.linspace(-1, 1, 4000, dtype="float32").reshape(40, 100)
 MASKED = np.where(VALUES > 0.5, VALUES, np.float32(-1e30))
+
+
+@dataclass
+class Boxed:
+    values: np.ndarray
 
 
 def changed(values, place, value):
@@ -114,7 +137,11 @@ def changed(values, place, value):
         (VALUES, VALUES.T, "is float32[100, 40], and the baseline's float32[40, 100]"),
         (np.arange(10**6, 10**6 + 3), np.arange(10**6 + 1, 10**6 + 4), "in 3 of 3 values"),
         ({"a": VALUES, "n": 3}, {"a": VALUES, "n": 4}, "output['n'] is 4"),
-        ((VALUES, VALUES), (VALUES,), "returns 1 values"),
+        ((VALUES, VALUES), (VALUES,), "there is no output[1]"),
+        ({"mean": 1.0, "std": 2.0}, {"std": 2.0, "mean": 1.0}, None),
+        ({"mean": 1.0, "std": 2.0}, {"std": 1.0, "mean": 2.0}, "output['mean'] differs"),
+        (Boxed(VALUES), Boxed(-VALUES), "output.values differs"),
+        (np.array(["a"]), np.array(["b"]), "is ['b']"),
     ],
 )
 def test_answers_agree_up_to_rounding(tmp_path, expected, found, said):

@@ -88,11 +88,48 @@ def test_a_nan_is_seen_without_a_loss_too(launch):
 
 
 @full
-@pytest.mark.parametrize(("style", "change"), [("plain", "BATCH=2"), ("scanned", "SCAN=32")])
+@pytest.mark.parametrize(
+    ("style", "change"), [("plain", "BATCH=2"), ("scanned", "SCAN=32"), ("scanned_unseen", "SCAN=2")]
+)
 def test_other_shapes_are_compared_by_their_work(launch, style, change):
-    result = launch(f"python styles.py {style}", SHORT, f"candidate.env.{change}")
-    assert (result.verdict, result.measures[0].unit) == ("regression" if style == "plain" else "pass", "samples/s")
-    assert any("argument shapes differ" in note for note in result.notes)
+    result = launch(f"python styles.py {style}", SHORT, "baseline.env.SCAN=8", f"candidate.env.{change}")
+    assert (result.verdict, result.measures[0].unit) == ("pass" if style == "scanned" else "regression", "samples/s")
+    assert any(" differ: " in note for note in result.notes)
+
+
+@full
+def test_more_gradients_for_one_update_may_be_waste(launch):
+    result = launch("STEPS=64 python styles.py accumulated", "baseline.env.SCAN=1", "candidate.env.SCAN=2")
+    assert (result.verdict, "--set workload.step_function=descend" in result.reasons[0]) == ("invalid", True)
+
+
+@full
+def test_parking_does_not_hide_a_checkpoint_that_a_thread_writes(launch):
+    result = launch(
+        "python styles.py saving_in_a_thread", "gate.steps=80", "baseline.env.SAVE=0.01", "candidate.env.SAVE=0.5"
+    )
+    assert (result.verdict, result.took_turns) == ("regression", True)
+
+
+@full
+def test_a_host_that_runs_ahead_of_its_pauses_gets_long_laps(launch):
+    result = launch("python styles.py running_ahead", "gate.steps=64", kind="run")
+    assert RunFolder(result.run).load().launches[-1].timing.lap >= 8
+
+
+@full
+def test_steps_that_are_numbered_anew_end_a_launch(launch, project):
+    (project / "epochs.py").write_text(LOGS_FOREVER.replace("{step}", "{step % 20}"))
+    result = launch("python epochs.py", "gate.budget=2m", kind="run")
+    assert (result.ok, len(RunFolder(result.run).load().launches[-1].steps)) == (True, 20)
+
+
+@full
+def test_a_long_candidate_without_a_step_does_not_use_up_the_budget(launch, project):
+    (project / "long.py").write_text(LOGS_FOREVER)
+    (project / "rare.py").write_text("import jax, time\nwhile True:\n    jax.jit(abs)(1), time.sleep(3)")
+    result = launch("python long.py", SHORT, "candidate.command=python rare.py", "gate.start_timeout=10s")
+    assert (result.verdict, "the candidate had none after" in result.reasons[0]) == ("invalid", True)
 
 
 @full

@@ -5,7 +5,9 @@ import platform
 import re
 import resource
 import sys
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -61,6 +63,17 @@ def drain() -> None:
     """Wait until the devices have done all the work that was dispatched."""
     if jax := running_jax():
         jax.block_until_ready(jax.live_arrays())
+
+
+def drain_seconds() -> float:
+    """Drain the devices, and return how long that took, less what looking for their work takes."""
+    with suppress(Exception):  # Another thread has donated an array meanwhile.
+        start = time.monotonic()
+        drain()
+        drained = time.monotonic()
+        drain()
+        return max(0, (drained - start) - (time.monotonic() - drained))
+    return 0
 
 
 def tracer(folder: str, steps: int) -> Iterator[None]:

@@ -21,6 +21,8 @@ SOCKET_NAME = "agent.sock"
 # Of the file, beside a rank's marker, that its hook appends to. Unlike a socket, a file wakes nobody at each step.
 TICKS_SUFFIX = ".ticks"
 STEPS_BEFORE_TRACE = 4
+# The first is one call long, and none is scored.
+WARM_UP_LAPS = 3
 # The name of the span around traced steps, before their number.
 TRACED_STEPS = "paceline: steps"
 # Under `--function`: the key of the callable among a survey's functions, and the list of its AnswerParts.
@@ -143,6 +145,8 @@ class Watch(TypedDict):
     survey: bool
     # In a survey, the name that the user gave. Otherwise the key of the function to time, if any.
     function: str | None
+    # How many calls make a lap, during the warm-up and after it.
+    first_laps: int
     lap: int
     loss: str | None
 
@@ -280,6 +284,8 @@ class FunctionCalls(TypedDict):
 
     key: str
     name: str
+    # Its file and line, unless it is a library's.
+    place: str | None
     calls: int
     # When its first and its latest call returned.
     first: float
@@ -289,8 +295,9 @@ class FunctionCalls(TypedDict):
     pace: float
     # The process's, by the time that this function was warm.
     compile_seconds: float
-    # Whether it takes a gradient.
+    # Whether it takes a gradient, and how many in a call.
     trains: bool
+    gradients: int
     flops: float | None
     # The loss's path among its outputs, and its number of values.
     loss: str | None
@@ -300,11 +307,14 @@ class FunctionCalls(TypedDict):
     state_shapes: list[list[int]]
     # How many values the state has.
     state_size: int
-    # Whether its batch is the very same arrays at each call, and whether the batch's shapes change from call to call.
+    # Each shape that the batch's largest array was seen to have.
+    seen_shapes: list[list[int]]
+    # Whether its batch is the very same arrays at each call.
     resident: bool
-    varies: bool
     # Whether other threads or processes work beside its calls.
-    fed_ahead: bool
+    works_beside: bool
+    # If the host queues several calls and now and then pauses for longer than one takes, the mean of those pauses.
+    hidden_pause: float
 
 
 class HookSurvey(TypedDict):
@@ -317,13 +327,17 @@ class HookSurvey(TypedDict):
     # Why its calls cannot be watched.
     problem: str | None
     functions: list[FunctionCalls]
+    # Whether the program has jitted a function of its own that it has not yet called.
+    has_more: bool
+    # Whether it has made the steps that the user asked for, and waits to be ended.
+    still: bool
 
 
 class AnswerPart(TypedDict):
     """One value that a timed callable returned. An array is in the file that has its place in the list for a name."""
 
     path: str
-    # None for an array.
+    # None for an array, and empty for an object that cannot be compared.
     text: str | None
     dtype: str
     stored: str

@@ -45,6 +45,9 @@ def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
         lines.append(
             f"gate      tolerance {100 * spec.gate.tolerance:g}%, budget {format_duration(spec.gate.budget)}, {how}"
         )
+    if spec.workload.watched and not spec.workload.function:
+        end = f"after {spec.gate.steps:,} steps" if spec.gate.steps else "once it has enough steps"
+        lines.append(f"watching  a first launch finds the step; a long program is ended {end}")
     lines += [f"note      {note}" for note in plan.notes]
     for arm, details in plan.arms.items():
         lines += ["", arm, *(f"  {line}" for line in _arm_lines(details))]

@@ -4,7 +4,7 @@ from paceline.experiments.surveys import step_function, survey_alone
 from paceline.frameworks.peaks import peak_flops
 from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
-from paceline.launch.watching.timing import NoStep
+from paceline.launch.watching.refusals import NoStep
 from paceline.records.base import Say
 from paceline.records.launch import Launch
 from paceline.records.result import RunResult

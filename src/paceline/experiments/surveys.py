@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from paceline.frameworks.function import answer_folder, split_function
 from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
-from paceline.launch.watching.answers import disagreement, returns_nothing
+from paceline.launch.watching.answers import agreement_remark, disagreement
+from paceline.launch.watching.refusals import NoStep
 from paceline.launch.watching.survey import ArmSurvey, run_survey
-from paceline.launch.watching.timing import NoStep, apply_timing, plan_timing
+from paceline.launch.watching.timing import apply_timing, plan_timing
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult
@@ -20,6 +21,9 @@ from paceline.stats.decision import ENOUGH_PAIRS
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure
 from paceline.verdict.results import inconclusive, invalid, regression, with_reason
 from paceline.verdict.validity import check_validity
+
+# How many times as long as the baseline's survey the candidate may take to show a step.
+_SLOWER_START, _LEAST_WAIT_SECONDS = 20, 240
 
 
 @dataclass
@@ -41,7 +45,7 @@ class GateSurveys:
         if result := self._check_validity():
             return result
         while True:
-            candidate = self._survey("candidate")
+            candidate = self._survey("candidate", self._time_to_show_a_step(baseline))
             if result := self._check_validity():
                 return result
             if not candidate.launch.failure:
@@ -55,12 +59,11 @@ class GateSurveys:
         try:
             timings = plan_timing(surveys, seconds=self.launcher.deadline - time.monotonic())
         except NoStep as error:
-            return invalid("there is no step to time", str(error))
+            return invalid("the arms have no step in common", str(error))
         if self.launcher.plans["baseline"].framework.name == "function":
             if result := self._check_answers(baseline.launch, candidate.launch):
                 return result
-            checked = not returns_nothing(self.launcher.output_of(baseline.launch.name) / answer_folder(0))
-            remark = "The arms' outputs agree." if checked else "The callable returns nothing that can be compared."
+            remark = agreement_remark(self.launcher.output_of(baseline.launch.name) / answer_folder(0))
             timings = {
                 arm: timing.model_copy(update={"remarks": (*timing.remarks, remark)}) for arm, timing in timings.items()
             }
@@ -82,8 +85,18 @@ class GateSurveys:
             f"Make the program shorter, or give it more time: --set gate.budget={enough}m",
         )
 
-    def _survey(self, arm: Arm) -> ArmSurvey:
-        survey = run_survey(self.launcher, arm, self.pair, self.say)
+    def _time_to_show_a_step(self, baseline: ArmSurvey) -> float:
+        """Limit the survey of a candidate that may have lost its `jit`, if the baseline would never have ended."""
+        gate = baseline.live.plan.spec.gate
+        if baseline.ended:
+            return math.inf
+        # Later than the watchdog's limit, so that one which does nothing at all is found to hang.
+        if gate.start_timeout:
+            return 1.5 * gate.start_timeout
+        return max(_SLOWER_START * baseline.launch.wall_seconds, min(gate.budget / 2, _LEAST_WAIT_SECONDS))
+
+    def _survey(self, arm: Arm, seconds: float = math.inf) -> ArmSurvey:
+        survey = run_survey(self.launcher, arm, self.pair, self.say, seconds)
         self.launches.append(survey.launch)
         if is_failure(survey.launch):
             self.say(describe_failure(survey.launch))

@@ -6,6 +6,7 @@ from itertools import chain, pairwise
 from statistics import median
 from typing import Any
 
+from paceline.agent.protocol import WARM_UP_LAPS
 from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems
@@ -29,6 +30,9 @@ def collect(live: LiveLaunch) -> Launch:
         return _without_steps(live)
     by_calls = bool(timing and timing.function)
     hooked = by_calls or (live.plan.hooked and all(rank.ticks for rank in live.ranks))
+    warm_up_until = live.warm_up_until
+    if timing and by_calls:
+        warm_up_until = 1 + (WARM_UP_LAPS - 1) * timing.first_laps
     logged: list[int] = []
     rows: list[tuple[Size, ...]] = []
     startups: list[float] = []
@@ -40,14 +44,14 @@ def collect(live: LiveLaunch) -> Launch:
             logged.append(len(parsed.steps))
             rows.append(parsed.sizes)
             if rank.startup is not None:
-                unsteady = unsteady_steps(parsed.steps, parked_after=live.warm_up_until)
+                unsteady = unsteady_steps(parsed.steps, parked_after=warm_up_until)
                 startups.append(rank.startup + warm_up_seconds(parsed.steps, unsteady))
             yield parsed
 
     def each_caller() -> Iterator[Parsed]:
         for parsed in each_process(live):
             logged.append(len(parsed.steps))
-            unsteady = unsteady_steps(parsed.steps, parked_after=live.warm_up_until)
+            unsteady = unsteady_steps(parsed.steps, parked_after=warm_up_until)
             first_call = max(rank.startup or 0 for rank in live.ranks)
             startups.append(first_call + warm_up_seconds(parsed.steps, unsteady))
             yield parsed
@@ -55,7 +59,7 @@ def collect(live: LiveLaunch) -> Launch:
     job = merge_ranks(each_caller() if by_calls else each_rank())
     if timing and timing.batch:
         job = replace(job, steps=tuple(replace(step, batch=step.batch or timing.batch) for step in job.steps))
-    dropped = unsteady_steps(job.steps, parked_after=live.warm_up_until)
+    dropped = unsteady_steps(job.steps, parked_after=warm_up_until)
     launch = _record(
         live,
         clock="hook" if hooked else "log",

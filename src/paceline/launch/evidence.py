@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.launch.live import LiveLaunch
 from paceline.launch.plan import ArmPlan
-from paceline.launch.sources.proof import wrong_source
+from paceline.launch.sources.proof import other_python_problem, wrong_source
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch, TimingPlan
 from paceline.records.phrases import ranges
@@ -87,10 +87,7 @@ def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
     scripts = Path(plan.stack.python).parent.resolve()
     for evidence in launch.evidence:
         if evidence.witness == "hook" and evidence.executable and Path(evidence.executable).parent.resolve() != scripts:
-            yield (
-                f"The {plan.arm}'s packages never arrived: it ran on {evidence.executable}, and they are in {scripts}. "
-                "Let the command find `python` and its scripts on PATH, without a folder, `activate` or `uv run`."
-            )
+            yield other_python_problem(plan, evidence.executable)
             return
         for name, version in pins.items():
             if not (found := evidence.versions.get(name, version)).startswith(version):

@@ -135,6 +135,10 @@ class Launcher:
             if (waited := now - launch.last_progress) > self._watchdog.limit(launch):
                 hang = f"no step for {waited:.0f} s"
                 since = "its start" if launch.step is None else f"step {launch.step}"
+                if launch.step is None and launch.startup is not None:
+                    since = "its last jitted call"
+                if launch.plan.workload.watched and launch.startup is not None:
+                    since += " (raise gate.hang_timeout if it pauses for so long)"
                 launch.stuck = [rank for rank in launch.ranks if rank.running]
                 launch.fail(Failure(kind="hang", detail=f"{hang} after {since}"))
         if now > self.deadline:

@@ -14,6 +14,7 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Failure
 
 _PACKED_LINES = 32
+_SKEW = 3
 
 
 class PackedLines:
@@ -75,6 +76,9 @@ class RankState:
     # How many steps it has logged, and the highest number among them.
     steps: int = 0
     highest_step: int = -1
+    # The numbers in its first and its latest line, and whether they have begun again, as at a new epoch.
+    line_steps: tuple[int, int] | None = None
+    counts_anew: bool = False
     parked: Parked | None = None
     exit: Exit | None = None
     ended: float = 0
@@ -83,6 +87,13 @@ class RankState:
     @property
     def name(self) -> str:
         return f"rank {self.slot.rank} on {self.slot.machine.host}"
+
+    def note_line(self, step: int) -> None:
+        first, latest = self.line_steps or (step, step)
+        # Processes that share a stream may be a step or two apart.
+        if step <= first < latest - _SKEW:
+            self.counts_anew = True
+        self.line_steps = first, step
 
     def line_pace(self) -> float:
         """Return the seconds from one logged step to the next, in the quicker of the last two quarters."""
@@ -139,6 +150,8 @@ class LiveLaunch:
         if event["event"] == "line":
             rank.lines.append(event["text"])
             rank.line_times.append(event["time"])
+            if event["step"] is not None:
+                rank.note_line(event["step"])
             if event["progress"] and not (self.plan.timing and self.plan.timing.function):
                 rank.startup = min(event["time"], rank.startup or event["time"])
                 self._progress(rank, event["step"])
@@ -159,7 +172,7 @@ class LiveLaunch:
             rank.parked = event
             if self.first_parked is None:
                 self.first_parked = time.monotonic()
-                self.warm_up_until = rank.ticks.steps[-1] if rank.ticks else rank.step if rank.laps else None
+                self.warm_up_until = rank.ticks.steps[-1] if rank.ticks else None
         elif event["event"] == "still":
             self.stands_still = True
         else:
@@ -176,8 +189,10 @@ class LiveLaunch:
             reached = [laps[-1] for rank in self.ranks for laps in rank.laps.values()]
             return sum(lap["step"] >= last and lap["seconds"] is not None for lap in reached) >= timing.processes
         # A step's lines are whole once the next has begun.
-        counts = [rank.steps for rank in self.ranks if rank.steps]
-        return bool(counts) and min(counts) > last
+        logging = [rank for rank in self.ranks if rank.steps]
+        # Steps that are numbered anew cannot be told from the earlier ones, though a survey may yet find calls.
+        ends = (rank.steps > last or (rank.counts_anew and not self.plan.surveying) for rank in logging)
+        return bool(logging) and all(ends)
 
     def _add_lap(self, rank: RankState, lap: Lap) -> None:
         rank.laps.setdefault(lap["process"], []).append(lap)

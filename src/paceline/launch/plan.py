@@ -207,11 +207,13 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
 def _watch(plan: ArmPlan) -> Watch | None:
     """Tell the hook whether to survey the jitted calls, which to time, or only to report at the process's end."""
     if plan.surveying:
-        return Watch(survey=True, function=plan.workload.step_function, lap=0, loss=None)
+        return Watch(survey=True, function=plan.workload.step_function, first_laps=0, lap=0, loss=None)
     if timing := plan.timing:
-        return Watch(survey=False, function=timing.function, lap=timing.lap, loss=timing.loss)
+        return Watch(
+            survey=False, function=timing.function, first_laps=timing.first_laps, lap=timing.lap, loss=timing.loss
+        )
     if plan.spec.private_folders or not plan.framework.has_steps:
-        return Watch(survey=False, function=None, lap=0, loss=None)
+        return Watch(survey=False, function=None, first_laps=0, lap=0, loss=None)
     return None
 
 

@@ -19,7 +19,7 @@ def trace_arm(launcher: Launcher, arm: Arm, steps: int) -> Profile:
     if timing := launcher.plans[arm].timing:
         if not timing.has_steps:
             raise PacelineError(f"The {arm} has no steps to trace. {timing.remarks[0]}")
-        apply_timing(launcher, {arm: timing.model_copy(update={"lap": 1, "steps": None})})
+        apply_timing(launcher, {arm: timing.model_copy(update={"first_laps": 1, "lap": 1, "steps": None})})
     live = launcher.start(arm, 0, steps=STEPS_BEFORE_TRACE + steps, trace=steps)
     launcher.wait(lambda: not live.running or bool(live.failure))
     launcher.stop(live, "its trace was complete")
@@ -33,10 +33,11 @@ def trace_arm(launcher: Launcher, arm: Arm, steps: int) -> Profile:
             message += f" {diagnosis.remedy}"
         raise PacelineError(message)
     if len(paths) < len(live.ranks):
+        # A call is over when the next one begins.
+        by_calls, logged = (1, "") if timing and timing.function else (0, "each logged by JAX's main thread, ")
         raise PacelineError(
             f"The {arm} left {len(paths)} of {len(live.ranks)} traces after {len(launch.steps)} steps. It needs "
-            f"{STEPS_BEFORE_TRACE + steps} steps within the budget, each logged by JAX's main thread, and no "
-            "profiler of its own."
+            f"{STEPS_BEFORE_TRACE + steps + by_calls} steps within the budget, {logged}and no profiler of its own."
         )
     return profile_traces(paths)
 

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 
+from paceline.agent.protocol import WARM_UP_LAPS
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.verdict.failures import ran_out_while_sharing
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = WARM_UP_LAPS
 # Two lengths, so that a turn's first step, which is timed less exactly, is another one in each pair.
 TURN_STEPS = (4, 5)
 # Of a device's or a node's memory, for both arms together.

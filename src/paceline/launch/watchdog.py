@@ -50,15 +50,15 @@ class Watchdog:
             return max(limit, min(BUSY_FACTOR * limit, LONGEST_START)) if _computes(launch) else limit
         if self.gate.hang_timeout:
             return self.gate.hang_timeout
-        if launch.plan.timing and launch.plan.timing.whole:
+        if launch.plan.timing and not launch.plan.timing.steps:
             least = max(least, 10 * self.longest_whole)
         if launch.traced or any(map(launch.plan.workload.options.get, launch.plan.framework.solo_options)):
             return LONGEST_START
         # Until the pace shows, the next step may compile again, or sit in a buffer.
         unsure = 2 * launch.startup if launch.waits < 2 else 0
-        # A program's first evaluation or checkpoint may take as long as all that came before.
+        # Nothing is known of a program's evaluations and checkpoints until a survey has ended.
         if launch.plan.surveying:
-            unsure = max(unsure, 2 * (launch.last_progress - launch.started), 10 * self.longest_whole)
+            unsure = max(unsure, 10 * self.longest_whole or self.gate.budget / 3)
         return max(least, 10 * max(self.longest_wait, launch.longest_wait), unsure)
 
 

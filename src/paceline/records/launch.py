@@ -33,12 +33,15 @@ class Failure(Record, frozen=True):
 class TimingPlan(Record, frozen=True):
     """How the launches of one arm of a watched workload are timed."""
 
-    # The jitted function whose calls are the steps, as `name@file:line`. None if steps are lines, or absent.
+    # The hook's key of the jitted function whose calls are the steps, and its name. None if they are lines, or absent.
     function: str | None = None
+    function_name: str | None = None
     by_lines: bool = False
     # Whether the whole run's wall time is judged.
     whole: bool = False
-    # How many steps are timed together, as a lap, and how many laps make a turn. No turns are taken with 0.
+    # How many steps are timed together as a lap, during the warm-up and after it, and how many laps make a turn. No
+    # turns are taken with 0.
+    first_laps: int = 1
     lap: int = 1
     turn: int = 0
     # After how many steps it is ended, and in how many processes they are taken. None lets it run to its end.
@@ -50,10 +53,6 @@ class TimingPlan(Record, frozen=True):
     batch: float | None = None
     # What was chosen and why, for the result's notes.
     remarks: tuple[str, ...] = ()
-
-    @property
-    def function_name(self) -> str | None:
-        return self.function.partition("@")[0] if self.function else None
 
     @property
     def has_steps(self) -> bool:

@@ -29,8 +29,9 @@ def explain(decision: Decision, series: Series, rule: Rule) -> Words:
     figure = f"{change(decision.ratio)}{where} {interval}"
     tolerance = _percent(rule.tolerance)
     ratio, least, most = (f"{each:.3f}" if each >= 0.1 else f"{each:.3g}" for each in (decision.ratio, low, high))
+    speed = "speed from start to exit" if series.name == "wall time" else f"sustained throughput{where}"
     reasons = [
-        f"Over {count(len(series.estimates), 'pair')} of launches the candidate's sustained throughput{where} is "
+        f"Over {count(len(series.estimates), 'pair')} of launches the candidate's {speed} is "
         f"{ratio} times the baseline's, between {least} and {most}."
     ]
     pauses, lost = _pauses(decision, series)

@@ -9,6 +9,7 @@ import os
 import sys
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -25,7 +26,7 @@ def main(file: str, name: str, answer_folder: str) -> None:
     if isinstance(watcher, Laps):
         watcher.repeat(function)
     assert watcher
-    call = watcher.call_for(Callee(TIMED_CALLABLE, TIMED_CALLABLE))
+    call = watcher.call_for(Callee(TIMED_CALLABLE))
     _save_answer(call(function, (), {}), Path(answer_folder))
     while True:
         call(function, (), {})
@@ -87,6 +88,8 @@ def _save_answer(result: object, folder: Path) -> None:
         if isinstance(value, array):
             part["shape"] = [len(value)]
             (folder / str(place)).write_bytes(value.tobytes())
+        elif getattr(getattr(value, "dtype", None), "kind", None) in ("U", "S", "O", "M", "m"):  # no numbers
+            part["text"] = repr(value.tolist())
         elif hasattr(value, "dtype") and hasattr(value, "shape"):
             if str(value.dtype).startswith("key"):
                 value = sys.modules["jax"].random.key_data(value)
@@ -97,7 +100,7 @@ def _save_answer(result: object, folder: Path) -> None:
             stored.tofile(folder / str(place))
         else:
             is_plain = value is None or isinstance(value, int | complex | str | bytes)
-            part["text"] = repr(value) if is_plain else f"a {type(value).__name__}"
+            part["text"] = repr(value) if is_plain else ""
         index.append(part)
     (folder / ANSWER_INDEX).write_text(json.dumps(index))
 
@@ -107,6 +110,9 @@ def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, array("d", [value])
     elif type(value) in (list, tuple) and value and all(type(each) is float for each in value):
         yield path, array("d", value)
+    elif hasattr(value, "_asdict") or (is_dataclass(value) and not isinstance(value, type)):
+        for name in getattr(value, "_fields", None) or [each.name for each in fields(value)]:
+            yield from _parts(getattr(value, name), f"{path}.{name}")
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _parts(item, f"{path}[{key!r}]")

@@ -2,7 +2,7 @@
 
 Dispatch is asynchronous, so only the time between two moments at which the devices are idle is exact. A lap ends when
 the program comes to its next call, and the last one's outputs are ready. The host has then prepared that call while
-the devices worked, as it always does, so waiting there costs the program no overlap.
+the devices worked, as it always does, so waiting there costs only the lead of a host that is several calls ahead.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from .. import in_process
 from ..channel import Channel
-from ..protocol import HookLap
+from ..protocol import WARM_UP_LAPS, HookLap, Watch
 from . import outputs
 from .wrapping import Call, Callee
 
@@ -29,8 +29,8 @@ _EARLY_STEPS = 24
 class Laps:
     """Counts one function's calls. The first is a lap of its own, which ends the start-up."""
 
-    def __init__(self, channel: Channel, *, key: str, length: int, loss: str | None) -> None:
-        self._channel, self._key, self._length, self._loss_path = channel, key, length, loss
+    def __init__(self, channel: Channel, watch: Watch) -> None:
+        self._channel, self._watch = channel, watch
         config = channel.config
         self._last_step: float = config["last_step"] or math.inf
         self._tracer = in_process.tracer(*config["trace"]) if config["trace"] else None
@@ -46,7 +46,7 @@ class Laps:
         self._losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)
 
     def call_for(self, callee: Callee) -> Call | None:
-        return self._call if callee.key == self._key else None
+        return self._call if callee.key == self._watch["function"] else None
 
     def cannot_attach(self, why: str) -> None:
         """The survey has said so."""
@@ -60,13 +60,11 @@ class Laps:
         result = function(*args, **kwargs)
         if is_last:
             self._probes = outputs.probes(result)
-            if self._loss_path is not None and not self._loss_of:
-                self._loss_of = outputs.getter(result, self._loss_path)
+            if (path := self._watch["loss"]) is not None and not self._loss_of:
+                self._loss_of = outputs.getter(result, path)
         if self._loss_of:
-            try:
+            with suppress(Exception):  # This call returns something else, which is the program's business.
                 (self._losses if step > _EARLY_STEPS else self._early_losses).append((step, self._loss_of(result)))
-            except Exception:  # noqa: BLE001 - this call returns something else, which is the program's business.
-                return result
         return result
 
     def repeat(self, function: Callable[[], Any]) -> NoReturn:
@@ -91,7 +89,7 @@ class Laps:
             channel.connect()
         self._laps += 1
         if parks := channel.turn_is_over():
-            seconds += _drain_seconds()
+            seconds += in_process.drain_seconds()
         is_last = self._step >= self._last_step
         # Ever less often, for a process that ends without running its exit handlers.
         is_due = self._laps.bit_count() == 1
@@ -104,7 +102,10 @@ class Laps:
             next(self._tracer, None)
         if parks:
             channel.park()
-        self._left = int(min(self._length, self._last_step - self._step))
+        length = self._watch["first_laps"] if self._laps < WARM_UP_LAPS else self._watch["lap"]
+        # Each lap weighs the same, so a few calls that are left over join the last one.
+        left = self._last_step - self._step
+        self._left = int(left) if left < 1.5 * length else length
         self._step += self._left
         self._started = time.monotonic()
 
@@ -139,14 +140,3 @@ class Laps:
 def _read(losses: Iterable[tuple[int, Any]]) -> list[tuple[int, float]]:
     kept = dict(list(losses))
     return list(zip(kept, outputs.means_of(list(kept.values())) or (), strict=False)) if kept else []
-
-
-def _drain_seconds() -> float:
-    """Wait for all else that was dispatched, and return how long that took, less what looking for it takes."""
-    with suppress(Exception):  # Another thread has donated an array meanwhile.
-        start = time.monotonic()
-        in_process.drain()
-        drained = time.monotonic()
-        in_process.drain()
-        return max(0, (drained - start) - (time.monotonic() - drained))
-    return 0

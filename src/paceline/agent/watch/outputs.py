@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import math
 import re
 import sys
 import textwrap
@@ -21,6 +20,8 @@ _THE_LOSS = re.compile(r"(.*/)?((train|training|total|mean|avg)_)?loss(es|_val|_
 _SOME_LOSS = re.compile(r"(?!.*(scal|weight|eval)).*loss.*", re.I)
 # A loss may come for each device, each example or each step of a scan.
 _LARGEST_LOSS = 1 << 16
+# Of a result that has no small array, one of up to so many values is checked for NaN.
+_LARGEST_CHECKED = 1 << 26
 _LARGEST_PROBE, _SCALAR_PROBES, _OTHER_PROBES = 1 << 20, 4, 2
 
 
@@ -154,5 +155,8 @@ def means_of(arrays: Sequence[Any]) -> list[float] | None:
 
 
 def holds_nan(arrays: Sequence[Any]) -> bool:
-    small = [each for each in arrays if _is_float(each) and 0 < each.size <= _LARGEST_PROBE]
-    return any(math.isnan(mean) for each in small for mean in means_of([each]) or ())
+    for array in (each for each in arrays if _is_float(each) and each.size <= _LARGEST_CHECKED):
+        with suppress(Exception):  # It has been donated.
+            if sys.modules["numpy"].isnan(on_host([array])[0]).any():
+                return True
+    return False

@@ -18,7 +18,7 @@ def start(channel: Channel) -> None:
     if watch["survey"]:
         watcher = Survey(channel, named=watch["function"])
     elif watch["function"]:
-        watcher = Laps(channel, key=watch["function"], length=watch["lap"], loss=watch["loss"])
+        watcher = Laps(channel, watch)
 
     def finish() -> None:
         atexit.unregister(finish)

@@ -13,16 +13,21 @@ from typing import Any, NamedTuple, Protocol
 # Is given a function, its arguments and its keywords. It makes the call, and returns the result.
 Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # The code of what was last jitted under each name. A program that was compiled ahead of time has only the name.
-_SOURCES: dict[str, object] = {}
+_CODE: dict[str, types.CodeType | None] = {}
 
 
 class Callee(NamedTuple):
     """A function as the user wrote it. Each time that it is jitted, it has the same `key`."""
 
-    key: str
     name: str
-    # Its code object. The function itself would keep what it closes over in memory.
-    source: object = None
+    # Only its code is kept, as the function would keep what it closes over in memory.
+    code: types.CodeType | None = None
+    # Its file's name and its line. The folder differs from launch to launch.
+    place: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}@{self.place}"
 
 
 class Watcher(Protocol):
@@ -108,7 +113,7 @@ def _watching(transform: Callable[..., Any], watcher: Watcher) -> Callable[..., 
         if function is None:  # Given only options, it has returned a decorator.
             return _watching(result, watcher)
         callee = _identify(function)
-        _SOURCES[callee.name] = callee.source
+        _CODE[callee.name] = callee.code
         call = watcher.call_for(callee)
         return WatchedFunction(result, call) if call else result
 
@@ -121,10 +126,8 @@ def _identify(function: Any) -> Callee:
             function = function.func
         name = str(getattr(function, "__name__", type(function).__name__))
         code = getattr(inspect.unwrap(function), "__code__", None)
-        # The folder differs from launch to launch.
-        place = f"@{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
-        return Callee(name + place, name, code)
-    return Callee(type(function).__name__, type(function).__name__)
+        return Callee(name, code, code and f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}")
+    return Callee(type(function).__name__)
 
 
 def _watch_compiled(compiled: Any, watcher: Watcher) -> None:
@@ -136,7 +139,7 @@ def _watch_compiled(compiled: Any, watcher: Watcher) -> None:
             name = "compiled"
             with suppress(Exception):
                 name = self.runtime_executable().hlo_modules()[0].name.partition("_")[2] or name
-            vars(self)["_paceline_call"] = watcher.call_for(Callee(name, name, _SOURCES.get(name)))
+            vars(self)["_paceline_call"] = watcher.call_for(Callee(name, _CODE.get(name)))
         if self._paceline_call and _is_untraced():
             return self._paceline_call(types.MethodType(run, self), args, kwargs)
         return run(self, *args, **kwargs)

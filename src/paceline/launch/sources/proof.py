@@ -119,8 +119,13 @@ def _on_another_python(plan: ArmPlan, rank: RankState) -> str | None:
     # The check of the rank's evidence names that one.
     if not others or (rank.evidence and rank.evidence.witness == "hook" and rank.evidence.executable in others):
         return None
+    return other_python_problem(plan, others[0])
+
+
+def other_python_problem(plan: ArmPlan, python: str) -> str:
+    scripts = Path(plan.stack.python).parent
     return (
-        f"The {plan.arm}'s packages never arrived: it ran on {others[0]}, and they are in {scripts}. "
+        f"The {plan.arm}'s packages never arrived: it ran on {python}, and they are in {scripts}. "
         "Let the command find `python` and its scripts on PATH, without a folder, `activate` or `uv run`."
     )
 

@@ -16,33 +16,42 @@ _SMALLER_FLOATS = 0.25
 _BLOCK = 1 << 20
 
 
-def returns_nothing(answer: Path) -> bool:
-    return all(part["text"] and part["text"].startswith(("None", "a ")) for part in _index(answer))
+def agreement_remark(answer: Path) -> str:
+    """Say how much of an answer that the arms agree on could be compared."""
+    parts = [part for _, part in _index(answer).values()]
+    if all(part["text"] in ("", "None") for part in parts):
+        return "The callable returns nothing that can be compared."
+    if opaque := [f"output{part['path']}" for part in parts if part["text"] == ""]:
+        return f"The arms' outputs agree, but for {', '.join(opaque[:5])}, which is neither an array nor a plain value."
+    return "The arms' outputs agree."
 
 
 def disagreement(expected: Path, found: Path, tolerance: float | None) -> str | None:
     """Describe the first value in which the answer in folder `found` differs from the one in `expected`."""
     before, after = _index(expected), _index(found)
-    if len(before) != len(after):
-        return f"it returns {len(after)} values, and the baseline {len(before)}"
-    for place, (first, second) in enumerate(zip(before, after, strict=True)):
-        name = f"its output{first['path']}"
+    if missing := [path for path in before if path not in after]:
+        return f"there is no output{missing[0]} as in the baseline"
+    if surplus := [path for path in after if path not in before]:
+        return f"there is an output{surplus[0]} that the baseline does not have"
+    for path, (file, first) in before.items():
+        other_file, second = after[path]
         if first["text"] != second["text"] or first["shape"] != second["shape"]:
-            return f"{name} is {_describe(second)}, and the baseline's {_describe(first)}"
+            return f"its output{path} is {_describe(second)}, and the baseline's {_describe(first)}"
         if first["text"] is None and 0 not in first["shape"]:
-            values = np.memmap(expected / str(place), first["stored"], "r")
-            others = np.memmap(found / str(place), second["stored"], "r")
+            values, others = np.memmap(file, first["stored"], "r"), np.memmap(other_file, second["stored"], "r")
             if difference := _compare(values, others, first, tolerance):
-                return f"{name} {difference}"
+                return f"its output{path} {difference}"
     return None
 
 
-def _index(answer: Path) -> list[AnswerPart]:
-    return list(json.loads((answer / ANSWER_INDEX).read_text()))
+def _index(answer: Path) -> dict[str, tuple[Path, AnswerPart]]:
+    """Read an answer's parts, each with the file of its values, by their paths."""
+    parts: list[AnswerPart] = json.loads((answer / ANSWER_INDEX).read_text())
+    return {part["path"]: (answer / str(place), part) for place, part in enumerate(parts)}
 
 
 def _describe(part: AnswerPart) -> str:
-    return (part["text"] or f"{part['dtype']}{part['shape']}")[:80]
+    return f"{part['dtype']}{part['shape']}" if part["text"] is None else part["text"][:80] or "an object"
 
 
 def _compare(

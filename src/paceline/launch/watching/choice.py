@@ -12,10 +12,12 @@ from paceline.launch.live import LiveLaunch, RankState
 from paceline.spec.model import FEWEST_STEPS
 from paceline.spec.workload import Workload
 
-# For how long a function must have recurred before a survey is ended: if it looks like the step, if nothing speaks for
-# or against it, and if it looks like what precedes training.
-_IF_LIKELY, _IF_UNSURE, _IF_UNLIKELY = 3, 10, 60
-_IF_A_CALLABLE = 1
+# For how long a function must have recurred before a survey is ended: if it trains, if nothing speaks for or against
+# it, and if it looks like what precedes training. No such wait takes over a twelfth of the budget.
+_IF_TRAINING, _IF_UNSURE, _IF_UNLIKELY = 3, 10, 60
+_IF_A_CALLABLE, _BUDGET_SHARE = 1, 1 / 12
+# Training may pause for so long, to evaluate, before the program is taken to have left it.
+_LONGEST_PAUSE = 60
 _LIKELY = re.compile(r"train|step|update", re.I)
 _UNLIKELY = re.compile(r"eval|valid|test|init|prep|load|token|data|batch|augment|stat|warm|calibr", re.I)
 # Of the device time of the function that has most, the share that one with a likelier name needs to be preferred.
@@ -31,7 +33,7 @@ def named_step(workload: Workload) -> str | None:
 
 def least_seconds(workload: Workload) -> int:
     """Return for how long a survey, and then each launch, steps at least. A bare callable has no phases to show."""
-    return _IF_A_CALLABLE if workload.framework == "function" else _IF_LIKELY
+    return _IF_A_CALLABLE if workload.framework == "function" else _IF_TRAINING
 
 
 def is_likely(function: FunctionCalls) -> bool:
@@ -74,7 +76,7 @@ def candidates(reports: Sequence[HookSurvey], *, ended: bool) -> list[FunctionCa
 
 def _is_left(function: FunctionCalls, *, now: float) -> bool:
     """Tell whether the program has gone on to something else. Training may pause for a long evaluation."""
-    return now - function["last"] > max(_IF_UNLIKELY if function["trains"] else 1, 3 * function["pace"])
+    return now - function["last"] > max(_LONGEST_PAUSE if function["trains"] else 1, 3 * function["pace"])
 
 
 def find_step(live: LiveLaunch, *, prefer: str | None = None) -> FunctionCalls | None:
@@ -92,34 +94,32 @@ def find_step(live: LiveLaunch, *, prefer: str | None = None) -> FunctionCalls |
 
 def has_seen_enough(live: LiveLaunch) -> bool:
     """Tell whether a survey that is running can be ended."""
-    named, most_steps = named_step(live.plan.workload), live.plan.spec.gate.steps
-    logging = (rank for rank in live.ranks if rank.steps >= FEWEST_STEPS and rank.line_times)
+    named, reports = named_step(live.plan.workload), list(processes(live))
     if named == NO_STEP:
         return False
-    if not named and any(map(_has_logged_enough, logging)):
+    if any(report["still"] for report in reports) or (not named and any(map(_has_logged_enough, live.ranks))):
         return True
     if not (step := find_step(live)):
-        return _never_called(live)
-    # The hook holds the process there.
-    called = (function for report in processes(live) for function in report["functions"])
-    if any(each["calls"] == most_steps and (each["name"] == named if named else each["trains"]) for each in called):
-        return True
-    seconds = least_seconds(live.plan.workload)
-    if not named and not is_likely(step):
-        seconds = _IF_UNLIKELY if _UNLIKELY.search(step["name"]) else _IF_UNSURE
-        seconds = min(seconds, max(_IF_LIKELY, round(live.plan.spec.gate.budget / 12)))
-    return steady_seconds(step) >= seconds
+        return _never_called(live, reports)
+    if named or step["trains"] or ("train" in step["name"].lower() and is_likely(step)):
+        return steady_seconds(step) >= least_seconds(live.plan.workload)
+    more_to_come = _UNLIKELY.search(step["name"]) or any(report["has_more"] for report in reports)
+    return steady_seconds(step) >= _within_budget(live, _IF_UNLIKELY if more_to_come else _IF_UNSURE)
+
+
+def _within_budget(live: LiveLaunch, seconds: float) -> float:
+    return min(seconds, max(_IF_TRAINING, _BUDGET_SHARE * live.plan.spec.gate.budget))
 
 
 def _has_logged_enough(rank: RankState) -> bool:
+    if len(rank.line_times) < FEWEST_STEPS or not rank.steps or (rank.steps < FEWEST_STEPS and not rank.counts_anew):
+        return False
     # Lines that come in bursts show no pace.
-    return rank.steps * rank.line_pace() >= _IF_LIKELY or rank.line_times[-1] - (rank.startup or 0) >= _IF_UNSURE
+    return rank.steps * rank.line_pace() >= _IF_TRAINING or rank.line_times[-1] - (rank.startup or 0) >= _IF_UNSURE
 
 
-def _never_called(live: LiveLaunch) -> bool:
-    """Tell whether another function has been training for so long that the one the user named will not come."""
-    limit = min(_IF_UNLIKELY, live.plan.spec.gate.budget / 12)
-    others = candidates(list(processes(live)), ended=False)
-    name = live.plan.workload.step_function
-    is_called = any(each["name"] == name for report in processes(live) for each in report["functions"])
-    return bool(name and others) and not is_called and steady_seconds(others[0]) >= limit
+def _never_called(live: LiveLaunch, reports: Sequence[HookSurvey]) -> bool:
+    """Tell whether another function has been recurring for so long that the one the user named will not come."""
+    name, others = live.plan.workload.step_function, candidates(reports, ended=False)
+    is_called = any(each["name"] == name for report in reports for each in report["functions"])
+    return bool(name and others) and not is_called and steady_seconds(others[0]) >= _within_budget(live, _IF_UNLIKELY)

@@ -1,6 +1,8 @@
 """Runs an arm's survey launch, and gathers what it shows."""
 
+import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paceline.agent.protocol import FunctionCalls
@@ -49,8 +51,15 @@ class ArmSurvey:
             for rank in self.live.ranks
         ]
 
+    def seconds_after(self, step: FunctionCalls) -> float:
+        """Return for how long the program went on after its last step."""
+        return max(report["seconds"] for report in processes(self.live)) - step["last"]
+
     def functions(self) -> list[FunctionCalls]:
         return [function for report in processes(self.live) for function in report["functions"]]
+
+
+Surveys = Mapping[Arm, ArmSurvey]
 
 
 def why_no_step(live: LiveLaunch) -> str:
@@ -67,15 +76,21 @@ def why_no_step(live: LiveLaunch) -> str:
         return f"the hook could not attach, as {problem}"
     if not any(report["has_jax"] for report in reports):
         return "it does not use JAX, and logs no steps in a known format"
-    return "no jitted function recurs often enough to be its step"
+    return "no jitted function recurs enough to be its step"
 
 
-def run_survey(launcher: Launcher, arm: Arm, pair: int, say: Say) -> ArmSurvey:
-    """Run a survey. A program without steps is left to run, so a long wait is explained."""
+def run_survey(launcher: Launcher, arm: Arm, pair: int, say: Say, seconds: float = math.inf) -> ArmSurvey:
+    """Run a survey, and end it if it shows no step in so many `seconds`. A long wait is explained."""
     live = launcher.start(arm, pair)
-    launcher.wait(lambda: not live.alive or time.monotonic() > live.started + _EXPLAIN_AFTER_SECONDS)
-    if live.alive and not (find_step(live) or live.step is not None):
+
+    def lacks_step_after(limit: float) -> bool:
+        launcher.wait(lambda: not live.alive or time.monotonic() > live.started + limit)
+        return bool(live.alive) and not live.failure and not find_step(live) and live.step is None
+
+    if seconds > _EXPLAIN_AFTER_SECONDS and lacks_step_after(_EXPLAIN_AFTER_SECONDS):
         say(f"The {arm} has shown no step yet: {why_no_step(live)}. Without one, it must end by itself.")
+    if lacks_step_after(seconds):
+        live.completed = True
     return ArmSurvey(launcher.finish(live), live)
 
 
