@@ -16,7 +16,8 @@ from paceline.experiments.api import run_spec
 from paceline.records.progress import QUIET
 from paceline.spec.load import load_spec
 
-# Times the watched function and the real one behind it in turn, with all that the hook does between laps.
+# Calls the watched function and the real one behind it in turn. The main thread's CPU time holds all that the hook does,
+# between laps too, and is steadier than the wall time of a call that takes a hundred times as long.
 CALLS = """
 import json, sys, time
 import jax, jax.numpy as jnp
@@ -28,11 +29,11 @@ def train_step(params):
 
 def seconds(step, calls):
     params = [jnp.ones(4)] * int(sys.argv[1])
-    started = time.perf_counter()
+    started = time.thread_time()
     for _ in range(calls):
         params, loss = step(params)
     loss.block_until_ready()
-    return (time.perf_counter() - started) / calls
+    return (time.thread_time() - started) / calls
 
 calls = int(sys.argv[2])
 seconds(train_step, 8)
@@ -74,11 +75,11 @@ CANDIDATES = {
 
 def calls():
     Path("calls.py").write_text(CALLS)
-    for arrays, count in ((1, 5000), (200, 200)):
+    for arrays, count in ((1, 5000), (200, 100)):
         record = Path(tempfile.mkdtemp(), "times")
         command = ["python", "calls.py", arrays, count, str(record)]
         workload = {"command": command, "hook": "auto"}
-        run_spec(load_spec({"workload": workload, "gate": {"steps": 30 * count}}), "run", out=None, progress=QUIET)
+        run_spec(load_spec({"workload": workload, "gate": {"steps": 60 * count}}), "run", out=None, progress=QUIET)
         for name, text in zip(("survey", "timed launch"), record.read_text().split("launch\n")[1:], strict=True):
             rounds = [json.loads(line) for line in text.splitlines()]
             bare, extra = median(real for real, _ in rounds), median(watched - real for real, watched in rounds)

@@ -12,7 +12,8 @@ from support import SHARED, needs_shared, paceline
 from paceline.store.folder import RunFolder
 
 pytestmark = pytest.mark.full
-OLDEST_JAX = "baseline.packages=[jax==0.4.31]"
+# In an environment of its own, which is quicker to make than a copy of this one.
+OLDEST_JAX = "baseline={packages: [jax==0.4.31], tuning: none}"
 
 
 @pytest.mark.parametrize(

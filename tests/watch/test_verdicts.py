@@ -38,9 +38,10 @@ def discarded():
 
 
 def test_a_program_without_steps_is_judged_by_its_wall_time_and_told_why(launch):
-    result = launch(["sh", "-c", "sleep $PAUSE"], "baseline.env.PAUSE=0.05", "candidate.env.PAUSE=0.8")
+    result = launch(["sh", "-c", "sleep $PAUSE"], "baseline.env.PAUSE=0.05", "candidate.env.PAUSE=0.4")
     assert (result.verdict, result.cause, result.measures[0].name) == ("regression", "slowdown", "wall time")
     assert any("the hook could not attach" in note for note in result.notes)
+    assert result.pairs > 1, "one run of 50 ms shows nothing"
 
 
 def test_a_spec_that_gives_steps_ends_a_long_program_in_its_own_folder(launch, project):
@@ -137,6 +138,8 @@ def test_a_parked_arms_prefetching_does_not_hide_its_slow_input(launch):
     result = launch("python styles.py prefetched", SHORT, "candidate.env.SLOW=0.04")
     assert (result.verdict, result.took_turns) == ("regression", True)
     assert any("a turn has 20 of them" in note for note in result.notes)
+    # Such turns share too little noise for the low ceiling of short ones.
+    assert result.launch_noise.source == "measured" or result.launch_noise.value >= 0.1
 
 
 @full

@@ -45,6 +45,9 @@ from paceline.verdict.objections import candidate_failures
 from paceline.verdict.results import inconclusive, invalid, with_reason
 from paceline.verdict.validity import changed_versions, check_validity
 
+# By how much starting and ending a process may differ from one time to the next.
+_PROCESS_NOISE_SECONDS = 0.05
+
 
 class GateLoop:
     """One workload's gate. Of `earlier` launches only whole pairs count: half of one would be paired across leases."""
@@ -239,7 +242,7 @@ class GateLoop:
         """Judge the complete pairs, given `room` for so many in all, and tell of the outcome."""
         gate, pairs, fallback = self._gate, complete_pairs(self._launches), DEFAULT_LAUNCH_NOISE
         in_turns = all(pair.baseline.took_turns for pair in pairs)
-        ceiling = CEILING_IN_TURNS if in_turns else CEILING
+        ceiling = _noise_ceiling(pairs[0].baseline, in_turns=in_turns)
         if (
             len(pairs) < ENOUGH_PAIRS
             and gate.launch_noise is None
@@ -301,6 +304,15 @@ class GateLoop:
         failures = [describe_failure(launch) for launch in self._launches if is_failure(launch)]
         notes += [failure for failure in failures if not any(failure in reason for reason in result.reasons)]
         return tuple(dict.fromkeys(notes))
+
+
+def _noise_ceiling(launch: Launch, *, in_turns: bool) -> float:
+    """Return a launch noise that pairs like this one's are taken never to exceed."""
+    timing = launch.timing
+    if timing and timing.whole and launch.run_seconds:
+        return max(CEILING, _PROCESS_NOISE_SECONDS / launch.run_seconds)
+    # Long turns share little of the machine's noise.
+    return CEILING_IN_TURNS if in_turns and not (timing and timing.long_turns) else CEILING
 
 
 def _progress_line(result: GateResult) -> str:

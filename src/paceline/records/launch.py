@@ -44,6 +44,8 @@ class TimingPlan(Record, frozen=True):
     first_laps: int = 1
     lap: int = 1
     turn: int = 0
+    # Whether a launch has only a few turns, as work that is done ahead would be hidden in short ones.
+    long_turns: bool = False
     # After how many steps it is ended, and in how many processes they are taken. None lets it run to its end.
     steps: int | None = None
     processes: int = 1

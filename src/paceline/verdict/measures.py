@@ -123,6 +123,8 @@ class Series:
     stalls: list[Stall] = field(default_factory=list)
     # The candidate's step number at each place.
     steps: dict[int, int] = field(default_factory=dict)
+    # How many steps were timed in each arm. A lap holds several.
+    timed_steps: int = 0
     # Why its figures are less exact than their noise suggests.
     doubts: list[str] = field(default_factory=list)
     # How far the programs' claims were taken on trust.
@@ -136,6 +138,7 @@ class Series:
         self.sustained += other.sustained
         self.stalls += other.stalls
         self.steps |= other.steps
+        self.timed_steps += other.timed_steps
         self.doubts += other.doubts
         self.trusted += other.trusted
 
@@ -220,6 +223,7 @@ def _add_estimate(
     series.estimates.append(estimate)
     series.sustained.append((_sustained(row, matches, 0), _sustained(row, matches, 1)))
     series.steps |= {place: match[1].number for place, match in by_place.items()}
+    series.timed_steps += len(matches) * (pair.candidate.timing.lap if pair.candidate.timing else 1)
     shares = dict(estimate.stalls)
     for place, share in shares.items():
         # Consecutive ones count once.

@@ -81,8 +81,7 @@ def _obstacle(series: Series, rule: Rule, by_pauses: bool) -> str:
 
 
 def _random_pauses(worst_total: float, series: Series) -> str:
-    steps = sum(len(estimate.places) for estimate in series.estimates)
-    unseen = f"ones that are rarer than 1 in {max(1, steps // 3):,} steps"
+    unseen = f"ones that are rarer than 1 in {max(1, series.timed_steps // 3):,} steps"
     if worst_total >= 0.9995:
         return f"Pauses at random steps do not make it slower either, but for {unseen}."
     return f"Pauses at random steps are not ruled out if they make it up to {change(worst_total)}, nor {unseen}."

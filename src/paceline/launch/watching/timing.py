@@ -92,7 +92,8 @@ def _by_lines(surveys: Surveys, steps: Steps, seconds: float) -> dict[Arm, Timin
     remarks = [f"The steps are the lines that the program logs{beside}.", *_length_remarks(surveys, length)]
     if works_beside and turn:
         remarks.append(_long_turns_remark(turn))
-    return dict.fromkeys(surveys, TimingPlan(by_lines=True, turn=turn, steps=length.last_step, remarks=tuple(remarks)))
+    plan = TimingPlan(by_lines=True, turn=turn, long_turns=works_beside, steps=length.last_step, remarks=tuple(remarks))
+    return dict.fromkeys(surveys, plan)
 
 
 def _lines_in_a_burst(survey: ArmSurvey) -> int:
@@ -133,6 +134,7 @@ def _by_calls(surveys: Surveys, steps: Steps, seconds: float) -> dict[Arm, Timin
             first_laps=first_laps,
             lap=lap,
             turn=turn,
+            long_turns=works_beside or lap > first_laps,
             steps=length.last_step,
             processes=sum(callers[arm]),
             loss=step["loss"] if has_loss else None,
