@@ -16,7 +16,7 @@ from paceline.experiments.api import run_spec
 from paceline.records.progress import QUIET
 from paceline.spec.load import load_spec
 
-# Calls the watched function and the real one behind it in turn. The main thread's CPU time holds all that the hook does,
+# Calls the watched function and the real one in turn. The main thread's CPU time holds all that the hook does,
 # between laps too, and is steadier than the wall time of a call that takes a hundred times as long.
 CALLS = """
 import json, sys, time

@@ -51,6 +51,7 @@ def test_a_spec_is_watched_only_if_it_opts_in():
         load_spec({"workload": workload | {"hook": "always"}})
 
 
+@pytest.mark.full
 def test_options_after_the_dashes_are_the_programs_and_a_spec_there_is_still_a_spec(project):
     done = paceline("gate", "--dry-run", "--", "python", "styles.py", "--json", "--", "-h")
     assert "styles.py --json -- -h" in done.stdout

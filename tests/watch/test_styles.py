@@ -13,7 +13,7 @@ from paceline.store.folder import RunFolder
 
 pytestmark = pytest.mark.full
 # In an environment of its own, which is quicker to make than a copy of this one.
-OLDEST_JAX = "baseline={packages: [jax==0.4.31], tuning: none}"
+OLDEST_JAX = "baseline={packages: [jax==0.4.31, absl-py], tuning: none}"
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_processes_take_turns_together_and_the_slowest_counts(launch):
 
 
 def test_processes_that_the_command_starts_are_all_timed(launch):
-    command = ["sh", "-c", "SLOW=0 python styles.py plain & python styles.py plain; wait"]
-    result = launch(command, "gate.steps=400", "candidate.env.SLOW=0.02", "baseline.env.STEPS=150")
+    command = ["sh", "-c", "python styles.py plain & SLOW=$DELAY python styles.py plain; wait"]
+    result = launch(command, "baseline.env.DELAY=0", "candidate.env.DELAY=0.04")
     assert (result.verdict, result.took_turns) == ("regression", False), result.reasons
 
 

@@ -37,6 +37,7 @@ def discarded():
 """
 
 
+@full
 def test_a_program_without_steps_is_judged_by_its_wall_time_and_told_why(launch):
     result = launch(["sh", "-c", "sleep $PAUSE"], "baseline.env.PAUSE=0.05", "candidate.env.PAUSE=0.4")
     assert (result.verdict, result.cause, result.measures[0].name) == ("regression", "slowdown", "wall time")

@@ -25,7 +25,9 @@ def find_steps(surveys: Surveys) -> dict[Arm, FunctionCalls]:
     steps: dict[Arm, FunctionCalls] = {}
     for arm, survey in surveys.items():
         if step := find_step(survey.live, prefer=next((each["name"] for each in steps.values()), None)):
-            steps[arm] = step
+            # As the slowest process saw it, which sets a launch's length.
+            alike = (each for each in survey.functions() if each["key"] == step["key"])
+            steps[arm] = max((each for each in alike if each["calls"] >= FEWEST_STEPS), key=lambda each: each["pace"])
         elif name := named_step(survey.live.plan.workload):
             raise NoStep(_why_not_named(survey, name))
     return steps
