@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ from paceline.agent.watch.function import _save_answer
 from paceline.agent.watch.outputs import array_leaves, find_loss, getter, holds_nan, path_text, probes
 from paceline.launch.watching.answers import disagreement
 from paceline.launch.watching.choice import candidates
+from paceline.launch.watching.lengths import Length, choose_laps
 from paceline.launch.watching.work import compare_work
 
 
@@ -70,6 +72,12 @@ def test_a_step_counts_by_its_batch(both, candidate, ratio):
 def test_batches_that_vary_by_themselves_are_the_same_work():
     assert compare_work(calls(), calls()) is None
     assert compare_work(calls(seen_shapes=[[32, 128], [32, 96]]), calls(seen_shapes=[[32, 64]])) is None
+
+
+def test_a_long_lap_holds_whole_rounds_of_accumulation():
+    step = calls(calls=60, pace=0.004, hidden_pause=0.016)
+    survey = SimpleNamespace(functions=lambda: [step, calls("update", calls=15)])
+    assert choose_laps({"baseline": survey}, {"baseline": step}, Length(60, is_cut=False)) == (4, 8)
 
 
 def returns_two(state, accuracy, loss):

@@ -81,7 +81,9 @@ def choose_laps(surveys: Surveys, steps: Mapping[Arm, FunctionCalls], length: Le
     pause = max(step["hidden_pause"] for step in steps.values())
     after_warm_up = length.steps - 1 - (WARM_UP_LAPS - 1) * first
     longest = after_warm_up // (_FEWEST_LAPS if length.is_cut else _FEWEST_LAPS + 1)
-    return first, max(short, min(round(_PAUSES_IN_A_LAP * pause / pace), longest))
+    wanted = min(round(_PAUSES_IN_A_LAP * pause / pace), longest)
+    # In whole rounds, as `short` is.
+    return first, max(short, wanted - wanted % short)
 
 
 def calls_to_each(step: FunctionCalls, other: FunctionCalls) -> int | None:
