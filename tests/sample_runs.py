@@ -12,7 +12,8 @@ from paceline.records.costs import CostChange
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.evidence import Evidence, Gpu, Library, Node
 from paceline.records.launch import Failure, Launch
-from paceline.records.result import Difference, Finding, GateResult, Measure, RunResult, Stall
+from paceline.records.profile import Finding
+from paceline.records.result import Difference, GateResult, Measure, RunResult, Stall
 from paceline.records.run import Manifest, Run
 from paceline.records.stack import PreparedStack, Setting
 from paceline.records.steps import Dropped, Size, Step

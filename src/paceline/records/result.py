@@ -9,7 +9,7 @@ from pydantic import model_validator
 from paceline.records.base import Loss, Record
 from paceline.records.costs import CostChange, CostName
 from paceline.records.diagnosis import Diagnosis
-from paceline.records.profile import ProfileDifference
+from paceline.records.profile import Explanation, Finding, ProfileDifference
 from paceline.records.steps import Size
 
 DifferenceKind = Literal["stack", "option", "env", "xla_flag", "version", "library", "device"]
@@ -93,15 +93,6 @@ class Stall(Record, frozen=True):
     step: int
 
 
-class Finding(Record, frozen=True):
-    """Something that explains a result, with its place in the user's own code if that is known."""
-
-    kind: str
-    text: str
-    file: str | None = None
-    line: int | None = None
-
-
 class ListedTest(Record, frozen=True):
     """A test under pytest's id, with the first lines of its error or whatever else explains its listing."""
 
@@ -149,6 +140,7 @@ class GateResult(Record, frozen=True):
     costs: tuple[CostChange, ...] = ()
     # The weightiest first.
     findings: tuple[Finding, ...] = ()
+    explanation: Explanation | None = None
     # Of a test suite.
     tests: PytestSummary | None = None
     # The conclusion in one line.

@@ -44,7 +44,7 @@ class TrialRunner:
 
     def gate(self, baseline: Stack, candidate: Stack, out: Path, **gate_changes: Any) -> GateResult:
         """Gate one stack against another, with these changes to the spec's `gate` section."""
-        gate = self.loaded.spec.gate.model_copy(update={"profile": False, **gate_changes})
+        gate = self.loaded.spec.gate.model_copy(update={"profile": False, "explain": False, **gate_changes})
         trial = self._variant(baseline=baseline, candidate=candidate, gate=gate)
         result = run_spec(trial, "gate", out=out, progress=Progress(status=self.progress.status), lease=self.lease)
         assert isinstance(result, GateResult)

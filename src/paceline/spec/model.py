@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from paceline.records.base import Arm
 from paceline.records.costs import CostName
@@ -41,8 +41,18 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     loss_tolerance: Fraction | None = None
     # After a pass, go on until a gain of the tolerance is shown or ruled out.
     settle_gain: bool = False
-    # After a regression, trace both arms and say where the time went.
+    # Whether a regression's result has its `profile`.
     profile: bool = False
+    # Whether one more launch of each arm may be made for the findings. A resolved spec always has `profile`, so this
+    # keeps whether the user gave that as false.
+    explain: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_as_profile_says(cls, given: object) -> object:
+        if isinstance(given, dict) and "profile" in given:
+            return {"explain": given["profile"]} | given
+        return given
 
 
 class Spec(BaseModel, frozen=True, extra="forbid"):

@@ -8,7 +8,7 @@ from paceline.records.costs import UNITS, CostChange, CostName
 from paceline.records.counts import count
 from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, cost_figure, size
-from paceline.records.result import Finding
+from paceline.records.profile import Finding
 from paceline.stats.growth import Scatter, find_growth
 from paceline.stats.steady import scored_steps, warm_up_length, warm_up_seconds
 from paceline.verdict.measures import Pair

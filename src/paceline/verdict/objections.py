@@ -8,7 +8,8 @@ from paceline.records.costs import CostChange
 from paceline.records.counts import count
 from paceline.records.launch import Launch
 from paceline.records.phrases import COST_LABELS, change
-from paceline.records.result import Cause, Finding
+from paceline.records.profile import Finding
+from paceline.records.result import Cause
 from paceline.stats.loss import Curve, Parting, compare_losses, find_parting, repeat_exactly
 from paceline.stats.loss_tails import compare_tails
 from paceline.stats.steady import cost
