@@ -12,7 +12,7 @@ from paceline.records.costs import CostChange
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.evidence import Evidence, Gpu, Library, Node
 from paceline.records.launch import Failure, Launch
-from paceline.records.profile import Finding
+from paceline.records.profile import Excerpt, Explanation, Finding, Portion
 from paceline.records.result import Difference, GateResult, Measure, RunResult, Stall
 from paceline.records.run import Manifest, Run
 from paceline.records.stack import PreparedStack, Setting
@@ -129,6 +129,46 @@ def costly():
         for each in run.launches
     ]
     return Run(manifest=run.manifest, launches=launches, result=run.result.model_copy(update=figures | news))
+
+
+SOURCE = (
+    "def logits(params, batch):",
+    "    hidden = blocks(params, batch)",
+    "    ranked = jnp.sort(hidden @ params['out'], axis=-1)  # <b>for top-k</b></pre> sampling, which comes later on",
+    "",
+    "    return ranked",
+)
+
+
+def explained():
+    """A regression with six findings, and all that stands behind them."""
+    run = costly()
+    findings = (
+        Finding(kind="operation", text="a new sort in `logits` takes 38 ms of the 44 ms", file="train.py", line=41),
+        Finding(kind="host", text="the device waits 8 ms a step for `augment` (2 ms before)", file="data.py", line=17),
+        Finding(kind="donation", text="`params` is no longer donated: 1.2 GB more", file="train.py", line=52),
+        Finding(kind="dtype", text="products in `<lambda>` are f32[8,96], not bf16", file="my_model/__init__.py"),
+        Finding(kind="compile", text="Compile time: 31 s in the candidate, and 10 s in the baseline."),
+        Finding(kind="startup", text="Start-up: 31 s in the candidate, and 30 s in the baseline."),
+    )
+    step = {
+        "train.py:41 sort": (0, 0.038),
+        "other operations": (0.095, 0.0945),
+        "waiting for data.py:17": (0.002, 0.008),
+        "other waiting": (0.003, 0.0035),
+    }
+    peak = {"arguments": (2.4e9, 2.4e9), "train.py:52 `params`": (0, 1.2e9), "other buffers": (9e8, 8.5e8)}
+    explanation = Explanation(
+        sentence="These explain 97% of the 44 ms that were added.",
+        step=[Portion(name=name, baseline=before, candidate=after) for name, (before, after) in step.items()],
+        peak=[Portion(name=name, baseline=before, candidate=after) for name, (before, after) in peak.items()],
+        excerpts=(
+            Excerpt(file="train.py", line=41, first=39, lines=SOURCE, changed=(41, 43)),
+            Excerpt(file="data.py", line=17, first=16, lines=("for image in images:", "    yield augment(image)")),
+        ),
+    )
+    result = run.result.model_copy(update={"findings": findings, "explanation": explanation})
+    return run.model_copy(update={"result": result})
 
 
 def diverged():

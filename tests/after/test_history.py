@@ -8,12 +8,15 @@ from html import escape
 
 import numpy as np
 import pytest
+import sample_runs
 from history import nightly, rates
 from support import browser_command
 
 from paceline import InputError
 from paceline.history.database import History, Selection
+from paceline.history.entries import entry_of
 from paceline.history.trends import find_trends
+from paceline.reports.html import render_report
 
 RNG = np.random.default_rng
 
@@ -183,6 +186,26 @@ def test_the_rccl_gates_history_gives_the_night_and_its_commit(run, tmp_path):
     assert run("history", "import", "results.jsonl")[1]["added"] == 25
     (change,) = run("history", "trends")[1][0]["changes"]
     assert (change["time"][:10], change["changed"]) == ("2026-01-16", ["commit: c14 -> c15"])
+
+
+def test_the_site_has_source_only_while_it_is_asked_for(run, tmp_path, history_folder):
+    stored = sample_runs.explained()
+    result = stored.result.model_copy(update={"run": tmp_path, "measures": ()})
+    stored = stored.model_copy(update={"launches": (), "result": result})
+    (report := tmp_path / "report.html").write_text(render_report(stored), encoding="utf-8")
+    History().add(entry_of(stored))
+
+    def holding(words, folder):
+        return [path.parent.name for path in folder.rglob("*") if path.is_file() and words in path.read_bytes()]
+
+    site = tmp_path / "site"
+    for flags, expected in (((), []), (("--source",), ["reports"])):
+        run("history", "site", site, *flags)
+        assert holding(b"jnp.sort", site) == expected
+    report.unlink()
+    run("history", "site", site)
+    assert holding(b"jnp.sort", site) == holding(b"jnp.sort", history_folder) == []
+    assert holding(b"a new sort", site) == ["reports"]
 
 
 @pytest.mark.full

@@ -6,37 +6,43 @@ from rich.console import Console
 
 from paceline.cli.read import read
 from paceline.records.costs import CostChange
+from paceline.records.profile import Finding, Operation, Profile, ProfileDifference, ProgramDifference, Shift
 from paceline.records.reading import Reading
-from paceline.records.result import GateResult, RunResult, SuiteResult
+from paceline.records.result import GateResult, RunResult, SuiteResult, Verdict
 from paceline.records.steps import Step, Summary
 from paceline.reports import wording
 from paceline.reports.costs import flagged_costs
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
 from paceline.reports.notify import _message
+from paceline.reports.profiles import profile_summary
 from paceline.reports.tables import measures_table
 from paceline.reports.terminal import gate_summary
 from paceline.reports.text import plain_text
 
 RESULT = sample_runs.costly().result
+EXPLAINED = sample_runs.explained().result
 
 
-def on_terminal(result):
+def printed(summary):
     console = Console(width=400, force_terminal=False)
     with console.capture() as captured:
-        console.print(gate_summary(result))
+        console.print(summary)
     return captured.get()
 
 
-@pytest.mark.parametrize(
+every_report = pytest.mark.parametrize(
     "render",
     [
-        on_terminal,
+        lambda result: printed(gate_summary(result)),
         lambda result: render_summary("toy", result),
         lambda result: render_junit([("toy", result)]),
         lambda result: _message("toy", result)[1],
     ],
 )
+
+
+@every_report
 def test_every_report_has_the_sustained_figures_the_costs_and_the_findings(render):
     text = render(RESULT)
     for words in (
@@ -47,9 +53,65 @@ def test_every_report_has_the_sustained_figures_the_costs_and_the_findings(rende
         "10 s to 31 s (3.1 times as much): grew",
         "50 GB to 56 GB (12% more): over its limit of 5%",
         "30 s",
-        "train.py:41: A new shape recompiles the step.",
+        "A new shape recompiles the step.",
     ):
         assert words in text
+
+
+@every_report
+def test_every_report_leads_with_the_top_findings_and_holds_no_source(render):
+    text = render(EXPLAINED)
+    in_order = "Regression: ", "train.py:41", "a new sort in `logits`", "data.py:17", "explain 97%", "1 more", "Ratio"
+    places = [text.index(words) for words in in_order]
+    assert places == sorted(places)
+    assert "Start-up: 31 s" not in text and "jnp.sort" not in text
+
+
+@every_report
+def test_losses_that_part_lead_only_if_the_gate_did_not_pass(render):
+    parting = {"findings": (Finding(kind="numerics", text="The losses part at step 3."),)}
+    passed = render(RESULT.model_copy(update=parting | {"verdict": Verdict.PASS}))
+    failed = render(RESULT.model_copy(update=parting))
+    assert passed.index("Ratio") < passed.index("losses part") and failed.index("losses part") < failed.index("Ratio")
+
+
+def test_markdown_shows_a_findings_names_as_code_and_the_rest_as_text():
+    finding = Finding(kind="host", text="`<b>_f_` waits for [a](b) *c* ``<i>` \\`d`\n# e", file="_x_.py", line=2)
+    summary = render_summary("toy", GateResult(verdict="regression", findings=(finding,)))
+    assert r"- `_x_.py:2` `<b>_f_` waits for \[a\](b) \*c\* \`\`\<i\>` \`d\` \# e" in summary.splitlines()
+
+
+def profile_lines(found):
+    return [" ".join(line.split()) for line in printed(profile_summary(found, ["Traces: here"])).splitlines()]
+
+
+def test_a_profile_and_a_difference_have_the_places_of_operations_and_waits():
+    def profile(wait, line):
+        return Profile(
+            steps=5,
+            step_seconds=0.1,
+            parts={"matmul": 0, "attention": 0, "other": 0.1 - wait, "exposed_communication": 0, "idle": wait},
+            hidden_communication=0,
+            slowest_rank="0",
+            ranks=(),
+            operations=(Operation(name="sort", part="other", seconds=0.04, file="train.py", line=line),),
+            waits=(Operation(name="augment", part="idle", seconds=wait, file="data.py", line=line),),
+        )
+
+    before, after = profile(0.002, 7), profile(0.05, 9)
+    assert {"sort 40.00 40.0% other compute train.py:9", "augment 50.00 50.0% data.py:9"} < set(profile_lines(after))
+    sort = Shift(name="sort", part="other", baseline=0.04, candidate=0.04)
+    lines = profile_lines(
+        ProfileDifference(sentence="", parts=(), operations=(sort,), baseline=before, candidate=after)
+    )
+    assert {"sort 40.00 40.00 +0.00 train.py:9", "augment 2.00 50.00 +48.00 data.py:9"} < set(lines)
+
+
+def test_two_programs_have_their_findings_their_peaks_and_their_notes():
+    found = {"findings": EXPLAINED.findings, "explanation": EXPLAINED.explanation, "notes": ("A note.",)}
+    lines = profile_lines(ProgramDifference(sentence="They differ.", **found))
+    assert lines[:2] == ["They differ.", "train.py:41 a new sort in `logits` takes 38 ms of the 44 ms"]
+    assert "other buffers 900 MB 850 MB -50 MB" in lines and lines[-2:] == ["A note.", "Traces: here"]
 
 
 def test_a_suites_overview_and_notification_have_the_costs_that_grew():
@@ -57,6 +119,7 @@ def test_a_suites_overview_and_notification_have_the_costs_that_grew():
     overview = render_suite_summary(suite, ["toy"]).partition("###")[0]
     assert "| 0.920 | 8% slower | 0.900 to 0.940 at 99% confidence | Compile time 10 s to 31 s" in overview
     assert "- Device memory: 50 GB to 56 GB (12% more): over its limit of 5%" in _message("all", suite)[1]
+    assert "- train.py:41  A new shape" in _message("all", suite)[1]
 
 
 @pytest.mark.parametrize(

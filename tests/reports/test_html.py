@@ -8,8 +8,9 @@ import pytest
 import sample_runs
 from support import browser_command
 
+from paceline.records.result import ListedTest, PytestSummary
 from paceline.records.run import Run
-from paceline.reports.html import render_report
+from paceline.reports.html import render_report, without_source
 
 MARKUP = r"<img src=x> $\frac$ {{ 7 * 7 }}"
 
@@ -23,7 +24,7 @@ def text_of(page):
 def with_markup(run):
     """The run, with markup in every kind of text that users or their programs supply."""
     stored = run.model_dump_json()
-    for word in ("llama-8b", "Ring", "gpu-00", "1024 bytes", "Regression", "Out of memory"):
+    for word in ("llama-8b", "Ring", "gpu-00", "1024 bytes", "Regression", "Out of memory", "sort"):
         stored = stored.replace(word, json.dumps(MARKUP)[1:-1] + word)
     return Run.model_validate_json(stored)
 
@@ -81,12 +82,39 @@ def test_every_kind_of_run_renders(make, charts, words):
 
 
 def test_the_page_has_costs_and_findings(monkeypatch):
-    monkeypatch.setattr("paceline.reports.charts.run_charts", lambda run: [])
+    monkeypatch.setattr("paceline.reports.page.charts.run_charts", lambda run: [])
     text = text_of(render_report(sample_runs.costly()))
-    assert "Findings train.py:41: A new shape recompiles the step." in text
+    assert "train.py:41 A new shape recompiles the step. Ratio" in text
     assert "Device memory 50 GB 56 GB 12% more over its limit of 5%" in text
     assert "00-candidate 31 s 31 s 0 56 GB" in text
     assert "without pauses" in text and "its interval, at 99% confidence" in text
+
+
+def page_without_charts(run, **changes):
+    return render_report(Run(manifest=run.manifest, launches=(), result=run.result.model_copy(update=changes)))
+
+
+def test_the_page_leads_with_findings_their_source_and_both_arms_splits():
+    page = page_without_charts(sample_runs.explained(), measures=())
+    lead = text_of(page).partition(" Ratio ")[0]
+    assert f"takes 38 ms of the 44 ms {' '.join(' '.join(sample_runs.SOURCE).split())} data.py:17" in lead
+    assert "<code>&lt;lambda&gt;</code>" in page and "More findings (1) Start-up" in lead
+    marked = re.findall(r'class="line ([a-z ]+)" data-number="(\d+)"', page)
+    assert marked == [("found changed", "41"), ("changed", "43"), ("found", "17")]
+    assert "One step Baseline 100 ms Candidate 144 ms Baseline Candidate Change train.py:41 sort - 38 ms +38 ms" in lead
+    assert "Memory at the peak Baseline 3.3 GB Candidate 4.45 GB" in lead
+    widths = [float(width) for width in re.findall(r'style="width: ([\d.]+)%', page)]
+    assert [sum(widths[:4]), sum(widths[4:8])] == pytest.approx([100 / 1.44, 100], abs=0.05)
+
+
+def test_a_page_without_source_keeps_its_findings_and_nothing_that_can_quote_a_line():
+    broken = ListedTest(name="test_a.py", detail="def secret(:\nSyntaxError")
+    tests = PytestSummary(total=1, passed=0, skipped=0, regressed=(broken,))
+    page = page_without_charts(sample_runs.explained(), measures=(), tests=tests, diagnosis=sample_runs.DIAGNOSIS)
+    text = text_of(without_source(page))
+    for quoted in ("jnp.sort", "sampling", "return ranked", "yield augment", "def secret", "RESOURCE_EXHAUSTED"):
+        assert quoted in page and quoted not in text
+    assert all(words in text for words in ("train.py:41 a new sort", "test_a.py", "rank-24.log:71", "leaves out"))
 
 
 def test_a_run_killed_before_its_first_launch_renders():
@@ -116,7 +144,9 @@ def test_users_text_stays_text_whatever_their_matplotlibrc(make):
 
 @pytest.mark.full
 def test_a_browser_fits_the_page_to_a_phone_and_a_desktop(tmp_path):
-    source = html.escape(render_report(with_markup(sample_runs.regression(ranks=1024))))
+    run, why = sample_runs.regression(ranks=1024), sample_runs.explained().result
+    result = run.result.model_copy(update={"findings": why.findings, "explanation": why.explanation})
+    source = html.escape(render_report(with_markup(run.model_copy(update={"result": result}))))
     frames = "".join(f'<iframe width="{width}" srcdoc="{source}"></iframe>' for width in (375, 1200))
     script = """onload = () => document.body.textContent = JSON.stringify(Array.from(frames, frame => ({
         title: frame.document.title,

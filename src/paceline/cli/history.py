@@ -99,12 +99,13 @@ def site(
     workload: Workload = "",
     stack: Stack = "",
     since: Since = None,
+    source: Annotated[bool, typer.Option("--source", help="Keep the lines of your source in the reports.")] = False,
     json: Json = False,
 ) -> None:
     """Write a static status site, with trends, reports and badges."""
     from paceline.reports.site import write_site
 
-    index = write_site(_entries(workload, stack, since), out)
+    index = write_site(_entries(workload, stack, since), out, source=source)
     print(dumps({"site": str(index)}) if json else f"Site: {index}")
 
 

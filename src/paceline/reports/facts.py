@@ -1,4 +1,4 @@
-"""What every report says under its headline: a result's key figures and its findings."""
+"""A result's key figures, the same in every report."""
 
 from collections.abc import Callable
 
@@ -19,20 +19,6 @@ def key_figures(result: GateResult | RunResult, *, all_costs: bool = True) -> li
         figures = {**_speed_figures(result), **flagged, **others, **_effort_figures(result)}
     first = {"Tests": _tests(result.tests) if result.tests else None, "Step function": result.step_function}
     return [(label, text) for label, text in (first | figures).items() if text]
-
-
-def findings(result: GateResult | RunResult) -> list[str]:
-    """A sentence for each finding, after its place in the user's code. One that only repeats a reason is left out."""
-    if isinstance(result, RunResult):
-        return []
-    sentences = []
-    for finding in result.findings:
-        place = f"{finding.file}:{finding.line}" if finding.line else finding.file
-        if finding.file and str(place) not in finding.text:
-            sentences.append(f"{place}: {finding.text}")
-        elif finding.text not in result.reasons:
-            sentences.append(finding.text)
-    return sentences
 
 
 def _tests(tests: PytestSummary) -> str:

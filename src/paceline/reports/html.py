@@ -1,15 +1,22 @@
 """One offline page about a run, fit to forward."""
 
+import re
+
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from paceline.records.result import GateResult, RunResult
 from paceline.records.run import Run
-from paceline.reports import costs, details, facts, tables, wording
+from paceline.reports import costs, facts, findings, tables, wording
+from paceline.reports.page import details
+from paceline.reports.page.splits import splits
 from paceline.reports.profiles import profile_tables
 from paceline.reports.text import outcome
 
 _MAX_TESTS = 200
+# Users' text is escaped, so only the templates can open or close one.
+_SOURCE = re.compile(r'<pre class="source">.*?</pre>', re.S)
+_LEFT_OUT = '<p class="aside">This copy leaves out lines of source, of logs and of failed tests.</p>\n'
 TEMPLATES = Environment(
     loader=PackageLoader("paceline.reports"),
     autoescape=True,
@@ -22,7 +29,7 @@ TEMPLATES = Environment(
 def render_report(run: Run) -> str:
     """Render a run's HTML report, also if the run is unfinished."""
     # Matplotlib is slow to load, and a gate would hold it in memory all the while it measures.
-    from paceline.reports import charts
+    from paceline.reports.page import charts
 
     result, launches = run.result, run.launches
     gate = result if isinstance(result, GateResult) else None
@@ -36,7 +43,10 @@ def render_report(run: Run) -> str:
         title=wording.headline(result) if result else unfinished,
         tone=outcome(result) if result else "invalid",
         figures=facts.key_figures(result, all_costs=False) if result else (),
-        findings=facts.findings(result) if result else (),
+        lead=findings.lead_of(result) if result else findings.Lead(),
+        split_names=findings.split_names,
+        splits=splits(gate.explanation if gate else None),
+        notes=[*findings.minor_findings(result), *result.notes] if result else (),
         tests=list(tables.pytest_tables(result, limit=_MAX_TESTS)) if result else (),
         costs=costs.costs_table(gate.costs if gate else ()),
         launch_costs=costs.launch_costs_table(launches),
@@ -57,3 +67,9 @@ def render_report(run: Run) -> str:
         evidence=details.evidence_tables(launches),
         spec=yaml.safe_dump(run.manifest.spec, sort_keys=False, allow_unicode=True),
     )
+
+
+def without_source(page: str) -> str:
+    """Remove from a report its excerpts of the user's source, and the logs and errors that may quote it."""
+    page, removed = _SOURCE.subn("", page)
+    return page.replace("</body>", f"{_LEFT_OUT}</body>") if removed else page

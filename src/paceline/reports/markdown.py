@@ -7,7 +7,8 @@ from dataclasses import replace
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
 from paceline.reports.costs import costs_table, flagged_costs
-from paceline.reports.facts import findings, key_figures
+from paceline.reports.facts import key_figures
+from paceline.reports.findings import Lead, lead_of, minor_findings, split_names
 from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 from paceline.reports.text import MAX_SENTENCES, diagnosis_facts, one_line
 
@@ -56,18 +57,26 @@ def _section(level: str, name: str, result: GateResult | RunResult) -> list[str]
         differences = differences_table(result.differences)
     else:
         figures, differences = [sizes_table(result.sizes)], differences_table(())
+    findings, facts = _findings(lead_of(result)), _facts(key_figures(result, all_costs=False))
     shown = _table(replace(differences, rows=differences.rows[:MAX_SENTENCES]))
     return [
         f"{level} {_escaped(name)} \N{EM DASH} {_escaped(wording.headline(result))}",
-        _facts(key_figures(result, all_costs=False)),
+        findings,
+        # Without a title, Markdown would join the two lists.
+        _titled("Figures", facts) if findings else facts,
         *map(_table, figures),
         _titled("Reasons", _list(result.reasons)),
         *(_titled(title, _table(tests)) for title, tests in pytest_tables(result, limit=_MAX_TESTS)),
-        _titled("Findings", _list(findings(result))),
         _titled("Failure", _facts(diagnosis_facts(result.diagnosis))),
         _titled("Differences", shown + _omitted_note(len(differences.rows))),
-        _titled("Notes", _list(result.notes)),
+        _titled("Notes", _list([*minor_findings(result), *result.notes])),
     ]
+
+
+def _findings(lead: Lead) -> str:
+    lines = (f"`{each.place}` {each.text}" if each.place else each.text for each in lead.top)
+    listed = "\n".join(f"- {_with_code(line)}" for line in lines)
+    return f"{listed}\n\n{_with_code(lead.closing)}".strip()
 
 
 def _titled(title: str, block: str) -> str:
@@ -101,4 +110,15 @@ def _blocks(blocks: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(text)))
+    return _without_markup(one_line(text))
+
+
+def _with_code(text: str) -> str:
+    """Escape a text but for its names in backticks, inside which Markdown takes nothing for markup."""
+    return "".join(
+        f"`{piece}`" if is_name else _without_markup(piece) for piece, is_name in split_names(one_line(text))
+    )
+
+
+def _without_markup(line: str) -> str:
+    return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))

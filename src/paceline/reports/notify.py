@@ -8,6 +8,7 @@ from threading import Thread
 from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
 from paceline.reports.costs import flagged_costs
+from paceline.reports.findings import lead_of
 from paceline.reports.text import one_line, outcome, plain_text
 from paceline.spec.notify import Notify
 
@@ -60,5 +61,7 @@ def _message(name: str, result: GateResult | SuiteResult | RunResult) -> tuple[s
 
 def _workload_lines(result: GateResult) -> Iterator[str]:
     yield f"{result.workload}: {wording.headline(result)}"
+    for finding in lead_of(result).top[:1]:
+        yield f"- {finding}"
     for label, text in flagged_costs(result.costs):
         yield f"- {label}: {text}"

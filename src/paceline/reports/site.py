@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from paceline.records.errors import InputError
 from paceline.records.history import CostTrend, Entry, Trend, TrendPoint
 from paceline.records.phrases import COST_LABELS
 from paceline.reports import trends, wording
-from paceline.reports.figure import Chart, render
-from paceline.reports.html import TEMPLATES
+from paceline.reports.html import TEMPLATES, without_source
+from paceline.reports.page.figure import Chart, render
 from paceline.store.files import write_atomically
 from paceline.store.folder import RunFolder
 
@@ -39,25 +38,34 @@ class SeriesPage(NamedTuple):
         return f"{re.sub(r'[^a-z0-9]+', '-', key.lower()).strip('-')[:80]}-{tag}"
 
 
-def write_site(entries: Sequence[Entry], out: Path) -> Path:
-    """Write the site into `out`, with copies of the runs' reports, and return the path of its index."""
+def write_site(entries: Sequence[Entry], out: Path, *, source: bool = False) -> Path:
+    """Write the site into `out`, and return the path of its index. Its reports show source only with `source`."""
     if out.exists() and not (out / _SITE_MARK).exists() and (out.is_file() or (out / "index.html").exists()):
         raise InputError(f"{out} holds another site, or is a file. Give a new folder.")
     series = [SeriesPage(each, find_trends(each)) for each in split_series(entries)]
     for name in ("reports", "series", "badges"):
         (out / name).mkdir(parents=True, exist_ok=True)
     (out / _SITE_MARK).touch()
-    reports = set()
-    for entry in (entry for each in series for entry in each.entries[-LISTED_RUNS:]):
-        copy = out / "reports" / f"{entry.id}.html"
-        if entry.run and RunFolder(entry.run).report.is_file():
-            shutil.copyfile(RunFolder(entry.run).report, copy)
-        # An earlier build may have the report of a run that has since been deleted.
-        if copy.exists():
-            reports.add(entry.id)
+    listed = [entry for each in series for entry in each.entries[-LISTED_RUNS:]]
+    reports = _copy_reports(listed, out / "reports", source=source)
     for name, text in _site_files(series, reports):
         write_atomically(out / name, text)
     return out.absolute() / "index.html"
+
+
+def _copy_reports(entries: Sequence[Entry], folder: Path, *, source: bool) -> set[str]:
+    """Copy the entries' reports into a folder, and return the ids of all whose report it then has."""
+    # An earlier build may have the report of a run that has since been deleted, and may have kept its source.
+    originals = {copy: copy for copy in folder.glob("*.html")}
+    for entry in entries:
+        if entry.run and (report := RunFolder(entry.run).report).is_file():
+            originals[folder / f"{entry.id}.html"] = report
+    for copy, original in originals.items():
+        page = original.read_text(encoding="utf-8", errors="replace")
+        shown = page if source else without_source(page)
+        if original != copy or shown != page:
+            write_atomically(copy, shown)
+    return {copy.stem for copy in originals}
 
 
 def _site_files(series: Sequence[SeriesPage], reports: set[str]) -> Iterator[tuple[str, str]]:

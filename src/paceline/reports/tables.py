@@ -1,8 +1,9 @@
 """The tables of a result that both the terminal and the page show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from paceline.records.profile import Portion
 from paceline.records.result import Difference, GateResult, RunResult
 from paceline.records.steps import Size
 from paceline.reports import wording
@@ -16,6 +17,8 @@ class Table:
     numeric: tuple[str, ...] = ()
     # What a reader must know about the figures.
     caption: str = ""
+    # The column that may quote the user's source.
+    quoted: str = ""
 
 
 def measures_table(result: GateResult, *, narrow: bool = False) -> Table:
@@ -60,7 +63,8 @@ def pytest_tables(result: GateResult | RunResult, *, limit: int) -> Iterator[tup
         shown = listed[:limit]
         caption = f"result.json lists {len(listed) - limit:,} more." if len(listed) > limit else ""
         if any(test.detail for test in shown):
-            table = Table(("Test", "Detail"), [(test.name, test.detail) for test in shown], caption=caption)
+            rows = [(test.name, test.detail) for test in shown]
+            table = Table(("Test", "Detail"), rows, caption=caption, quoted="Detail")
         else:
             table = Table(("Test",), [(test.name,) for test in shown], caption=caption)
         if listed:
@@ -74,6 +78,20 @@ def sizes_table(sizes: Sequence[Size]) -> Table:
         for size in sizes
     ]
     return Table(columns, rows, numeric=columns)
+
+
+def portions_table(heading: str, portions: Sequence[Portion], write: Callable[[float], str]) -> Table:
+    """Tabulate the portions of a whole in both arms. `write` gives a figure its unit."""
+
+    def figure(value: float, sign: str = "") -> str:
+        return sign + write(abs(value)) if value else wording.MISSING
+
+    rows = []
+    for each in portions:
+        change = figure(each.candidate - each.baseline, "+" if each.candidate > each.baseline else "-")
+        rows.append((each.name, figure(each.baseline), figure(each.candidate), change))
+    columns = (heading, "Baseline", "Candidate", "Change")
+    return Table(columns, rows, numeric=columns[1:])
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:

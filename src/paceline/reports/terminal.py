@@ -12,12 +12,12 @@ from rich.text import Text
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.reports import facts, wording
+from paceline.reports.findings import Lead, lead_of, minor_findings
 from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 
 Block = list[RenderableType]
 
 _MAX_DIFFERENCES = 12
-_MAX_FINDINGS = 5
 _MAX_TESTS = 10
 _COLOURS = {
     Verdict.PASS: "green",
@@ -30,7 +30,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def gate_summary(result: GateResult) -> RenderableType:
-    """Summarise a gate: its verdict, figures, reasons, and the first findings and differences between the arms."""
+    """Summarise a gate: its verdict, top findings, figures and reasons, and the first differences between the arms."""
     measures = measures_table(result, narrow=True)
     differences = differences_table(result.differences)
     listed = _table(replace(differences, rows=differences.rows[:_MAX_DIFFERENCES]), title="Differences")
@@ -44,27 +44,30 @@ def run_summary(result: RunResult) -> RenderableType:
 
 
 def _summary(result: GateResult | RunResult, colour: str, table: Table, differences: Block) -> RenderableType:
-    opening: Block = [_text(wording.headline(result), f"bold {colour}")]
+    findings = _findings(lead_of(result))
+    opening: Block = [_text(wording.headline(result), f"bold {colour}"), *findings]
     if figures := facts.key_figures(result):
+        if findings:
+            opening.append(Text())
         opening.append(_labelled(figures))
-    findings = facts.findings(result)
-    if (hidden := len(findings) - _MAX_FINDINGS) > 0:
-        findings[_MAX_FINDINGS:] = [f"The report and --json list {hidden} more."]
     return _blocks(
         opening,
         _table(table),
         _bullets("Reasons", result.reasons),
         *(_tests(title, tests) for title, tests in pytest_tables(result, limit=_MAX_TESTS)),
-        _bullets("Findings", findings),
         [diagnosis_summary(result.diagnosis)] if result.diagnosis else [],
         differences,
-        _bullets("Notes", result.notes),
+        _bullets("Notes", [*minor_findings(result), *result.notes]),
         [_text(f"Report: {result.report}")] if result.report else [],
     )
 
 
-def tables_summary(headline: str, tables: Iterable[Table], closing_lines: Iterable[str]) -> RenderableType:
-    return _blocks([_text(headline, "bold")], *map(_table, tables), list(map(_text, closing_lines)))
+def tables_summary(
+    headline: str, tables: Iterable[Table], closing_lines: Iterable[str], lead: Lead | None = None
+) -> RenderableType:
+    """Put a headline and the findings that it leads with over some tables and closing lines."""
+    opening = [_text(headline, "bold"), *_findings(lead or Lead())]
+    return _blocks(opening, *map(_table, tables), list(map(_text, closing_lines)))
 
 
 def diagnosis_summary(diagnosis: Diagnosis) -> RenderableType:
@@ -79,6 +82,19 @@ def diagnosis_summary(diagnosis: Diagnosis) -> RenderableType:
     ]
     title = _text(f"Diagnosis: {diagnosis.cause}", "bold")
     return Group(title, _labelled((label, text) for label, text in rows if text))
+
+
+def _findings(lead: Lead) -> Block:
+    """List the top findings beside their places, and then say how much they explain."""
+    grid = rich.table.Table.grid(padding=(0, 2 if any(each.place for each in lead.top) else 1))
+    grid.add_column(overflow="fold", style="bold")
+    grid.add_column(overflow="fold")
+    for finding in lead.top:
+        grid.add_row(_text(finding.place or "-"), _text(finding.text))
+    block: Block = [grid] if lead.top else []
+    if lead.closing:
+        block.append(_text(lead.closing))
+    return [Padding.indent(part, 2) for part in block]
 
 
 def _log_lines(label: str, lines: Sequence[LogLine]) -> Iterator[tuple[str, str]]:

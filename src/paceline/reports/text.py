@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.result import GateResult, RunResult, SuiteResult, Verdict
 from paceline.reports import facts, wording
+from paceline.reports.findings import lead_of, minor_findings
 from paceline.reports.tables import pytest_tables
 
 MAX_SENTENCES = 12
@@ -49,13 +50,16 @@ def _test_lines(result: GateResult | RunResult) -> Iterator[str]:
 
 
 def plain_text(result: GateResult | RunResult) -> str:
-    """A result's headline, key figures, reasons, tests, findings and diagnosis, a line each."""
+    """A result's headline, top findings, key figures, reasons, tests and diagnosis, a line each."""
+    lead = lead_of(result)
     lines = [
         wording.headline(result),
+        *map(str, lead.top),
+        lead.closing,
         *(f"{label}: {text}" for label, text in facts.key_figures(result)),
         *result.reasons[:MAX_SENTENCES],
         *_test_lines(result),
-        *facts.findings(result)[:MAX_SENTENCES],
+        *minor_findings(result),
         *(f"{label}: {text}" for label, text in diagnosis_facts(result.diagnosis)),
     ]
-    return "\n".join(map(one_line, lines))
+    return "\n".join(one_line(line) for line in lines if line)

@@ -42,7 +42,7 @@ def timeline_text(rows: Sequence[OpRow], *, width: int) -> Iterator[Text]:
 
 def timeline_svg(timelines: Mapping[str, Sequence[OpRow]], *, unit: str, scale: float = 1) -> str:
     """Draw timelines one above the other, on the same axis of time."""
-    from paceline.reports.figure import render
+    from paceline.reports.page.figure import render
 
     ranks = 1 + max(row[0] for rows in timelines.values() for row in rows)
     total = scale * max(row[5] for rows in timelines.values() for row in rows)

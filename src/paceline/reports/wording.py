@@ -23,6 +23,20 @@ def seconds(value: float | None) -> str:
     return f"{number(value * 1000)} ms" if value < 1 else f"{number(value)} s"
 
 
+def rough_seconds(value: float) -> str:
+    """Write a time that one launch measured, with three significant digits."""
+    return seconds(float(f"{value:.3g}"))
+
+
+def memory(value: float) -> str:
+    return phrases.cost_figure("memory", value)
+
+
+def place(file: str | None, line: int | None) -> str:
+    """Write a place in the user's code, such as `train.py:41`, or nothing if the file is unknown."""
+    return f"{file}:{line}" if file and line else file or ""
+
+
 def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%"
 

@@ -14,7 +14,7 @@ from paceline.records.result import GateResult, Stall, Verdict
 from paceline.records.run import Run
 from paceline.records.steps import Step
 from paceline.reports import wording
-from paceline.reports.figure import Chart, render
+from paceline.reports.page.figure import Chart, render
 from paceline.reports.timeline import timeline_svg
 from paceline.stats.steady import steady_steps
 

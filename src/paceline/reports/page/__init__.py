@@ -1,0 +1,1 @@
+"""The parts of the HTML pages: their charts, bars and detailed tables."""
