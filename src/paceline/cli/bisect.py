@@ -1,5 +1,6 @@
 """`paceline bisect`"""
 
+from collections.abc import Mapping
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,21 @@ _COSTS = "startup, compile, recompiles, memory or host_memory"
 
 def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
+
+
+def _check_options(given: Mapping[str, Any], *, ranges: int, has_program: bool) -> None:
+    """Refuse options that do not go together. `given` has each by its name."""
+    commits, against = given["commits"], given["against"]
+    if ranges > 1 or (given["build"] and not commits) or (given["use"] and not (given["dates"] or commits)):
+        raise InputError("Give one range to search. --use goes with --dates or --commits, and --build with --commits.")
+    asks_anew = any(given[name] for name in ("spec", "against", "test", "cost", "out", "set", "dry_run"))
+    if given["resume"] and (ranges or has_program or asks_anew):
+        raise InputError("--resume goes on with the search as it was asked. Leave the other options out.")
+    if against is not None and ranges:
+        raise InputError(
+            f"--against searches the commits since {against}, so it is a range too. Give one range. "
+            f"To search another with the code of {against}, write --set candidate.ref={against}."
+        )
 
 
 def bisect(
@@ -55,15 +71,7 @@ def bisect(
 
     program = one_line(context, function=function, against=against)
     ways = list(filter(None, (over, dates, releases, package, commits, stacks)))
-    if len(ways) > 1 or (build and not commits) or (use and not (dates or commits)):
-        raise InputError("Give one range to search. --use goes with --dates or --commits, and --build with --commits.")
-    if resume and (ways or spec or program.is_given or against or test or cost or out or set or dry_run):
-        raise InputError("--resume goes on with the search as it was asked. Leave the other options out.")
-    if against is not None and ways:
-        raise InputError(
-            f"--against searches the commits since {against}, so it is a range too. Give one range. "
-            f"To search another with the code of {against}, write --set candidate.ref={against}."
-        )
+    _check_options(context.params, ranges=len(ways), has_program=program.is_given)
     if resume:
         state = (folder := SearchFolder(resume.absolute())).bisection()
     else:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
+from paceline.experiments.proofs import check_resumed_versions, check_swaps, proof_notes
 from paceline.experiments.surveys import GateSurveys, step_function
 from paceline.history.database import History
 from paceline.history.entries import platform_of, work_of
@@ -15,7 +16,6 @@ from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
 from paceline.launch.length import choose_steps, lengthen
 from paceline.launch.nodes import NodeLost
-from paceline.launch.sources.proof import source_statements
 from paceline.launch.turns import PairRunner
 from paceline.launch.watching.timing import apply_timing
 from paceline.logs.diagnose import diagnose_failure
@@ -27,7 +27,6 @@ from paceline.records.phrases import change, span
 from paceline.records.result import GateResult, LaunchNoise, Verdict
 from paceline.spec.units import format_duration
 from paceline.stacks.diff import diff_stacks
-from paceline.stacks.swap import prove
 from paceline.stats.decision import (
     CEILING,
     CEILING_IN_TURNS,
@@ -38,12 +37,13 @@ from paceline.stats.decision import (
     Rule,
 )
 from paceline.stats.loss import first_non_finite
+from paceline.store.folder import RunFolder
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Collector, Pair, complete_pairs
 from paceline.verdict.objections import candidate_failures
 from paceline.verdict.results import inconclusive, invalid, with_reason
-from paceline.verdict.validity import changed_versions, check_validity
+from paceline.verdict.validity import check_validity
 
 # By how much starting and ending a process may differ from one time to the next.
 _PROCESS_NOISE_SECONDS = 0.05
@@ -181,11 +181,9 @@ class GateLoop:
         # The first pair stays, as the others are held against it.
         self._checked = {launch.name for pair in complete_pairs(self._launches)[1:] for launch in pair}
         finished = [launch for launch in self._launches if not launch.failure]
-        if complete_pairs(finished) and (problems := prove(self._stacks, finished).problems):
-            return invalid("the swap is not proven", *problems)
-        if self._first_attempt and (changed := changed_versions(finished)):
-            return invalid("a stack changed while the run was interrupted", changed)
-        return None
+        if complete_pairs(finished) and (result := check_swaps(self._stacks, finished)):
+            return result
+        return check_resumed_versions(self._launches) if self._first_attempt else None
 
     def _with_nan_diagnosis(self, result: GateResult) -> GateResult:
         """Add a diagnosis from the logs of the first launch whose loss is not finite, if there is one."""
@@ -231,12 +229,8 @@ class GateLoop:
         return result.model_copy(update={"more_seconds": more})
 
     def _how_to_go_on(self, seconds: float) -> str:
-        path = self._launcher.folder.path
-        run = path.parent.parent if path.parent.name == "workloads" else path
-        command = f"paceline gate --resume {shlex.quote(str(run))} --set gate.budget={math.ceil(seconds / 60)}m"
-        if self._gate.max_pairs < MAX_PAIRS:
-            command += f" --set gate.max_pairs={MAX_PAIRS}"
-        return f"To go on: {command}"
+        advice = how_to_go_on(self._launcher.folder, seconds)
+        return f"{advice} --set gate.max_pairs={MAX_PAIRS}" if self._gate.max_pairs < MAX_PAIRS else advice
 
     def _judge(self, room: int) -> GateResult:
         """Judge the complete pairs, given `room` for so many in all, and tell of the outcome."""
@@ -294,7 +288,7 @@ class GateLoop:
 
     def _all_notes(self, result: GateResult) -> tuple[str, ...]:
         finished = [launch for launch in self._launches if not launch.failure]
-        notes = [*prove(self._stacks, finished).statements, *source_statements(self._stacks, finished), *self._notes]
+        notes = [*proof_notes(self._stacks, finished), *self._notes]
         notes += [note for stack in self._stacks.values() for note in stack.notes]
         if not self._same_work and self._changed_options:
             names = ", ".join(sorted(self._changed_options))
@@ -304,6 +298,12 @@ class GateLoop:
         failures = [describe_failure(launch) for launch in self._launches if is_failure(launch)]
         notes += [failure for failure in failures if not any(failure in reason for reason in result.reasons)]
         return tuple(dict.fromkeys(notes))
+
+
+def how_to_go_on(folder: RunFolder, seconds: float) -> str:
+    """Give the command that resumes a workload's gate, or its whole suite's, with a budget of so many seconds."""
+    run = folder.path.parent.parent if folder.path.parent.name == "workloads" else folder.path
+    return f"To go on: paceline gate --resume {shlex.quote(str(run))} --set gate.budget={math.ceil(seconds / 60)}m"
 
 
 def _noise_ceiling(launch: Launch, *, in_turns: bool) -> float:

@@ -1,30 +1,27 @@
 """Step 4 for a test suite: runs it in each arm, and runs again what differs, until all is known or the budget ends."""
 
-import math
-import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from paceline.experiments.gate_loop import how_to_go_on
+from paceline.experiments.proofs import check_resumed_versions, check_swaps, proof_notes
 from paceline.experiments.pytest_launch import Ended, launch_pytest
 from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import NodeLost
 from paceline.launch.plan import ArmPlan, source_trees
-from paceline.launch.sources.proof import source_statements
 from paceline.records.base import ARMS, Arm
 from paceline.records.counts import count
 from paceline.records.launch import Launch
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, RunResult, Verdict
-from paceline.stacks.swap import prove
 from paceline.store.files import write_atomically
 from paceline.store.folder import read_record
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure
 from paceline.verdict.pytest_results import judge_tests, summarise_arm
 from paceline.verdict.pytest_runs import SESSION, PytestLaunch, PytestRequest, Standing, SuiteRuns
 from paceline.verdict.results import invalid, untrusted, with_reason
-from paceline.verdict.validity import changed_versions
 
 
 class PytestLoop:
@@ -49,7 +46,7 @@ class PytestLoop:
         except NodeLost as error:
             result = invalid("a node was lost", str(error), resumable=True)
         if result.verdict == Verdict.INCONCLUSIVE:
-            result = with_reason(result, self._how_to_go_on())
+            result = with_reason(result, how_to_go_on(self._launcher.folder, 2 * self._spec.gate.budget))
         context = {
             "pairs": min(len(runs.launches) for runs in self._runs.arms.values()),
             "seconds": earlier + time.monotonic() - started,
@@ -151,11 +148,9 @@ class PytestLoop:
         witnesses = self._witnesses()
         if problems := [problem for launch in witnesses for problem in launch.problems]:
             return untrusted("the tests' outcomes cannot be trusted", problems)
-        if len(witnesses) == len(self._stacks) and (problems := list(prove(self._stacks, witnesses).problems)):
-            return invalid("the swap is not proven", *problems)
-        if self._resumed and (changed := changed_versions([each for each in self._launches if not each.failure])):
-            return invalid("a stack changed while the run was interrupted", changed)
-        return None
+        if len(witnesses) == len(self._stacks) and (result := check_swaps(self._stacks, witnesses)):
+            return result
+        return check_resumed_versions(self._launches) if self._resumed else None
 
     def _witnesses(self) -> list[Launch]:
         return [launch for arm in self._stacks if (launch := self._witness(arm))]
@@ -172,9 +167,7 @@ class PytestLoop:
 
     def _notes(self) -> tuple[str, ...]:
         notes = [note for stack in self._stacks.values() for note in stack.notes]
-        witnesses = self._witnesses()
-        proven = *prove(self._stacks, witnesses).statements, *source_statements(self._stacks, witnesses)
-        return tuple(dict.fromkeys([*proven, *notes]))
+        return tuple(dict.fromkeys([*proof_notes(self._stacks, self._witnesses()), *notes]))
 
     def _gate_notes(self) -> list[str]:
         gate, notes = self._spec.gate, []
@@ -183,12 +176,6 @@ class PytestLoop:
         if changes := self._runs.tests[Standing.RERUN_CHANGE]:
             notes.append(f"{count(len(changes), 'test')} seemed fixed or much slower, and had no time to run again.")
         return notes
-
-    def _how_to_go_on(self) -> str:
-        path = self._launcher.folder.path
-        run = path.parent.parent if path.parent.name == "workloads" else path
-        minutes = math.ceil(2 * self._spec.gate.budget / 60)
-        return f"To go on: paceline gate --resume {shlex.quote(str(run))} --set gate.budget={minutes}m"
 
     def _has_time(self) -> bool:
         return time.monotonic() < self._launcher.deadline

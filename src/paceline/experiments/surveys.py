@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from paceline.experiments.proofs import check_swaps
 from paceline.frameworks.function import answer_folder, split_function
 from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
@@ -16,7 +17,6 @@ from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.records.result import Cause, GateResult
 from paceline.spec.units import format_duration
-from paceline.stacks.swap import prove
 from paceline.stats.decision import ENOUGH_PAIRS
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure
 from paceline.verdict.results import inconclusive, invalid, regression, with_reason
@@ -54,8 +54,8 @@ class GateSurveys:
                 return self._out_of_time(candidate.launch)
         surveys: dict[Arm, ArmSurvey] = {"baseline": baseline, "candidate": candidate}
         stacks = {arm: plan.stack for arm, plan in self.launcher.plans.items()}
-        if problems := prove(stacks, [baseline.launch, candidate.launch]).problems:
-            return invalid("the swap is not proven", *problems)
+        if result := check_swaps(stacks, [baseline.launch, candidate.launch]):
+            return result
         try:
             timings = plan_timing(surveys, seconds=self.launcher.deadline - time.monotonic())
         except NoStep as error:

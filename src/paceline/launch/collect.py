@@ -37,26 +37,17 @@ def collect(live: LiveLaunch) -> Launch:
     rows: list[tuple[Size, ...]] = []
     startups: list[float] = []
 
-    def each_rank() -> Iterator[Parsed]:
-        for rank in live.ranks:
-            parsed = _parse_rank(rank, live, hooked=hooked)
-            parsed = replace(parsed, steps=parsed.steps[: live.plan.last_step])
+    def counted() -> Iterator[Parsed]:
+        """Yield each process's steps, and keep what the merged steps no longer show."""
+        for parsed, startup in _timed_processes(live) if by_calls else _logging_ranks(live, hooked=hooked):
             logged.append(len(parsed.steps))
             rows.append(parsed.sizes)
-            if rank.startup is not None:
+            if startup is not None:
                 unsteady = unsteady_steps(parsed.steps, parked_after=warm_up_until)
-                startups.append(rank.startup + warm_up_seconds(parsed.steps, unsteady))
+                startups.append(startup + warm_up_seconds(parsed.steps, unsteady))
             yield parsed
 
-    def each_caller() -> Iterator[Parsed]:
-        for parsed in each_process(live):
-            logged.append(len(parsed.steps))
-            unsteady = unsteady_steps(parsed.steps, parked_after=warm_up_until)
-            first_call = max(rank.startup or 0 for rank in live.ranks)
-            startups.append(first_call + warm_up_seconds(parsed.steps, unsteady))
-            yield parsed
-
-    job = merge_ranks(each_caller() if by_calls else each_rank())
+    job = merge_ranks(counted())
     if timing and timing.batch:
         job = replace(job, steps=tuple(replace(step, batch=step.batch or timing.batch) for step in job.steps))
     dropped = unsteady_steps(job.steps, parked_after=warm_up_until)
@@ -77,6 +68,19 @@ def collect(live: LiveLaunch) -> Launch:
         timeline=_timeline(live),
     )
     return _with_problems(launch, live, logged)
+
+
+def _logging_ranks(live: LiveLaunch, *, hooked: bool) -> Iterator[tuple[Parsed, float | None]]:
+    """Yield the steps that each rank logged, and the seconds until its first."""
+    for rank in live.ranks:
+        parsed = _parse_rank(rank, live, hooked=hooked)
+        yield replace(parsed, steps=parsed.steps[: live.plan.last_step]), rank.startup
+
+
+def _timed_processes(live: LiveLaunch) -> Iterator[tuple[Parsed, float | None]]:
+    """Yield each process's laps of the step function, and the seconds until the last rank's first call."""
+    first_call = max(rank.startup or 0 for rank in live.ranks)
+    return ((parsed, first_call) for parsed in each_process(live))
 
 
 def _without_steps(live: LiveLaunch) -> Launch:

@@ -3,12 +3,15 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from paceline.agent import tree
 from paceline.agent.masking import hide_logins
 from paceline.records.errors import InputError, suggest
 
@@ -16,7 +19,7 @@ from paceline.records.errors import InputError, suggest
 REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
 
 # No refresh of the index and no download. LFS's filters would write to .git/lfs, so its files are found there by hand.
-_READ_ONLY = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+_READ_ONLY = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
 _SETTINGS = (
     *("core.fsmonitor=false", "core.hooksPath=/dev/null", "submodule.recurse=false"),
     *("filter.lfs.process=", "filter.lfs.clean=", "filter.lfs.smudge=", "filter.lfs.required=false"),
@@ -27,18 +30,30 @@ LFS_POINTER_BYTES = 1024
 
 
 class GitError(InputError):
-    """A git command failed. The message is what git said."""
+    """A git command failed. The message has what git said."""
 
 
-def git(folder: Path, *arguments: str) -> str:
-    """Run git in a folder, and return its output without the last newline."""
+def git(folder: Path, *arguments: str | Path, failure: str = "", read_only: bool = True) -> str:
+    """Run git in a folder, and return its output without the last newline. An error starts with `failure`.
+
+    Only a clone of our own is not `read_only`. Git then downloads and runs its filters, as it does for the user.
+    """
     if not shutil.which("git"):
         raise GitError("git is not on PATH.")
-    env = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES} | _READ_ONLY
-    argv = ["git", "-C", str(folder), *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
-    done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    env = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
+    env |= {"GIT_TERMINAL_PROMPT": "0", tree.MARKER: uuid.uuid4().hex}
+    if read_only:
+        env |= _READ_ONLY
+        arguments = (*(word for setting in _SETTINGS for word in ("-c", setting)), *arguments)
+    try:
+        done = subprocess.run(["git", "-C", folder, *arguments], env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    except BaseException:
+        # Git itself has been killed, but not what fetches submodules for it.
+        tree.signal_all(tree.members(-1, env[tree.MARKER]), signal.SIGKILL)
+        raise
     if done.returncode:
-        raise GitError(hide_logins(" ".join(done.stderr.decode(errors="replace").split())[:400]))
+        said = hide_logins(" ".join(done.stderr.decode(errors="replace").split()))[:400]
+        raise GitError(f"{failure}. git said: {said}" if failure else said)
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
