@@ -10,11 +10,15 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from . import in_process, protocol
 from .protocol import SOCKET_NAME, TICKS_SUFFIX, write_message
 from .usage import Meter
+
+if TYPE_CHECKING:
+    from .profiling.keeper import ProgramKeeper
+    from .profiling.profiler import Profiler
 
 
 def exit_on_sigterm() -> None:
@@ -44,6 +48,9 @@ class Channel:
         self.timed = False
         self._remaining: int | None = None
         self._ticks: int | None = None
+        # Few launches have these, and the others do not even import them.
+        self.keeper: ProgramKeeper | None = None
+        self.profiler: Profiler | None = None
 
     def connect(self, *, stepping: bool = True) -> None:
         """Hand the evidence to the agent, and learn whether this process is to take turns."""
@@ -78,22 +85,35 @@ class Channel:
         if self.pid in (None, os.getpid()):
             self.report(self.meter.read(self.config["source_trees"]))
 
-    def turn_is_over(self) -> bool:
-        """Count one step or lap, and say whether the process must now park."""
+    def keep_programs(self) -> None:
+        """Write out the compiled programs, if this launch is to. It must be at a time that is not scored."""
+        if self.keeper and self.pid in (None, os.getpid()):
+            self.keeper.keep()
+
+    def turn_is_over(self, steps: int = 1) -> bool:
+        """Count one step, or one lap of so many, and say whether the process must now park."""
+        if self.profiler:
+            self.profiler.count_steps(steps)
         if self._remaining is None:
             return False
         self._remaining -= 1
         return self._remaining <= 0
 
-    def park(self) -> None:
-        """Wait for the next turn. The devices must be idle."""
+    def park(self, lap: int = 1) -> None:
+        """Wait for the next turn, whose laps have so many steps. The devices must be idle."""
+        if self.profiler:
+            self.profiler.end_turn()
         host_bytes, device_share = in_process.peak_host_bytes(), in_process.peak_device_share()
         self._send(protocol.HookParked(event="parked", host_bytes=host_bytes, device_share=device_share))
         turn: protocol.Turn = json.loads(self._read_line())
         self._remaining = turn["steps"]
+        if self.profiler and self._remaining:
+            self.profiler.begin_turn(self._remaining * lap)
 
     def stand_still(self) -> NoReturn:
         """Wait to be ended, as there are enough steps."""
+        if self.profiler:
+            self.profiler.finish()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -37,7 +37,6 @@ class Hook:
         self._drained: float | None = None
         self._compiles = self._steps = 0
         self._most_steps: int | None = config["last_step"]
-        self._tracer = in_process.tracer(*config["trace"]) if config["trace"] else iter(())
 
     def listening(self) -> bool:
         # Parking any other thread would leave the training loop running.
@@ -77,8 +76,8 @@ class Hook:
         if first or (compiles and self._steps.bit_count() == 1):
             channel.report_usage()
         if first:
+            channel.keep_programs()
             self._last_time = time.monotonic()
-        next(self._tracer, None)
         if channel.turn_is_over():
             # Steps already dispatched must not run into the other arm's turn.
             in_process.drain()
@@ -95,7 +94,11 @@ def install() -> None:
         return
     channel = Channel(marker)
     sys.meta_path.insert(0, channel.meter)
-    if watch := channel.config["watch"]:
+    watch = channel.config["watch"]
+    if channel.config["keeps_programs"]:
+        keeper = import_module(".profiling.keeper", __package__)
+        channel.keeper = keeper.ProgramKeeper(Path(channel.config["profile_folder"]), channel.meter)
+    if watch or channel.config["profiling"]:
         import_module(".watch.start", __package__).start(channel)
     if not (watch and watch["function"] and not watch["survey"]):
         hook = Hook(channel)

@@ -6,14 +6,13 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from .process_info import mapped_libraries, relevant_env
-from .protocol import STEPS_BEFORE_TRACE, TRACED_STEPS, ProcessInfo
+from .protocol import ProcessInfo
 
 _PACKAGES = re.compile(
     r"jax|optax|flax|orbax|numpy|maxtext|.*levanter|equinox|t5x|paxml|torch-|transformer_engine|"
@@ -74,30 +73,6 @@ def drain_seconds() -> float:
         drain()
         return max(0, (drained - start) - (time.monotonic() - drained))
     return 0
-
-
-def tracer(folder: str, steps: int) -> Iterator[None]:
-    """Trace `steps` steady steps. The hook advances this once a step.
-
-    Between two drains, the devices run exactly as many steps as are logged.
-    """
-    yield from [None] * (STEPS_BEFORE_TRACE - 1)
-    if not (jax := running_jax()):
-        return
-    settings = {}
-    if hasattr(jax.profiler, "ProfileOptions"):
-        # Tracing Python's calls would slow the host down.
-        settings["profiler_options"] = options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0
-    drain()
-    jax.profiler.start_trace(folder, **settings)
-    if jax.process_count() > 1:
-        # Starting takes each rank another time, which would show as waiting.
-        import_module("jax.experimental.multihost_utils").sync_global_devices("trace")
-    with jax.profiler.TraceAnnotation(f"{TRACED_STEPS} {steps}"):
-        yield from [None] * steps
-        drain()
-    jax.profiler.stop_trace()
 
 
 def peak_host_bytes() -> int:

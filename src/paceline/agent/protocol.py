@@ -20,11 +20,8 @@ CARRIED = ("train", "pipeline")
 SOCKET_NAME = "agent.sock"
 # Of the file, beside a rank's marker, that its hook appends to. Unlike a socket, a file wakes nobody at each step.
 TICKS_SUFFIX = ".ticks"
-STEPS_BEFORE_TRACE = 4
 # The first is one call long, and none is scored.
 WARM_UP_LAPS = 3
-# The name of the span around traced steps, before their number.
-TRACED_STEPS = "paceline: steps"
 # Under `--function`: the key of the callable among a survey's functions, and the list of its AnswerParts.
 TIMED_CALLABLE, ANSWER_INDEX = "the callable", "index.json"
 HEARTBEAT_SECONDS = 2
@@ -151,6 +148,16 @@ class Watch(TypedDict):
     loss: str | None
 
 
+class Profiling(TypedDict):
+    """Makes the hook sample the host, in a launch that is never scored."""
+
+    # How many turns it is given after its warm-up, and how many of the first are traced. With 0 it never parks.
+    turns: int
+    traced_turns: int
+    # How many of the first ranks trace.
+    traced_ranks: int
+
+
 class RankPlan(TypedDict):
     """All that an agent needs to run one rank."""
 
@@ -179,8 +186,10 @@ class RankPlan(TypedDict):
     # After how many steps it stands still for good, to be ended.
     last_step: int | None
     watch: Watch | None
-    # The folder for a trace, and its number of steps.
-    trace: tuple[str, int] | None
+    # The folder for the files of `profiling/files.py`, and which of them are wanted.
+    profile_folder: str
+    keeps_programs: bool
+    profiling: Profiling | None
 
 
 class FindPort(TypedDict):

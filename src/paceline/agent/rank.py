@@ -28,7 +28,10 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _STACK_SECONDS = 0.3
 # A rank that uses this share of a core is computing.
 _BUSY_SHARE = 0.2
-_FOR_THE_HOOK = ("patterns", "env_names", "libraries", "source_trees", "trace", "last_step", "watch")
+_FOR_THE_HOOK = (
+    *("patterns", "env_names", "libraries", "source_trees", "last_step", "watch"),
+    *("profile_folder", "keeps_programs", "profiling", "rank"),
+)
 # Sources of evidence, from the weakest to the strongest. A Python without JAX may only be relaying its child's lines.
 _STARTED, _BEFORE_STEPS, _PYTHON, _STEPPING, _JAX = range(5)
 

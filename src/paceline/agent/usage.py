@@ -23,7 +23,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.compiles = 0
-        self._cache_hits = 0
+        self.cache_hits = 0
         self._listening = False
         # The start and length of each outermost stretch. Tracing a function includes tracing those that it calls.
         self._stretches: list[tuple[float, float]] = []
@@ -52,7 +52,7 @@ class Meter:
 
     def _on_event(self, event: str, **details: object) -> None:
         if event == _CACHE_HIT:
-            self._cache_hits += 1
+            self.cache_hits += 1
 
     def read(self, source_trees: Sequence[str]) -> HookUsage:
         """Report what the process has used so far."""
@@ -62,7 +62,7 @@ class Meter:
         return HookUsage(
             event="usage",
             compile_seconds=self.compile_seconds if self.compiles else None,
-            warm_cache=2 * self._cache_hits > self.compiles,
+            warm_cache=2 * self.cache_hits > self.compiles,
             device_bytes=self._device_bytes,
             host_bytes=peak_host_bytes(),
             sources=read_sources(source_trees),
@@ -76,9 +76,11 @@ def _device_bytes() -> int:
     devices = jax.local_devices()
     if peak := max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices):
         return int(peak)
-    needs = [0]
-    for program in devices[0].client.live_executables():
-        sizes = program.get_compiled_memory_stats()
-        results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        needs.append(sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results)
-    return max(needs)
+    return max(map(program_bytes, devices[0].client.live_executables()), default=0)
+
+
+def program_bytes(program: Any) -> int:
+    """Return what a call of a compiled program needs on a device, by XLA's own account."""
+    sizes = program.get_compiled_memory_stats()
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return int(sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results)

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from paceline.agent.protocol import TRACED_STEPS
+from paceline.agent.profiling.files import TRACED_STEPS
 from paceline.explain.classify import Identity, Instruction, identify, read_module
 from paceline.explain.schema import message
 from paceline.records.errors import InputError

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from paceline.agent.protocol import HEARTBEAT_SECONDS, STOP_SECONDS, Allow, Start, Stepping, Stop
+from paceline.agent.protocol import HEARTBEAT_SECONDS, STOP_SECONDS, Allow, Profiling, Start, Stepping, Stop
 from paceline.launch.collect import collect
 from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
 from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_rank
+from paceline.launch.profiling.keeping import keep_files
 from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
 from paceline.launch.watching.choice import has_seen_enough
@@ -51,8 +52,8 @@ class Launcher:
         """Run one arm from start to end."""
         return self.finish(self.start(arm, pair))
 
-    def start(self, arm: Arm, pair: int, *, steps: int | None = None, trace: int = 0) -> LiveLaunch:
-        """Start an arm on all nodes. Given `steps`, it parks after that many. One that traces is never stored."""
+    def start(self, arm: Arm, pair: int, *, steps: int | None = None, profiling: Profiling | None = None) -> LiveLaunch:
+        """Start an arm on all nodes. Given `steps`, it parks after that many. One that is profiled is never scored."""
         self._started += 1
         name, plan = f"{self._started:03}-{arm}", self.plans[arm]
         cluster, port = plan.spec.cluster, self.nodes.free_port()
@@ -69,10 +70,11 @@ class Launcher:
         for folder in (place.output, place.compile_cache):
             folder.mkdir(exist_ok=True)
         self._working_folders.create(plan, slots)
-        ranks = [plan_rank(plan, slot, steps=steps, trace=trace) for slot in slots]
+        keeps = plan.framework.has_steps and not self.folder.programs(arm)
+        ranks = [plan_rank(plan, slot, steps=steps, keeps_programs=keeps, profiling=profiling) for slot in slots]
         self.folder.launch_folder(name).mkdir()
         launch = LiveLaunch(name, plan, pair, slots)
-        launch.traced = bool(trace)
+        launch.profiled = bool(profiling)
         self._live.append(launch)
         self.nodes.listeners[name] = launch.handle
         for node in range(cluster.nodes):
@@ -112,7 +114,8 @@ class Launcher:
         del self.nodes.listeners[launch.name]
         record = collect(launch)
         self._working_folders.release(launch.plan, [rank.slot for rank in launch.ranks])
-        if not launch.traced:
+        keep_files(launch, self.folder)
+        if not launch.profiled:
             self.folder.save_launch(record)
         return record
 

@@ -136,7 +136,7 @@ class LiveLaunch:
         self.stopping: float | None = None
         # Whether the other arm was resident at any time.
         self.shared = False
-        self.traced = False
+        self.profiled = False
         # The last step before it first parked. Up to there the other arm may have been starting.
         self.warm_up_until: int | None = None
 

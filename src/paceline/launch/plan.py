@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.agent.protocol import RankPlan, Watch
+from paceline.agent.protocol import Profiling, RankPlan, Watch
 from paceline.agent.tree import MARKER
 from paceline.containers import container_command
 from paceline.frameworks.base import Framework, LogFormat, Placement
@@ -88,8 +88,8 @@ class RankSlot:
     share: tuple[int, int] = (0, 1)
 
     @property
-    def trace(self) -> Path:
-        return self.work / self.launch / f"trace-{self.rank}"
+    def profile_folder(self) -> Path:
+        return self.work / f"{self.launch}-profile-{self.rank}"
 
 
 def arm_workload(spec: Spec, arm: Arm, gpus: Sequence[Gpu]) -> Workload:
@@ -139,10 +139,17 @@ def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
     )
 
 
-def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 0) -> RankPlan:
+def plan_rank(
+    plan: ArmPlan,
+    slot: RankSlot,
+    *,
+    steps: int | None,
+    keeps_programs: bool = False,
+    profiling: Profiling | None = None,
+) -> RankPlan:
     """Plan one rank's command and environment.
 
-    `steps` is how many to run before parking, or None never to park. `trace` is how many to trace.
+    `steps` is how many to run before parking, or None never to park. The first rank alone keeps its programs.
     """
     assert plan.framework.invoke
     place = placement(plan, slot)
@@ -200,7 +207,9 @@ def plan_rank(plan: ArmPlan, slot: RankSlot, *, steps: int | None, trace: int = 
         steps=steps,
         last_step=plan.last_step,
         watch=_watch(plan),
-        trace=(str(slot.trace), trace) if trace else None,
+        profile_folder=str(slot.profile_folder),
+        keeps_programs=keeps_programs and slot.rank == 0,
+        profiling=profiling,
     )
 
 

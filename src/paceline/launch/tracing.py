@@ -1,6 +1,6 @@
 """An extra launch, never scored, in which the hook traces a few steady steps."""
 
-from paceline.agent.protocol import STEPS_BEFORE_TRACE
+STEPS_BEFORE_TRACE = 4
 from paceline.explain.difference import compare_profiles
 from paceline.explain.files import profile_traces
 from paceline.launch.launcher import Launcher

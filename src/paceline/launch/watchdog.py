@@ -52,7 +52,7 @@ class Watchdog:
             return self.gate.hang_timeout
         if launch.plan.timing and not launch.plan.timing.steps:
             least = max(least, 10 * self.longest_whole)
-        if launch.traced or any(map(launch.plan.workload.options.get, launch.plan.framework.solo_options)):
+        if launch.profiled or any(map(launch.plan.workload.options.get, launch.plan.framework.solo_options)):
             return LONGEST_START
         # Until the pace shows, the next step may compile again, or sit in a buffer.
         unsure = 2 * launch.startup if launch.waits < 2 else 0

@@ -70,14 +70,37 @@ class RunFolder:
     def trace(self, launch: str, rank: int, host: str) -> Path:
         return self.log(launch, rank, host).with_suffix(".xplane.pb")
 
+    def host_samples(self, launch: str, rank: int, host: str) -> Path:
+        return self.log(launch, rank, host).with_suffix(".samples.json")
+
+    def program_index(self, launch: str) -> Path:
+        """The list of a launch's compiled programs, whose files are beside it."""
+        return self.launch_folder(launch) / "programs" / "index.json"
+
+    def own_code(self, launch: str) -> Path:
+        return self.launch_folder(launch) / "code.json.gz"
+
     def traces(self, arm: Arm) -> list[Path]:
-        """The trace files of an arm's last traced launch."""
-        found = sorted(self.path.glob(f"launches/*-{arm}/*.xplane.pb"))
+        return self._of_last_launch(arm, "*.xplane.pb")
+
+    def samples(self, arm: Arm) -> list[Path]:
+        return self._of_last_launch(arm, "*.samples.json")
+
+    def programs(self, arm: Arm) -> Path | None:
+        return min(self.path.glob(f"launches/*-{arm}/programs/index.json"), default=None)
+
+    def code(self, arm: Arm) -> list[Path]:
+        return sorted(self.path.glob(f"launches/*-{arm}/code.json.gz"))
+
+    def _of_last_launch(self, arm: Arm, pattern: str) -> list[Path]:
+        """List the files of an arm's last launch that has any."""
+        found = sorted(self.path.glob(f"launches/*-{arm}/{pattern}"))
         return [path for path in found if path.parent == found[-1].parent]
 
     def bulk(self) -> list[Path]:
         """The files and folders that take room and that no result needs."""
-        patterns = ("launches/*/*.log", "launches/*/*.xplane.pb", ".work", ".images", ".sources")
+        of_launches = ("*.log", "*.xplane.pb", "*.samples.json", "programs", "code.json.gz")
+        patterns = (*(f"launches/*/{each}" for each in of_launches), ".work", ".images", ".sources")
         paths = [path for pattern in patterns for path in self.path.glob(pattern)]
         # A folder of that name is the user's, unless this run was replayed from it.
         unpacked = self.path / "bundle"

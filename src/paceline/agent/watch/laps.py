@@ -33,11 +33,10 @@ class Laps:
         self._channel, self._watch = channel, watch
         config = channel.config
         self._last_step: float = config["last_step"] or math.inf
-        self._tracer = in_process.tracer(*config["trace"]) if config["trace"] else None
         self._lock = threading.RLock()
         self._started: float = config["started"]
         # The call with which this lap ends, and how many are left to make.
-        self._step = self._left = 1
+        self._step = self._left = self._length = 1
         self._laps = self._compiles = 0
         self._probes: list[Any] = []
         self._loss_of: Callable[[Any], Any] | None = None
@@ -82,13 +81,14 @@ class Laps:
 
     def _end_lap(self) -> None:
         channel = self._channel
-        if not self._tracer:
+        if not channel.profiler:
             outputs.wait_for(self._probes)
         seconds = time.monotonic() - self._started
         if self._laps == 0:
             channel.connect()
+            channel.keep_programs()
         self._laps += 1
-        if parks := channel.turn_is_over():
+        if parks := channel.turn_is_over(self._length):
             seconds += in_process.drain_seconds()
         is_last = self._step >= self._last_step
         # Ever less often, for a process that ends without running its exit handlers.
@@ -98,14 +98,12 @@ class Laps:
         self._report(self._step, seconds, check=is_due or is_last)
         if is_last:
             channel.stand_still()
-        if self._tracer:
-            next(self._tracer, None)
         if parks:
-            channel.park()
+            channel.park(self._watch["lap"])
         length = self._watch["first_laps"] if self._laps < WARM_UP_LAPS else self._watch["lap"]
         # Each lap weighs the same, so a few calls that are left over join the last one.
         left = self._last_step - self._step
-        self._left = int(left) if left < 1.5 * length else length
+        self._left = self._length = int(left) if left < 1.5 * length else length
         self._step += self._left
         self._started = time.monotonic()
 
@@ -123,7 +121,7 @@ class Laps:
             nan=False,
         )
         # Reading them would put a wait into the trace.
-        if not self._tracer:
+        if not self._channel.profiler:
             early, later = _read(self._early_losses), _read(self._losses)
             not_finite = [(step, loss) for step, loss in later if not math.isfinite(loss)]
             lap["single_losses"] = early + not_finite[:1]

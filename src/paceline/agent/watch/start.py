@@ -12,18 +12,25 @@ watcher: Survey | Laps | None = None
 
 
 def start(channel: Channel) -> None:
-    """Survey or time this process's jitted calls once it imports JAX, and report at its end."""
+    """Survey, time or profile this process's jitted calls once it imports JAX, and report at its end."""
     global watcher
     watch = channel.config["watch"]
-    if watch["survey"]:
+    if watch and watch["survey"]:
         watcher = Survey(channel, named=watch["function"])
-    elif watch["function"]:
+    elif watch and watch["function"]:
         watcher = Laps(channel, watch)
+    if channel.config["profiling"]:
+        from ..profiling.profiler import Profiler
+
+        channel.profiler = Profiler(channel.config, channel.meter, watcher)
 
     def finish() -> None:
         atexit.unregister(finish)
+        if channel.profiler:
+            channel.profiler.finish()
         if watcher:
             watcher.finish()
+        channel.keep_programs()
         if channel.pid is None:
             channel.connect(stepping=False)
         channel.report_usage()
@@ -31,8 +38,8 @@ def start(channel: Channel) -> None:
     def on_jax() -> None:
         # Handlers run in reverse order, and JAX has just added the one that gives up its devices.
         atexit.register(finish)
-        if watcher:
-            wrap_jax(watcher)
+        if outermost := channel.profiler.calls if channel.profiler else watcher:
+            wrap_jax(outermost)
 
     atexit.register(finish)
     after_import("jax", on_jax)

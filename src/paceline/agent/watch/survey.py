@@ -101,6 +101,9 @@ class Survey:
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 exit_on_sigterm()
             self._channel.report_usage()
+        # The second call often compiles again, for arguments that the first has changed.
+        if found["calls"] in (1, _FIRST_CALLS):
+            self._channel.keep_programs()
         if found["calls"] >= _FIRST_CALLS or now > self._next_report:
             self._note_background()
             self._report()

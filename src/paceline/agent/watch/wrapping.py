@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-import os
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # The code of what was last jitted under each name. A program that was compiled ahead of time has only the name.
 _CODE: dict[str, types.CodeType | None] = {}
+# The stack in which a function of each name was first jitted.
+JIT_SITES: dict[str, list[tuple[str, int, str]]] = {}
 
 
 class Callee(NamedTuple):
@@ -24,6 +26,8 @@ class Callee(NamedTuple):
     code: types.CodeType | None = None
     # Its file's name and its line. The folder differs from launch to launch.
     place: str | None = None
+    # Whether some of its arguments are bound already.
+    is_partial: bool = False
 
     @property
     def key(self) -> str:
@@ -92,10 +96,10 @@ def wrap_jax(watcher: Watcher) -> None:
             module._deprecations["pjit"] = (entry[0], entry[1] and _watching(entry[1], watcher))
 
     after_import("jax.experimental.pjit", wrap_pjit)
-    # So that JAX takes the caller's line, and not this folder's, for where an operation was written.
+    # So that JAX takes the caller's line, and not the hook's, for where an operation was written.
     with suppress(KeyError, AttributeError):
         for module in ("source_info_util", "traceback_util"):
-            sys.modules[f"jax._src.{module}"].register_exclusion(os.path.dirname(__file__))  # noqa: PTH120
+            sys.modules[f"jax._src.{module}"].register_exclusion(__file__.rpartition("/watch/")[0])
 
 
 def _is_untraced() -> bool:
@@ -114,19 +118,29 @@ def _watching(transform: Callable[..., Any], watcher: Watcher) -> Callable[..., 
             return _watching(result, watcher)
         callee = _identify(function)
         _CODE[callee.name] = callee.code
+        if callee.name not in JIT_SITES:
+            JIT_SITES[callee.name] = caller_stack()
         call = watcher.call_for(callee)
         return WatchedFunction(result, call) if call else result
 
     return watching
 
 
+def caller_stack() -> list[tuple[str, int, str]]:
+    """List the file, line and function of each frame that leads here, the innermost first."""
+    return [
+        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(sys._getframe())
+    ]
+
+
 def _identify(function: Any) -> Callee:
     with suppress(Exception):  # An object may answer anything when asked for `__wrapped__`.
+        is_partial = bool(getattr(function, "args", None) or inspect.ismethod(function))
         while isinstance(function, functools.partial):
             function = function.func
         name = str(getattr(function, "__name__", type(function).__name__))
         code = getattr(inspect.unwrap(function), "__code__", None)
-        return Callee(name, code, code and f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}")
+        return Callee(name, code, code and f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}", is_partial)
     return Callee(type(function).__name__)
 
 

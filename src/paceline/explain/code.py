@@ -1,0 +1,8 @@
+from typing import NamedTuple
+
+
+class CodeFile(NamedTuple):
+    path: str
+    name: str
+    module: str
+    text: str

@@ -1,0 +1,1 @@
+"""The launches that explain a result and are never scored, and the files that launches keep for that."""
