@@ -6,24 +6,28 @@ import tempfile
 import data
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 ON_GPU = jax.default_backend() == "gpu"
-BATCH, LENGTH, WIDTH, VOCABULARY = (8, 1024, 1024, 8192) if ON_GPU else (4, 128, 256, 512)
-HEADS, LAYERS = WIDTH // 64, 2
+BATCH, LENGTH, WIDTH, VOCABULARY = (16, 1024, 1024, 8192) if ON_GPU else (6, 64, 64, 1024)
+HEADS, LAYERS = WIDTH // 64, 6
 DTYPE = jnp.bfloat16
+mesh = Mesh(jax.devices(), "data")
+REPLICATED, BY_EXAMPLE = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
 optimizer = optax.adam(1e-4)
 
 
-def initialise(key):
+def initialise(rng):
     shapes = {
         "embed": (VOCABULARY, WIDTH),
         "qkv": (LAYERS, WIDTH, 3 * WIDTH),
         "up": (LAYERS, WIDTH, 4 * WIDTH),
         "down": (LAYERS, 4 * WIDTH, WIDTH),
     }
-    keys = jax.random.split(key, len(shapes))
-    return {name: 0.02 * jax.random.normal(key, shape) for key, (name, shape) in zip(keys, shapes.items(), strict=True)}
+    params = {name: 0.02 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return params, optimizer.init(params)
 
 
 def norm(x):
@@ -39,7 +43,7 @@ def attention(weights, x):
 
 def mlp(weights, x):
     hidden = norm(x) @ weights["up"].astype(DTYPE)
-    hidden = jax.nn.gelu(hidden) * 0.5 + jnp.tanh(hidden) * 0.5
+    hidden = jax.nn.gelu(hidden)
     return hidden @ weights["down"].astype(DTYPE)
 
 
@@ -51,36 +55,35 @@ def layer(x, weights):
 def logits(params, tokens):
     x = params["embed"][tokens].astype(DTYPE)
     x, _ = jax.lax.scan(layer, x, {name: params[name] for name in ("qkv", "up", "down")})
-    scores = (norm(x) @ params["embed"].T.astype(DTYPE)).astype(jnp.float32)
-    return scores
+    return (norm(x) @ params["embed"].T.astype(DTYPE)).astype(jnp.float32)
 
 
 def loss_of(params, batch):
-    scores = logits(params, batch[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(scores, batch[:, 1:]).mean()
+    scores, targets = logits(params, batch[:, :-1]), batch[:, 1:]
+    loss = optax.softmax_cross_entropy_with_integer_labels(scores, targets).mean(where=targets > 0)
+    metrics = {"loss": loss}
+    return loss, metrics
 
 
 def step(params, state, batch):
-    loss, gradients = jax.value_and_grad(loss_of)(params, batch)
+    gradients, metrics = jax.grad(loss_of, has_aux=True)(params, batch)
     updates, state = optimizer.update(gradients, state)
-    return optax.apply_updates(params, updates), state, loss
+    return optax.apply_updates(params, updates), state, metrics
 
 
-def save(params):
+def save(arrays):
     with tempfile.TemporaryFile() as file:
-        pickle.dump(jax.device_get(params["qkv"]), file)
+        pickle.dump(jax.device_get(arrays), file)
 
 
 def main():
-    params = initialise(jax.random.key(0))
-    state = optimizer.init(params)
+    params, state = jax.device_put(initialise(np.random.default_rng(0)), REPLICATED)
     train_step = jax.jit(step, donate_argnums=(0, 1))
     for number, batch in enumerate(data.batches(BATCH, LENGTH, VOCABULARY), 1):
-        params, state, loss = train_step(params, state, batch)
-        if number % 10 == 0:
-            save(params)
-        if number % 100 == 0:
-            print(f"{number} batches, loss {loss:.3f}")
+        params, state, metrics = train_step(params, state, jax.device_put(batch, BY_EXAMPLE))
+        if number % 20 == 0:
+            save(params["embed"])
+            print(f"{number} batches, loss {metrics['loss']:.3f}")
 
 
 if __name__ == "__main__":
