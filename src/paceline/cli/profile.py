@@ -14,7 +14,10 @@ def profile(
     context: typer.Context,
     sources: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[SPEC | TRACE [TRACE]]", help="A spec to trace, or .xplane.pb files or folders."),
+        typer.Argument(
+            metavar="[SPEC | TRACE [TRACE]]",
+            help="A spec to trace. Or .xplane.pb files, their folders, run folders or folders of XLA's dumps.",
+        ),
     ] = None,
     against: Against = None,
     function: Function = None,
@@ -29,14 +32,16 @@ def profile(
     from paceline.cli.dry_run import show_plan
     from paceline.cli.output import show, show_progress
     from paceline.experiments.profile import profile_spec
-    from paceline.explain.files import export_perfetto, profile_or_difference, profile_traces
-    from paceline.reports.profiles import profile_headline, profile_tables
-    from paceline.reports.terminal import tables_summary
+    from paceline.explain.difference import profile_or_difference
+    from paceline.explain.perfetto import export_perfetto
+    from paceline.records.profile import Profile, ProfileDifference, ProgramDifference
+    from paceline.reports.profiles import profile_summary
     from paceline.spec.load import load_spec
-    from paceline.store.traces import find_traces
+    from paceline.store.recordings import find_recordings
 
     if perfetto and (perfetto.exists() or not perfetto.absolute().parent.is_dir()):
         raise InputError(f"{perfetto} exists, or its folder does not. Give --perfetto a new file.")
+    found: Profile | ProfileDifference | ProgramDifference
     program = one_line(context, function=function, against=against)
     if not sources or (len(sources) == 1 and sources[0].suffix.lower() in (".yaml", ".yml", ".json")):
         loaded = load_spec(sources[0] if sources else None, set or (), program)
@@ -50,11 +55,14 @@ def profile(
     elif out or set or dry_run:
         raise InputError("--out, --set and --dry-run are for a spec. Traces are only read.")
     else:
-        found = profile_or_difference([profile_traces(traces) for traces in find_traces(sources)])
+        found = profile_or_difference(find_recordings(sources))
     if perfetto:
+        if isinstance(found, ProgramDifference):
+            raise InputError("--perfetto exports traces, and these are compiled programs. Leave it out.")
         export_perfetto(found, perfetto)
     if json:
         print(found.model_dump_json(indent=2))
     else:
-        ends = [f"{label}: {path}" for label, path in (("Traces", found.run), ("For Perfetto", perfetto)) if path]
-        show(tables_summary(profile_headline(found), profile_tables(found), ends))
+        run = None if isinstance(found, ProgramDifference) else found.run
+        ends = [f"{label}: {path}" for label, path in (("Traces", run), ("For Perfetto", perfetto)) if path]
+        show(profile_summary(found, ends))

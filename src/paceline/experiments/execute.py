@@ -8,6 +8,7 @@ from paceline.clusters.base import Lease
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.benchmark import run_benchmark
+from paceline.experiments.explain import add_findings
 from paceline.experiments.gate_loop import GateLoop
 from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.publish import aborted_result, publish_experiment, publish_interrupted, publish_workload
@@ -16,7 +17,6 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
 from paceline.launch.plan import plan_arms
 from paceline.launch.preflight.checks import preflight
-from paceline.launch.tracing import add_profile
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult
@@ -129,7 +129,7 @@ def _run_workload(
             if kind == "run":
                 return run_benchmark(launcher, progress.say)
             result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()
-            return add_profile(launcher, result) if workload.spec.gate.profile else result
+            return add_findings(launcher, result, progress.say)
     except BadNodes as bad:
         return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
     except NodeLost as loss:

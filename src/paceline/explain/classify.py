@@ -1,12 +1,16 @@
 """Classifies a trace's events: each gets its part of the step, and a name that survives compiling again."""
 
 import re
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
+from paceline.explain.code import is_own
+from paceline.explain.hlo.kernels import kernels_of
+from paceline.explain.hlo.program import CallStack, HloProgram
 from paceline.records.profile import Part
 
 _COMMUNICATION = re.compile(
-    r"[nr]ccl|mscclKernel|nvshmem|all[-_]?(reduce|gather)|reduce[-_]?scatter|all[-_]to[-_]all"
+    r"[nr]ccl|mscclKernel|nvshmem|MemcpyP2P|all[-_]?(reduce|gather)|reduce[-_]?scatter|all[-_]to[-_]all"
     r"|collective[-_](permute|broadcast)|\b(psum|pmax|pmin|ppermute|send|recv)(\b|_)",
     re.I,
 )
@@ -16,10 +20,9 @@ _ATTENTION_SCOPE = re.compile(r"attention_(core|op)|apply_attention|dot_product_
 _MATMUL = re.compile(
     r"gemm|matmul|cublas|hipblas|Cijk_|nvjet|cutlass|xmma|\b(ragged-)?dot(_general)?\b|conv(olution)?\b|\$conv"
 )
-# Their time is that of the operations inside them.
 _CONTROL_FLOW = {"while", "conditional", "call"}
 # Scopes that JAX adds, which would keep an operation from being found again under other settings.
-_JAX_SCOPES = {"", "while", "body", "shard_map", "closed_call", "checkpoint", "rematted_computation"}
+_JAX_SCOPES = {"", "while", "body", "cond", "shard_map", "closed_call", "checkpoint", "rematted_computation"}
 
 
 class Instruction(NamedTuple):
@@ -29,6 +32,7 @@ class Instruction(NamedTuple):
     opcodes: str = ""
     # JAX's name for it, with its scopes.
     source: str = ""
+    stack: CallStack = ()
 
 
 class Identity(NamedTuple):
@@ -38,35 +42,57 @@ class Identity(NamedTuple):
     part: Part
 
 
-def read_module(module: Any) -> dict[str, Instruction]:
-    """An HLO module's instructions, by name."""
-    bodies = {computation.id: computation.instructions for computation in module.computations}
-    found = {}
-    for instruction in (each for body in bodies.values() for each in body):
-        inner = [each for id in instruction.calls if instruction.opcode == "fusion" for each in bodies.get(id, ())]
-        opcodes = dict.fromkeys([instruction.opcode, instruction.target, *(each.opcode for each in inner)])
-        # A fusion is named after its last operation, and its time goes to its matrix product.
-        main = next((each for each in inner if each.opcode == "dot" and each.metadata.op_name), instruction)
-        found[instruction.name] = Instruction(" ".join(filter(None, opcodes)), main.metadata.op_name)
-    return found
-
-
-def identify(kernel: str, op: str, instruction: Instruction) -> Identity | None:
-    """Name and classify an event, or return None for control flow."""
-    plain = re.sub(r"([._]\d+|\.clone)+$", "", op or kernel.removesuffix(".kd"))[:120]
-    if (instruction.opcodes or plain) in _CONTROL_FLOW:
+def describe_instruction(program: HloProgram, name: str) -> Instruction | None:
+    """Describe the kernel of this name. A fusion goes by the operation in it that costs most."""
+    if not (kernel := kernels_of(program).get(name)):
         return None
+    instruction = kernel.instruction
+    body = (
+        program.computations.get(instruction.calls[0]) if instruction.opcode == "fusion" and instruction.calls else None
+    )
+    inner = [each.opcode for each in body.instructions.values()] if body else []
+    collectives = [op.label for op in kernel.ops if op.sent and instruction.opcode == "async-start"]
+    opcodes = dict.fromkeys([*collectives, instruction.opcode, instruction.target, *inner])
+    return Instruction(" ".join(filter(None, opcodes)), kernel.main.scope, kernel.main.stack)
+
+
+def is_control_flow(op: str, instruction: Instruction) -> bool:
+    """Tell whether an event spans those of the operations inside it."""
+    return (instruction.opcodes or _plain_name(op)) in _CONTROL_FLOW
+
+
+def is_attention_kernel(name: str) -> bool:
+    return bool(_ATTENTION_KERNEL.search(name))
+
+
+def identify(kernel: str, op: str, instruction: Instruction) -> Identity:
+    """Name and classify an event."""
+    plain = _plain_name(op or kernel.removesuffix(".kd"))
     # The name of a fusion lists what is in it, and may mention what is next to it.
     keywords = f"{kernel} {instruction.opcodes or op}"
     if _COMMUNICATION.search(keywords) and "fusion" not in instruction.opcodes:
         return Identity(instruction.opcodes.partition(" ")[0] or plain, "exposed_communication")
-    name = _readable_name(instruction.source) or plain
-    if _ATTENTION_KERNEL.search(f"{keywords} {op}") or _ATTENTION_SCOPE.search(instruction.source):
+    name = readable_name(instruction.source) or plain
+    if is_control_flow(op, instruction):
+        name = "/".join(
+            filter(None, [readable_name(instruction.source), "loop" if "while" in instruction.source else plain])
+        )
+    # Without a scope, the function that it was written in tells one `add` from another.
+    if "/" not in name and (
+        function := next((frame.function for frame in instruction.stack if is_own(frame.file)), "")
+    ):
+        name = f"{function.rpartition('.<locals>.')[2]}/{name}"
+    if is_attention_kernel(f"{keywords} {op}") or _ATTENTION_SCOPE.search(instruction.source):
         return Identity(name, "attention")
     return Identity(name, "matmul" if _MATMUL.search(keywords) else "other")
 
 
-def _readable_name(source: str) -> str:
+def _plain_name(op: str) -> str:
+    return re.sub(r"([._]\d+|\.clone)+$", "", op[:400])[:120]
+
+
+@lru_cache(maxsize=1 << 16)
+def readable_name(source: str) -> str:
     """Shorten JAX's name to one like `mlp/dot_general, backward`. Operations that XLA merged go by the first."""
     first = re.split("[:;]", source)[0]
     # A rematerialised part's backward pass names the scopes around it twice.

@@ -1,16 +1,52 @@
-"""Explains the difference between two profiles."""
+"""Profiles one recording, or explains the difference between two."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from paceline.records.profile import PART_NAMES, Profile, ProfileDifference, Shift
+from paceline.explain.findings.assemble import Explained, explain
+from paceline.explain.findings.stacks import waits_of
+from paceline.explain.recording import Recording
+from paceline.explain.summary import profile_of
+from paceline.records.base import ARMS, Arm
+from paceline.records.errors import InputError
+from paceline.records.profile import PART_NAMES, Profile, ProfileDifference, ProgramDifference, Shift
 
 # A few traced steps cannot tell a smaller change from noise.
 _MIN_CHANGE = 0.01
 _KEPT_OPERATIONS = 50
 
 
-def compare_profiles(baseline: Profile, candidate: Profile) -> ProfileDifference:
+def profile_or_difference(recordings: Sequence[Recording]) -> Profile | ProfileDifference | ProgramDifference:
+    if len(recordings) == 1:
+        return _profile(recordings[0])
+    by_arm = dict(zip(ARMS, recordings, strict=True))
+    explained = explain(by_arm)
+    if all(each.trace for each in recordings):
+        return compare_profiles(by_arm, explained)
+    if explained.identical is None:
+        sentence = "The programs could not be compared."
+    elif explained.identical and not explained.findings:
+        sentence = "The programs are identical. If one is slower, the runtime, a library or the host's Python is."
+    elif explained.findings:
+        sentence = "The programs differ. Without two traces, the findings are ranked by their estimated cost."
+    else:
+        sentence = "The programs differ, but the candidate has no clearly greater cost. Traces would show its time."
+    return ProgramDifference(
+        sentence=sentence, findings=explained.findings, explanation=explained.explanation, notes=explained.notes
+    )
+
+
+def _profile(recording: Recording) -> Profile:
+    if not recording.trace:
+        why = "".join(f" Its {gap}" for gap in recording.gaps)
+        raise InputError(f"This has no trace, and programs alone can only be compared. Give two, or a trace.{why}")
+    waits = [waits_of(samples, recording.code) for samples in recording.samples.values()]
+    longest = max(waits, key=lambda each: sum(wait.seconds for wait in each), default=[])
+    return profile_of(recording.trace, recording.code, longest)
+
+
+def compare_profiles(recordings: Mapping[Arm, Recording], explained: Explained) -> ProfileDifference:
     """Rank the parts and operations by how much of the step's change is theirs, and name the largest."""
+    baseline, candidate = (_profile(recordings[arm]) for arm in ARMS)
     change = candidate.step_seconds - baseline.step_seconds
 
     def ranked(shifts: Iterable[Shift]) -> tuple[Shift, ...]:
@@ -38,7 +74,14 @@ def compare_profiles(baseline: Profile, candidate: Profile) -> ProfileDifference
         each.model_copy(update={"operations": each.operations[:_KEPT_OPERATIONS]}) for each in (baseline, candidate)
     )
     return ProfileDifference(
-        sentence=sentence, parts=parts, operations=operations[:_KEPT_OPERATIONS], baseline=baseline, candidate=candidate
+        sentence=sentence,
+        parts=parts,
+        operations=operations[:_KEPT_OPERATIONS],
+        baseline=baseline,
+        candidate=candidate,
+        findings=explained.findings,
+        explanation=explained.explanation,
+        notes=explained.notes,
     )
 
 

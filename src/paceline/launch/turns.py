@@ -9,6 +9,7 @@ from itertools import count
 from paceline.agent.protocol import WARM_UP_LAPS
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
+from paceline.launch.nodes import Nodes
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.verdict.failures import ran_out_while_sharing
@@ -78,7 +79,9 @@ class PairRunner:
         if not all(rank.parked for arm in arms for rank in arm.ranks):
             obstacle: str | None = "not every process logged its steps from Python's main thread"
         else:
-            obstacle = None if self._forced else self._lack_of_memory(arms if len(arms) > 1 else arms * 2)
+            obstacle = (
+                None if self._forced else lack_of_memory(self._launcher.nodes, arms if len(arms) > 1 else arms * 2)
+            )
         if obstacle:
             self._stop_sharing(obstacle)
         return not obstacle
@@ -93,26 +96,6 @@ class PairRunner:
                     self._launcher.wait(lambda: _failed(arms) or not any(each.running for each in arms))
             if _failed(arms) or not any(arm.alive for arm in arms):
                 return
-
-    def _lack_of_memory(self, arms: list[LiveLaunch]) -> str | None:
-        """Say why the arms do not fit in memory together, if they do not."""
-        nodes = self._launcher.nodes
-        device = sum(max(rank.parked["device_share"] for rank in arm.ranks if rank.parked) for arm in arms)
-        if device > MEMORY_SHARE:
-            return (
-                f"together the arms would hold {device:.0%} of a GPU's memory. JAX reserves most of a GPU "
-                "whatever the model needs; to let small ones share, set XLA_PYTHON_CLIENT_PREALLOCATE: false "
-                "in baseline.env"
-            )
-        needed: Counter[str] = Counter()
-        for rank in (rank for arm in arms for rank in arm.ranks if rank.parked):
-            assert rank.parked
-            needed[(nodes.machines[0] if nodes.one_machine else rank.slot.machine).host] += rank.parked["host_bytes"]
-        for machine in nodes.machines:
-            if needed[machine.host] > MEMORY_SHARE * machine.available_bytes:
-                need, has = needed[machine.host] / 2**30, machine.available_bytes / 2**30
-                return f"together the arms would need {need:.1f} GiB of memory, and {machine.host} has {has:.1f}"
-        return None
 
     def _note_failures(self, launches: list[Launch]) -> None:
         for launch in launches:
@@ -130,6 +113,26 @@ class PairRunner:
         if self._sharing:
             self._sharing = False
             self._note(f"Whole launches alternate instead of taking turns: {why}.")
+
+
+def lack_of_memory(nodes: Nodes, arms: list[LiveLaunch]) -> str | None:
+    """Say why parked arms do not fit in memory together, if they do not."""
+    device = sum(max(rank.parked["device_share"] for rank in arm.ranks if rank.parked) for arm in arms)
+    if device > MEMORY_SHARE:
+        return (
+            f"together the arms would hold {device:.0%} of a GPU's memory. JAX reserves most of a GPU "
+            "whatever the model needs; to let small ones share, set XLA_PYTHON_CLIENT_PREALLOCATE: false "
+            "in baseline.env"
+        )
+    needed: Counter[str] = Counter()
+    for rank in (rank for arm in arms for rank in arm.ranks if rank.parked):
+        assert rank.parked
+        needed[(nodes.machines[0] if nodes.one_machine else rank.slot.machine).host] += rank.parked["host_bytes"]
+    for machine in nodes.machines:
+        if needed[machine.host] > MEMORY_SHARE * machine.available_bytes:
+            need, has = needed[machine.host] / 2**30, machine.available_bytes / 2**30
+            return f"together the arms would need {need:.1f} GiB of memory, and {machine.host} has {has:.1f}"
+    return None
 
 
 def _surely_fit_on_cpus(launcher: Launcher) -> bool:

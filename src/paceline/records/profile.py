@@ -58,6 +58,8 @@ class Explanation(Record, frozen=True):
     step: tuple[Portion, ...] = ()
     peak: tuple[Portion, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
+    # How long explaining took, after the verdict.
+    wall_seconds: float | None = None
 
 
 class Operation(Record, frozen=True):

@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline.clusters.base import Lease
 from paceline.clusters.registry import cluster_of
@@ -18,6 +18,7 @@ from paceline.records.errors import PacelineError
 from paceline.records.launch import Launch
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, RunResult, Verdict
+from paceline.records.search import BisectResult, TuneResult
 from paceline.spec.load import LoadedSpec
 from paceline.spec.model import Spec
 from paceline.spec.stack import Stack
@@ -28,6 +29,8 @@ from paceline.verdict.failures import is_failure
 _LAST_SECONDS = 10
 # A gate blames the cluster for these, but one setting or one image can cause them too.
 _STACK_OR_CLUSTER = ("port-in-use", "disk-full", "container-start")
+
+SearchResult = TypeVar("SearchResult", BisectResult, TuneResult)
 
 
 class ClusterFailure(PacelineError):
@@ -55,6 +58,25 @@ class TrialRunner:
         if result.verdict == Verdict.INCONCLUSIVE:
             self._check_time_left(trial.spec)
         return result
+
+    def with_findings(
+        self, answer: SearchResult, faster: Stack, slower: Stack, out: Path, **gate_changes: Any
+    ) -> SearchResult:
+        """Add to a search's answer why one stack is slower, from a launch of each. A failure only adds a note."""
+        self.progress.say("Looking for the reasons")
+        gate = self.loaded.spec.gate.model_copy(update={"explain": True, **gate_changes})
+        pair = self._variant(baseline=faster, candidate=slower, gate=gate)
+        try:
+            from paceline.experiments.profile import explain_pair
+
+            found = explain_pair(pair, out=out, progress=Progress(status=self.progress.status), lease=self.lease)
+        except Exception as error:  # noqa: BLE001 - not even a bug in explaining may cost the answer.
+            why = str(error) if isinstance(error, PacelineError) else repr(error)
+            return answer.model_copy(update={"notes": (*answer.notes, f"The answer could not be explained. {why}")})
+        answer = answer.model_copy(update={"notes": (*answer.notes, *found.notes)})
+        if not found.findings:
+            return answer
+        return answer.model_copy(update={"findings": found.findings, "explanation": found.explanation})
 
     def test(self, stack: Stack, command: str, out: Path) -> Launch:
         """Run a shell command in a stack."""

@@ -129,7 +129,7 @@ def _word(before: Argument, after: Argument) -> str:
 
 
 def _name(callee: Callee, path: tuple[Any, ...], leaf: Any) -> str:
-    """Name a leaf of `(args, kwargs)` by the function's parameter or, if that is a library's, by the caller's variable."""
+    """Name a leaf of `(args, kwargs)` by its parameter or, in a library's function, by the caller's variable."""
     _, top, *inner = path
     within, code = outputs.path_text(inner), callee.code
     if code and not is_library(code.co_filename):

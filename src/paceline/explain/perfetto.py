@@ -1,23 +1,15 @@
-"""Profiles of trace files, and their export in the Trace Event format, which Perfetto and Chrome open."""
+"""Exports traces in the Trace Event format, which Perfetto and Chrome open."""
 
 import gzip
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paceline.explain.difference import compare_profiles
-from paceline.explain.summary import rank_name, summarise_traces
+import numpy as np
+
+from paceline.explain.summary import rank_name
 from paceline.explain.xplane import Trace, read_trace
 from paceline.records.profile import Profile, ProfileDifference
-
-
-def profile_traces(paths: Sequence[Path]) -> Profile:
-    """Summarise the traces of one launch, one for each process."""
-    return summarise_traces(map(read_trace, paths))
-
-
-def profile_or_difference(profiles: Sequence[Profile]) -> Profile | ProfileDifference:
-    return profiles[0] if len(profiles) == 1 else compare_profiles(*profiles)
 
 
 def export_perfetto(found: Profile | ProfileDifference, path: Path) -> None:
@@ -40,10 +32,11 @@ def _trace_events(traces: Iterable[tuple[str, Trace]]) -> Iterator[str]:
             yield f",\n{json.dumps(metadata)}"
         heads = [
             json.dumps({"ph": "X", "name": name, "cat": part.removeprefix("exposed_"), "pid": pid})[:-1]
-            for name, part in device.identities
+            for name, part in (op.identity for op in device.ops)
         ]
         start_us, length_us = (device.start - trace.window[0]) / 1e6, (device.end - device.start) / 1e6
-        columns = device.identity, device.line, start_us, length_us
+        is_loop = np.array([op.is_control_flow for op in device.ops])[device.op]
+        columns = (column[~device.is_span | is_loop] for column in (device.op, device.line, start_us, length_us))
         for identity, line, start, length in zip(*(column.tolist() for column in columns), strict=True):
             yield f',\n{heads[identity]},"tid":{line},"ts":{start:.3f},"dur":{length:.3f}}}'
     yield "]}\n"

@@ -1,0 +1,1 @@
+"""Compares two recordings, and says what made the candidate slower or larger. `assemble` is the way in."""

@@ -1,0 +1,151 @@
+"""Finds what holds more of the device's memory at the peak: lost donation, larger arguments and new buffers."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from paceline.explain.edits import Edits
+from paceline.explain.findings.lead import Lead, before, function_of, short_place, volume
+from paceline.explain.findings.tally import Spot, spot_of
+from paceline.explain.hlo.kernels import kernels_of
+from paceline.explain.hlo.peak import Buffer, arguments, buffers_at_peak, total_bytes
+from paceline.explain.hlo.program import ArrayShape, Frame, HloProgram
+from paceline.explain.recording import Recording
+from paceline.records.base import ARMS, Arm
+from paceline.records.phrases import first_few
+from paceline.records.profile import Portion
+
+_LEAST_DONATED = 1 << 16
+_MOST_BUFFERS, _MOST_PORTIONS = 3, 6
+# The names under which Flax and Equinox hand arguments to JAX.
+_WRAPPED = re.compile(r"(args|kwargs|dynamic_\w+|flat_args)\b")
+
+
+def lost_donation(recordings: Mapping[Arm, Recording], edits: Edits) -> Iterator[Lead]:
+    old, new = (recordings[arm].step for arm in ARMS)
+    if not (old and new):
+        return
+    lost_shapes = Counter(str(each.shape) for each in _donated(old)) - Counter(
+        str(each.shape) for each in _donated(new)
+    )
+    names_before = {each.instruction.scope for each in _donated(old)}
+    kept = [each for each in arguments(new) if each.instruction.index not in new.donated]
+    lost = []
+    for argument in sorted(kept, key=lambda each: each.instruction.scope not in names_before):
+        if lost_shapes[str(argument.shape)]:
+            lost_shapes[str(argument.shape)] -= 1
+            lost.append(argument)
+    if total_bytes(lost) < max(_LEAST_DONATED, 0.01 * total_bytes(arguments(new))):
+        return
+    names = list(dict.fromkeys(_argument_name(each) for each in lost))
+    subject = f"the arguments of `{new.function}` are"
+    if all(names):
+        subject = f"{first_few([f'`{name}`' for name in names], 4)} {'is' if len(names) == 1 else 'are'}"
+    more = recordings["candidate"].peak_bytes - recordings["baseline"].peak_bytes
+    cost = f"{volume(min(more, total_bytes(lost)))} more at the peak"
+    if more < total_bytes(lost) / 2:
+        cost = f"each step needs new memory for {volume(total_bytes(lost))} of results"
+    site = next(iter(edits.code["candidate"].own_frames(recordings["candidate"].jit_site)), None)
+    yield Lead("donation", f"{subject} no longer donated: {cost}", edits.mentioning("donat", near=site) or site)
+
+
+def _donated(program: HloProgram) -> list[Buffer]:
+    return [each for each in arguments(program) if each.instruction.index in program.donated]
+
+
+def _argument_name(argument: Buffer) -> str:
+    """Return the name of the user's parameter that an array came in, or nothing."""
+    name = re.match(r"\w*", argument.instruction.scope)
+    return "" if not name or _WRAPPED.match(name[0]) else name[0]
+
+
+class Holder(NamedTuple):
+    """What buffers are counted under: an argument, the results, or where they are made."""
+
+    name: str
+    spot: Spot | None = None
+
+
+class PeakComparison:
+    """The buffers of each arm's largest program at its peak."""
+
+    def __init__(self, recordings: Mapping[Arm, Recording], edits: Edits) -> None:
+        self._edits = edits
+        self._bytes: dict[Arm, Counter[Holder]] = {arm: Counter() for arm in ARMS}
+        self._shapes: dict[Arm, dict[Holder, Counter[ArrayShape]]] = {arm: defaultdict(Counter) for arm in ARMS}
+        self._origins: dict[Holder, Counter[Frame]] = defaultdict(Counter)
+        for arm in ARMS:
+            if program := recordings[arm].largest:
+                self._count(arm, program)
+        known = all(recordings[arm].peak_bytes for arm in ARMS)
+        self.peak = {arm: recordings[arm].peak_bytes if known else self._bytes[arm].total() for arm in ARMS}
+        self._growth = self._bytes["candidate"] - self._bytes["baseline"]
+
+    @property
+    def added(self) -> int:
+        return self.peak["candidate"] - self.peak["baseline"]
+
+    def leads(self, *, donation_is_lost: bool) -> Iterator[Lead]:
+        for holder, more in self._growth.most_common(_MOST_BUFFERS):
+            if more < 0.2 * self.added or (donation_is_lost and holder.name == "results"):
+                continue
+            old, new = (self._bytes[arm][holder] for arm in ARMS)
+            shapes = self._shapes["candidate"][holder] - self._shapes["baseline"][holder]
+            shape = max(shapes, key=lambda each: each.bytes * shapes[each])
+            amount = f"{volume(new)} at the peak {before(volume(old), old)}"
+            most = f"{shapes[shape]} more of {shape}" if shapes[shape] > 1 else f"a new {shape}"
+            place = holder.spot.place if holder.spot else None
+            at = f" in {function_of(place)}" if place else ""
+            origin, through = max(self._origins[holder].items(), key=lambda item: item[1], default=(place, 0))
+            if place and origin != place and through >= more / 2:
+                at, place = f"{at} at {short_place(place)}", origin
+            subject = f"arrays{at}" if place else f"the {holder.name}"
+            yield Lead("memory", f"{subject} hold {amount}, among them {most}", place)
+
+    def portions(self) -> tuple[Portion, ...]:
+        """Split each arm's peak into what grew most, what is largest, and the rest."""
+        if not all(self._bytes.values()):
+            return ()
+        grown = [
+            holder for holder, more in self._growth.most_common(_MOST_BUFFERS) if more > 0.02 * self.peak["candidate"]
+        ]
+        largest = [holder for holder, _ in self._bytes["candidate"].most_common(_MOST_PORTIONS)]
+        chosen = list(dict.fromkeys([*grown, *largest]))[:_MOST_PORTIONS]
+        # The estimate may be over XLA's own figure.
+        scale = {arm: min(1, self.peak[arm] / self._bytes[arm].total()) for arm in ARMS}
+        amounts = [{arm: scale[arm] * self._bytes[arm][holder] for arm in ARMS} for holder in chosen]
+        portions = [Portion(name=holder.name, **each) for holder, each in zip(chosen, amounts, strict=True)]
+        rest = {arm: max(0, self.peak[arm] - sum(each[arm] for each in amounts)) for arm in ARMS}
+        return (*portions, Portion(name="other buffers", **rest))
+
+    def _count(self, arm: Arm, program: HloProgram) -> None:
+        kernels, entry = kernels_of(program), program.computations[program.entry]
+        results = (
+            set(entry.instructions[entry.root].operands)
+            if entry.instructions[entry.root].opcode == "tuple"
+            else {entry.root}
+        )
+        for buffer in buffers_at_peak(program):
+            instruction = buffer.instruction
+            if instruction.opcode == "parameter":
+                name = _argument_name(buffer)
+                holder = Holder(f"arrays of `{name}`" if name else "arguments")
+            elif instruction.name in results:
+                holder = Holder("results")
+            else:
+                made = kernels[instruction.name].main if instruction.name in kernels else instruction
+                spot = spot_of(made.stack, made.scope, arm, self._edits)
+                name = (
+                    short_place(spot.place)
+                    if spot.place
+                    else f"arrays in `{spot.scope}`"
+                    if spot.scope
+                    else "temporaries"
+                )
+                holder = Holder(name, spot)
+                edit = self._edits.innermost_edit(arm, self._edits.code[arm].own_frames(made.stack))
+                if edit and arm == "candidate":
+                    self._origins[holder][edit] += buffer.shape.bytes
+            self._bytes[arm][holder] += buffer.shape.bytes
+            self._shapes[arm][holder][buffer.shape] += 1
