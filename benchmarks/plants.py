@@ -168,8 +168,11 @@ PLAIN = [
         ("collective",),
         (
             Edit(
-                "    x = x + attention(weights, x)\n",
-                "    x = x + attention(weights, x)\n    x = jax.lax.with_sharding_constraint(x, REPLICATED)\n",
+                """    hidden = norm(x) @ weights["up"].astype(DTYPE)\n    hidden = jax.nn.gelu(hidden)\n""",
+                "    x = jax.lax.with_sharding_constraint(x, REPLICATED)\n"
+                '    hidden = norm(x) @ weights["up"].astype(DTYPE)\n'
+                "    hidden = jax.lax.with_sharding_constraint(hidden, REPLICATED)\n"
+                "    hidden = jax.lax.with_sharding_constraint(jax.nn.gelu(hidden), REPLICATED)\n",
             ),
         ),
         also=("x = x + attention(",),
@@ -219,7 +222,8 @@ PLAIN = [
                 """    x, _ = jax.lax.scan(layer, x, {name: params[name] for name in ("qkv", "up", "down")})\n""",
                 "    rows = jnp.split(x, len(x))\n"
                 "    for index in range(LAYERS):\n"
-                '        rows = [layer(row, {name: params[name][index] for name in ("qkv", "up", "down")})[0] for row in rows]\n'
+                '        weights = {name: params[name][index] for name in ("qkv", "up", "down")}\n'
+                "        rows = [layer(row, weights)[0] for row in rows]\n"
                 "    x = jnp.concatenate(rows)\n",
             ),
         ),
@@ -306,7 +310,7 @@ FLAX = [
         ("host",),
         (
             importing("logging"),
-            after(FLAX_CALL, '        logging.debug(f"step {number}: {model}")'),
+            after(FLAX_CALL, '        logging.debug(f"step {number}: {model} {optimizer}")'),
         ),
     ),
     Plant(
@@ -344,7 +348,8 @@ EQUINOX = [
         (
             after(
                 "readings = read(rng, batch, length)",
-                "            readings = np.apply_along_axis(lambda row: np.clip(row, *np.quantile(row, [0, 1])), 1, readings)\n            readings = readings.astype(np.float32)",
+                "            limits = np.apply_along_axis(np.quantile, 1, readings, [0, 1]).astype(np.float32)\n"
+                "            readings = np.clip(readings, limits[:, :1], limits[:, 1:])",
                 "data.py",
             ),
         ),
@@ -387,8 +392,13 @@ EQUINOX = [
         "fusion",
         "equinox",
         ("operation", "memory"),
-        (Edit("return gaps.max(", "return jax.lax.optimization_barrier(gaps).max("),),
-        also=("gaps = jnp.abs(",),
+        (
+            after(
+                "gaps = rows[:, None] - rows[None]",
+                "    gaps = jax.lax.cond(jnp.isnan(rows).any(), jnp.nan_to_num, lambda same: same, gaps)",
+            ),
+        ),
+        also=("gaps = rows[", "(gaps**2).sum("),
     ),
     Plant(
         "checkpoint",

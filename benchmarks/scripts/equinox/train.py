@@ -42,8 +42,8 @@ def compute_loss(model, readings, lengths):
 
 def diversity(readings):
     rows = readings.reshape(-1, data.CHANNELS)
-    gaps = jnp.abs(rows.T[:, :, None] - rows.T[:, None, :])
-    return gaps.max(axis=0).mean()
+    gaps = rows[:, None] - rows[None]
+    return (gaps**2).sum(axis=-1).mean()
 
 
 @eqx.filter_jit(donate="all")

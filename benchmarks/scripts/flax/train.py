@@ -58,8 +58,8 @@ def loss_fn(model, batch, smoothing):
 @nnx.jit(donate_argnames=("model", "optimizer"))
 def train_step(model, optimizer, batch, smoothing):
     loss, grads = nnx.value_and_grad(loss_fn)(model, batch, smoothing)
-    optimizer.update(model, grads)
     metrics = {"loss": loss}
+    optimizer.update(model, grads)
     return metrics
 
 
@@ -76,7 +76,7 @@ def main():
     for number, batch in enumerate(data.prefetch(data.batches(BATCH)), 1):
         smoothing = 0.1 + 0.1 * 0.99 ** (number // 8)
         metrics = train_step(model, optimizer, jax.device_put(batch, BY_EXAMPLE), smoothing)
-        if number % 10 == 0:
+        if number % 5 == 0:
             save(model)
         if number % 20 == 0:
             print(f"{number} batches, loss {metrics['loss']:.3f}")
