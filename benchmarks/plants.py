@@ -447,6 +447,7 @@ SMALL_MAXTEXT = {
     "per_device_batch_size": 2,
     "steps": 30,
 }
+NARROW = {"base_emb_dim": 64, "base_mlp_dim": 64, "base_num_query_heads": 2, "base_num_kv_heads": 2, "head_dim": 16}
 
 MAXTEXT = [
     Plant("float32", "maxtext", ("dtype",), shared={"weight_dtype": "bfloat16"}, options={"weight_dtype": "float32"}),
@@ -455,14 +456,7 @@ MAXTEXT = [
         "unrolled",
         "maxtext",
         ("compile",),
-        shared={
-            "scan_layers": True,
-            "base_num_decoder_layers": 16,
-            "base_emb_dim": 64,
-            "base_mlp_dim": 128,
-            "base_num_query_heads": 1,
-            "base_num_kv_heads": 1,
-        },
+        shared=NARROW | {"scan_layers": True, "base_num_decoder_layers": 12},
         options={"scan_layers": False},
     ),
     Plant(
@@ -471,7 +465,14 @@ MAXTEXT = [
         ("collective",),
         only_on="cpu",
         env=TWO_DEVICES,
-        shared={"ici_data_parallelism": 2, "ici_fsdp_parallelism": 1, "per_device_batch_size": 1},
+        shared=NARROW
+        | {
+            "base_num_decoder_layers": 4,
+            "per_device_batch_size": 16,
+            "max_target_length": 32,
+            "ici_data_parallelism": 2,
+            "ici_fsdp_parallelism": 1,
+        },
         options={"ici_data_parallelism": 1, "ici_tensor_parallelism": 2},
     ),
     Plant(
