@@ -23,7 +23,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.compiles = 0
-        self.cache_hits = 0
+        self._cache_hits = self._hits_before = 0
+        self.last_came_from_cache = False
         self._listening = False
         # The start and length of each outermost stretch. Tracing a function includes tracing those that it calls.
         self._stretches: list[tuple[float, float]] = []
@@ -49,10 +50,12 @@ class Meter:
         self._stretches.append((start, seconds))
         if event == _BACKEND_COMPILE:
             self.compiles += 1
+            # A hit is reported first, and then as a compile too.
+            self.last_came_from_cache, self._hits_before = self._cache_hits > self._hits_before, self._cache_hits
 
     def _on_event(self, event: str, **details: object) -> None:
         if event == _CACHE_HIT:
-            self.cache_hits += 1
+            self._cache_hits += 1
 
     def read(self, source_trees: Sequence[str]) -> HookUsage:
         """Report what the process has used so far."""
@@ -62,7 +65,7 @@ class Meter:
         return HookUsage(
             event="usage",
             compile_seconds=self.compile_seconds if self.compiles else None,
-            warm_cache=2 * self.cache_hits > self.compiles,
+            warm_cache=2 * self._cache_hits > self.compiles,
             device_bytes=self._device_bytes,
             host_bytes=peak_host_bytes(),
             sources=read_sources(source_trees),

@@ -38,7 +38,7 @@ class Code:
     def __init__(self, files: Iterable[CodeFile] = ()) -> None:
         by_path = {file.path: file for file in files}
         self.files = {file.name: file for file in by_path.values()}
-        self._names = {path: file.name for path, file in by_path.items()}
+        self._names: dict[str, str | None] = {path: file.name for path, file in by_path.items()}
         self._lines = {name: file.text.split("\n") for name, file in self.files.items()}
         self._functions: dict[str, dict[int, str]] = {}
         # By the stack's identity, which is quicker to look up. The stack is kept so that this stays its own.
@@ -69,9 +69,11 @@ class Code:
         return self._name(path) is not None
 
     def _name(self, path: str) -> str | None:
-        if self._names:
-            return self._names.get(path)
-        return path if is_own(path) else None
+        if path not in self._names:
+            # A program from a compile cache has the paths of another copy of the same files.
+            namesakes = (name for name in self.files if path.endswith(f"/{name}")) if self.files else [path]
+            self._names[path] = max(namesakes, key=len, default=None) if is_own(path) else None
+        return self._names[path]
 
 
 def _short(function: str) -> str:

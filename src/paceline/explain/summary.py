@@ -32,6 +32,7 @@ class DeviceTime:
     steps: list[int]
     # In a step.
     compile_seconds: float
+    on_cpu: bool
 
 
 @dataclass(frozen=True)
@@ -129,4 +130,5 @@ def _summarise_device(trace: Trace, device: Device) -> DeviceTime:
     )
     runs = np.bincount(device.op[~device.is_span], minlength=len(device.ops)) / (trace.steps * device.devices)
     compiling = trace.compile_seconds / trace.steps
-    return DeviceTime(rank, device.ops, totals / steps, (ends - starts) / 1e12 / steps, runs, steps.tolist(), compiling)
+    by_turn = totals / steps, (ends - starts) / 1e12 / steps
+    return DeviceTime(rank, device.ops, *by_turn, runs, steps.tolist(), compiling, on_cpu=device.name == "CPU")

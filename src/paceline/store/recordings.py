@@ -88,10 +88,9 @@ def load_recording(folder: RunFolder, arm: Arm) -> Recording:
             recording = _with_programs(recording, texts, _step_function(folder, arm), gaps)
             site = index["jit_sites"].get(recording.step.function, []) if recording.step else []
             recording = replace(recording, jit_site=tuple(Frame(*frame) for frame in site))
-            if index["from_cache"]:
-                gaps.append(
-                    "programs came from a compile cache, so their lines are those of whoever compiled them first."
-                )
+            steps = [each for each in index["programs"] if recording.step and each["name"] == recording.step.name]
+            if steps and steps[0]["from_cache"]:
+                gaps.append("step came from a compile cache, so its lines are those of whoever compiled it first.")
     return replace(_with_traced_step(recording), gaps=tuple(dict.fromkeys(gaps)))
 
 

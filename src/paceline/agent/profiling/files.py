@@ -14,6 +14,8 @@ PROGRAMS_SUFFIX, SOURCES_SUFFIX, SAMPLES_SUFFIX = ".programs.json", ".sources.js
 # A file, a line and a function. A stack begins with the innermost.
 RawFrame = tuple[str, int, str]
 Phase = Literal["startup", "warm-up", "steps"]
+# A call of a jitted function, or the garbage collector.
+Inside = Literal["call", "gc", ""]
 
 
 class ProgramFile(TypedDict):
@@ -23,6 +25,8 @@ class ProgramFile(TypedDict):
     file: str
     # What XLA says that a call needs on a device, or 0.
     bytes: int
+    # Whether it seems to have come from a compile cache, and so to have the lines of whoever compiled it first.
+    from_cache: bool
 
 
 class SourceFile(TypedDict):
@@ -42,8 +46,6 @@ class ProgramIndex(TypedDict):
     programs: list[ProgramFile]
     # Where the functions of these names were jitted.
     jit_sites: dict[str, list[RawFrame]]
-    # Whether a program came from a compile cache, and so has the lines of whoever compiled it first.
-    from_cache: bool
 
 
 class StackTime(TypedDict):
@@ -54,9 +56,10 @@ class StackTime(TypedDict):
     phase: Phase
     # Whether the devices had work.
     busy: bool
-    # Inside a call of a jitted function, or of the garbage collector.
-    inside: Literal["call", "gc", ""]
+    inside: Inside
     seconds: float
+    # For how much of that the main thread ran on a core.
+    cpu_seconds: float
     # By how much the process's peak memory rose.
     bytes: int
 

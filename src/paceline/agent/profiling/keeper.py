@@ -34,14 +34,14 @@ class ProgramKeeper:
             for program in sorted(new, key=_bytes, reverse=True)[: _MOST_PROGRAMS - len(self._programs)]:
                 with suppress(Exception):
                     self._write(program)
-            index = ProgramIndex(programs=self._programs, jit_sites=JIT_SITES, from_cache=self._meter.cache_hits > 0)
-            write_json(self._folder, PROGRAMS_SUFFIX, index)
+            write_json(self._folder, PROGRAMS_SUFFIX, ProgramIndex(programs=self._programs, jit_sites=JIT_SITES))
             write_sources(self._folder)
 
     def _write(self, program: Any) -> None:
         module, file = program.hlo_modules()[0], f"{os.getpid()}.{len(self._programs)}.txt"
         (self._folder / file).write_text(module.to_string(), encoding="utf-8")
-        self._programs.append(ProgramFile(name=module.name, file=file, bytes=_bytes(program)))
+        cached = self._meter.last_came_from_cache
+        self._programs.append(ProgramFile(name=module.name, file=file, bytes=_bytes(program), from_cache=cached))
 
 
 def _bytes(program: Any) -> int:

@@ -5,14 +5,13 @@ import random
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from .. import in_process
 from .calls import Calls
-from .files import Phase, RawFrame, StackTime
+from .files import Inside, Phase, RawFrame, StackTime
 from .own_code import AGENT_FOLDER, is_library
 
 _PERIOD = 0.002
@@ -23,9 +22,26 @@ _HOOK = f"{AGENT_FOLDER}hook/"
 # A thread whose innermost frame is in one of these waits for another.
 _WAITING = ("/threading.py", "/queue.py", "/concurrent/futures/thread.py", "/selectors.py")
 
+_Frame = tuple[CodeType, int]
+
 
 def _collecting(phase: str, info: object) -> None:
     """Do nothing. A collection holds the interpreter's lock, so the sample that waited for it finds this frame."""
+
+
+class _Key(NamedTuple):
+    stack: tuple[int, ...]
+    inside: Inside
+    phase: Phase
+    busy: bool
+
+
+class _Reading(NamedTuple):
+    time: float
+    phase: Phase | None
+    busy: bool
+    cpu_seconds: float
+    peak_bytes: int
 
 
 class Sampler:
@@ -33,66 +49,84 @@ class Sampler:
 
     def __init__(self, are_busy: Callable[[], bool]) -> None:
         self.phase: Phase | None = "startup"
-        self._are_busy = are_busy
+        self._are_busy, self._main = are_busy, threading.get_ident()
+        self._cpu_clock = time.pthread_getcpuclockid(self._main)
         self._frames: dict[RawFrame, int] = {}
-        self._seconds: Counter[tuple[Any, ...]] = Counter()
-        self._bytes: Counter[tuple[Any, ...]] = Counter()
+        self._times: dict[_Key, StackTime] = {}
         sys.setswitchinterval(_SWITCH_INTERVAL)
         gc.callbacks.append(_collecting)
         threading.Thread(target=self._run, name="paceline sampler", daemon=True).start()
 
     def read(self) -> tuple[list[RawFrame], list[StackTime]]:
         """Return the frames, and the times of the stacks that are made of them."""
-        times = [
-            StackTime(
-                stack=list(key[0]), phase=key[1], inside=key[2], busy=key[3], seconds=seconds, bytes=self._bytes[key]
-            )
-            for key, seconds in self._seconds.copy().items()
-        ]
+        times = list(self._times.values())
         return list(self._frames), times
 
     def _run(self) -> None:
         # The workload's own random numbers must stay as they are.
-        jitter, main = random.Random(0), threading.main_thread().ident
-        before, phase_before, was_busy, peak = time.monotonic(), self.phase, False, in_process.peak_host_bytes()
+        jitter, before = random.Random(0), self._reading()
         while True:
             time.sleep(_PERIOD * jitter.uniform(0.5, 1.5))
-            now, phase, threads = time.monotonic(), self.phase, sys._current_frames()
-            found = self._stack(threads.pop(main), threads) if phase and main in threads else None
-            # A frame keeps its arrays alive.
-            del threads
-            busy, peak_before, peak = self._are_busy(), peak, in_process.peak_host_bytes()
-            if found and phase == phase_before and len(self._seconds) < _MOST_STACKS:
-                # A call into C may keep this thread waiting, so a sample stands for all the time since the last.
-                for state in (was_busy, busy):
-                    self._seconds[found[0], phase, found[1], state] += (now - before) / 2  # type: ignore[assignment]
-                self._bytes[found[0], phase, found[1], busy] += peak - peak_before
-            before, phase_before, was_busy = now, phase, busy
+            frames = _main_stack(self._main) if self.phase else []
+            now = self._reading()
+            if frames and now.phase and now.phase == before.phase and len(self._times) < _MOST_STACKS:
+                self._add(frames, now.phase, before, now)
+            before = now
 
-    def _stack(self, top: FrameType, others: dict[int, FrameType]) -> tuple[tuple[int, ...], str] | None:
-        """Return the main thread's stack and what it is inside of, or None if it is the hook that waits."""
-        frames = list(_outwards(top))
-        codes = {frame.f_code for frame in frames}
-        if in_process.drain.__code__ in codes:
-            return None
-        inside = "gc" if top.f_code is _collecting.__code__ else "call" if Calls.call.__code__ in codes else ""
-        if top.f_code.co_filename.endswith(_WAITING):
-            frames = _awaited(others) + frames
-        own = (frame for frame in frames if not frame.f_code.co_filename.startswith(_HOOK))
-        named = ((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in own)
-        return tuple(self._frames.setdefault(frame, len(self._frames)) for frame in named), inside
+    def _reading(self) -> _Reading:
+        cpu_seconds = time.clock_gettime(self._cpu_clock)
+        return _Reading(time.monotonic(), self.phase, self._are_busy(), cpu_seconds, in_process.peak_host_bytes())
+
+    def _add(self, frames: list[_Frame], phase: Phase, before: _Reading, now: _Reading) -> None:
+        """Count a sample for all the time since the last, as a call into C may have kept this thread waiting."""
+        codes = [code for code, _ in frames]
+        if any(code is in_process.drain.__code__ for code in codes):  # It is the hook that waits.
+            return
+        inside: Inside = "call" if any(code is Calls.call.__code__ for code in codes) else ""
+        if codes[0] is _collecting.__code__:
+            inside = "gc"
+        named = ((code.co_filename, line, code.co_name) for code, line in frames)
+        stack = tuple(
+            self._frames.setdefault(each, len(self._frames)) for each in named if not each[0].startswith(_HOOK)
+        )
+        for busy in (before.busy, now.busy):
+            key = _Key(stack, inside, phase, busy)
+            if key not in self._times:
+                self._times[key] = StackTime(
+                    stack=list(stack), phase=phase, busy=busy, inside=inside, seconds=0, cpu_seconds=0, bytes=0
+                )
+            self._times[key]["seconds"] += (now.time - before.time) / 2
+            self._times[key]["cpu_seconds"] += (now.cpu_seconds - before.cpu_seconds) / 2
+        self._times[key]["bytes"] += now.peak_bytes - before.peak_bytes
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def _main_stack(main: int) -> list[_Frame]:
+    """Return the main thread's stack. If it waits, a thread that is at work in the user's code goes on top of it."""
+    # Before Python 3.12 a collection may start inside any allocation, and let the thread run on whose frame is being
+    # made. That crashes the process.
+    pauses_collector = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses_collector:
+        gc.disable()
+    try:
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]
+        stack = _walk(tops.pop(main, None))
+        if stack and stack[0][0].co_filename.endswith(_WAITING):
+            return next(filter(_is_at_work, map(_walk, tops.values())), []) + stack
+        return stack
+    finally:
+        if pauses_collector:
+            gc.enable()
+
+
+def _walk(frame: FrameType | None) -> list[_Frame]:
+    frames = []
     while frame:
-        yield frame
+        frames.append((frame.f_code, frame.f_lineno or 0))
         frame = frame.f_back
+    return frames
 
 
-def _awaited(threads: dict[int, FrameType]) -> list[FrameType]:
-    """Return the stack of a thread that is at work in the user's code, for which the main one is taken to wait."""
-    for top in threads.values():
-        files = [frame.f_code.co_filename for frame in _outwards(top)]
-        if not files[0].endswith(_WAITING) and not all(map(is_library, files)):
-            return list(_outwards(top))
-    return []
+def _is_at_work(stack: list[_Frame]) -> bool:
+    files = [code.co_filename for code, _ in stack]
+    return not files[0].endswith(_WAITING) and not all(map(is_library, files))

@@ -135,16 +135,19 @@ class _Comparison:
             return
         leads = work.leads()
         if slowdown and slowdown.added:
-            leads += self._host_leads(slowdown)
+            leads += self._host_leads(slowdown, work.unchanged)
         yield from leads
         unexplained = slowdown.added - sum(lead.seconds for lead in leads) if slowdown else 0
         if slowdown and unexplained > 0.4 * slowdown.added > 0:
             yield from self._same_work_leads(work.unchanged, slowdown, has_causes=bool(leads))
 
-    def _host_leads(self, slowdown: Slowdown) -> list[Lead]:
-        device_growth = sum(change.seconds for change in self._changes)
+    def _host_leads(self, slowdown: Slowdown, unchanged: Sequence[Change]) -> list[Lead]:
         if self._host:
-            return [*self._host.recompiles(slowdown), *self._host.waits(slowdown, device_growth=device_growth)]
+            on_cpu = self._timed and self._times["candidate"].on_cpu
+            crowding = sum(change.seconds for change in unchanged) if on_cpu else 0
+            growth = sum(change.seconds for change in self._changes)
+            waits = self._host.waits(slowdown, device_growth=growth, crowding=crowding)
+            return [*self._host.recompiles(slowdown), *waits]
         if not self._timed:
             return []
         leads = []

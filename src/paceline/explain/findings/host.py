@@ -40,22 +40,31 @@ class HostComparison:
         self.step_seconds = {arm: sum(time.total for time in self._steps[arm].values()) for arm in ARMS}
         self.idle_seconds = {arm: sum(time.idle for time in self._steps[arm].values()) for arm in ARMS}
 
-    def waits(self, slowdown: Slowdown, *, device_growth: float) -> list[Lead]:
-        """List what the devices wait longer for. `device_growth` is how much longer they work on a step."""
+    def waits(self, slowdown: Slowdown, *, device_growth: float, crowding: float) -> list[Lead]:
+        """List what the devices wait longer for.
+
+        They work `device_growth` longer on a step. Of that, `crowding` may be for cores that the host took from them.
+        """
         leads, exposed = [], []
         for change in _by_function(self._steps, "idle"):
             idle, total = change.growth("idle"), change.growth("total")
             # A CPU runs a small program inside the call.
             if change.spot.special == DISPATCHING and idle - device_growth < idle / 2:
                 continue
-            if change.spot.special == COMPILING or idle < 0.3 * change.baseline.idle:
+            if change.spot.special == COMPILING:
+                continue
+            competing = min(change.growth("competing"), crowding) if change.spot.special != DISPATCHING else 0
+            if competing > max(0, idle) and slowdown.matters(competing / 3) and total > change.baseline.total / 2:
+                leads.append(self._crowding(change, max(0, idle) + competing))
+                continue
+            if idle < 0.3 * change.baseline.idle:
                 continue
             is_same_work = total < idle / 2 and change.baseline.total > idle / 2
             if is_same_work and idle > 0:
                 exposed.append(change)
-            elif slowdown.matters(idle):
+            elif slowdown.matters(idle / 2):
                 leads.append(self._wait(change))
-        return [*leads[:_MOST_LEADS], *self._lost_overlap(exposed, slowdown)]
+        return [*sorted(leads, key=lambda lead: -lead.seconds)[:_MOST_LEADS], *self._lost_overlap(exposed, slowdown)]
 
     def recompiles(self, slowdown: Slowdown) -> Iterator[Lead]:
         """Yield the functions that compile more often, and the lines that compile outside any."""
@@ -118,6 +127,11 @@ class HostComparison:
         label = short_place(change.spot.place) if change.spot.place else change.spot.library or change.spot.special
         return self._placed(Lead("host", text, None, old, new, f"waiting for {label}"), change)
 
+    def _crowding(self, change: HostChange, seconds: float) -> Lead:
+        old, new, name = change.baseline.total, change.candidate.total, name_of(change.spot, change.top)
+        text = f"{name} takes {duration(new)} a step {before(duration(old), old)}, on cores that the step needs"
+        return self._wait(change)._replace(text=text, candidate=change.baseline.idle + seconds)
+
     def _placed(self, lead: Lead, change: HostChange) -> Lead:
         """Put a lead at its line or, if that is as it was and is called from an edited one, at that."""
         place = change.spot.place
@@ -172,8 +186,8 @@ def _by_function(times: Times, quantity: str, *, by_line: bool = False) -> list[
 
 def _sum(changes: list[HostChange], arm: Arm) -> HostTime:
     times: list[HostTime] = [getattr(change, arm) for change in changes]
-    idle, busy = sum(time.idle for time in times), sum(time.busy for time in times)
-    return HostTime(idle, busy, sum(time.bytes for time in times))
+    quantities = ("idle", "busy", "competing", "bytes")
+    return HostTime(**{name: sum(getattr(time, name) for time in times) for name in quantities})
 
 
 def _how_often(recompiles: list[Recompile]) -> str:

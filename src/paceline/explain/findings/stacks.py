@@ -44,6 +44,8 @@ class HostTime:
     # The seconds in which the devices had nothing to do, and those in which they had.
     idle: float = 0
     busy: float = 0
+    # How much of `busy` it ran on a core, and did not wait.
+    competing: float = 0
     bytes: int = 0
     # Seconds by activity, by the user's frames, and by the innermost frame of a library.
     activities: Counter[str] = field(default_factory=Counter)
@@ -73,6 +75,7 @@ def host_times(
         seconds = sample["seconds"] / max(1, steps)
         if sample["busy"]:
             time.busy += seconds
+            time.competing += sample["cpu_seconds"] / max(1, steps)
         else:
             time.idle += seconds
         time.bytes += sample["bytes"]
