@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import libraries as parts
 import pytest
@@ -169,6 +170,29 @@ def test_releases_and_named_stacks_are_listed_in_order(run, spec, tmp_path):
     (tmp_path / "stacks.yaml").write_text("old: {env: {V: 1.10}}\nmiddle: {env: {V: 1.10, W: 1}}\nnew: {env: {V: 1.1}}")
     found = run("bisect", spec(), "--stacks", "stacks.yaml", "--test", '[ "$V" = 1.10 ]')[1]
     assert (found["first_bad"], found["culprits"]) == ("new", ["env.V=1.1"])
+
+
+SORTING = """
+import os, time, jax
+@jax.jit
+def step(x):
+    y = jax.numpy.tanh(x @ x)
+    return jax.numpy.sort(y, axis=0) if os.environ["SORT"] == "1" else y
+x = jax.random.normal(jax.random.key(0), (256, 256))
+for number in range(30):
+    began = time.perf_counter()
+    step(x).block_until_ready()
+    print(f"completed step: {number}, seconds: {time.perf_counter() - began:.6f}, loss: 1.0", flush=True)
+"""
+
+
+@pytest.mark.full
+def test_the_answer_names_the_line_that_got_slower(run, spec, tmp_path):
+    (tmp_path / "sorting.py").write_text(SORTING)
+    sorting = spec(workload={"command": [sys.executable, "sorting.py"], "hook": True}, gate={"launch_noise": "2%"})
+    code, found = run("bisect", sorting, "--over", "env.SORT=0,1")
+    assert (code, [(each["file"], each["line"]) for each in found["findings"][:1]]) == (0, [("sorting.py", 6)]), found
+    assert found["findings"][0]["seconds"] > 0
 
 
 @pytest.mark.full

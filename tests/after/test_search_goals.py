@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from paceline.cli import app
 from paceline.records.costs import UNITS, CostChange
+from paceline.records.errors import PacelineError
+from paceline.records.profile import Explanation, Finding, ProgramDifference
 from paceline.records.result import GateResult
 from paceline.records.search import Attempt
 from paceline.search.goals import goal_between
@@ -143,6 +145,50 @@ def test_a_stored_search_for_stalls_without_a_size_goes_on_finding_them():
 
 
 @pytest.fixture
+def explained(monkeypatch):
+    """The arms' STEP in each pair that was launched for findings. The gates seem to have run JAX, and found one."""
+    pairs = []
+
+    def explain_pair(loaded, **_):
+        spec = loaded.spec
+        pairs.append([stack.env.get("STEP") for stack in (spec.baseline, spec.candidate)])
+        if error := {"refused": PacelineError("No trace."), "bug": KeyError("x")}.get(spec.candidate.env.get("FAULT")):
+            raise error
+        sort = Finding(kind="operation", text="a new sort", file="train.py", line=41)
+        return ProgramDifference(sentence="", findings=(sort,), explanation=Explanation(sentence="It explains all."))
+
+    result = GateResult(verdict="regression", findings=(Finding(kind="compile", text="of the gate"),))
+    run = SimpleNamespace(launches=[SimpleNamespace(evidence=[SimpleNamespace(platform="cpu")])])
+    monkeypatch.setattr("paceline.search.trials.RunFolder", lambda _: SimpleNamespace(load=lambda: run))
+    monkeypatch.setattr("paceline.search.oracle.RunFolder", lambda _: SimpleNamespace(result=lambda: result))
+    monkeypatch.setattr("paceline.search.trials.explain_pair", explain_pair)
+    return pairs
+
+
+def test_only_the_neighbours_are_launched_for_findings_which_are_stored(bisect, explained, gates):
+    assert bisect(STEP=[1, 1.001, 2, 3])[1]["findings"][0]["line"] == 41
+    assert explained == [["1.001", "2"]] and not any(gate.explain for gate in gates)
+    lines = CliRunner().invoke(app, ["bisect", "--resume", "search"]).stdout.splitlines()
+    assert lines[1:3] == ["  train.py:41  a new sort", "  It explains all."] and len(explained) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gate", "fault", "notes"),
+    [
+        ((), {"profile": False}, "", []),
+        (("--cost", "compile"), {}, "", []),
+        ((), {}, "refused", ["The answer could not be explained. No trace."]),
+        ((), {}, "bug", ["The answer could not be explained. KeyError('x')"]),
+    ],
+)
+def test_without_a_trace_the_answer_has_its_gates_findings(bisect, explained, arguments, gate, fault, notes):
+    values = {"compile": [1, 3]} if arguments else {"STEP": [1, 2], "FAULT": [fault] * 2}
+    code, found = bisect(*arguments, gate=gate, **values)
+    assert (code, found["first_bad"], found["notes"], len(explained)) == (0, "p1", notes, len(notes))
+    assert [finding["text"] for finding in found["findings"]] == ["of the gate"]
+
+
+@pytest.fixture
 def tune(run, spec, monkeypatch):
     """Tunes by trying just these sets of variables."""
 
@@ -164,6 +210,13 @@ def test_tuning_scores_pauses_and_rejects_a_grown_cost_or_a_doubtful_loss(tune):
     assert [trial["ratio"] for trial in found["trials"]] == [1, 0.5, None, None, 2]
     assert found["headline"].startswith("Gain: 2 times as fast (") and found["costs"][0]["grew"]
     assert found["headline"].endswith(", but compile time went from 10 s to 12 s")
+
+
+def test_a_gain_is_explained_as_the_slowdown_without_it(tune, explained):
+    assert tune({"STEP": 1}, env={"STEP": 2}, profile=False)["findings"] == explained == []
+    found = tune({"STEP": 1}, env={"STEP": 2})
+    # The tuned stack has its STEP from the profile.
+    assert (found["outcome"], found["findings"][0]["text"], explained) == ("gain", "a new sort", [[None, "2"]])
 
 
 def test_a_trial_that_one_pair_put_over_a_limit_yields_to_the_next(tune):

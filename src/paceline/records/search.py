@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from paceline.records.base import Record
 from paceline.records.costs import CostChange, CostName
+from paceline.records.profile import Explanation, Finding
 from paceline.records.result import Cause
 
 SEARCH_FORMAT = 1
@@ -60,6 +61,9 @@ class BisectResult(Record, frozen=True):
     cost: CostChange | None = None
     # The fewest of their differences that cause it.
     culprits: tuple[str, ...] = ()
+    # Why first_bad is slower or costlier than last_good, the weightiest first.
+    findings: tuple[Finding, ...] = ()
+    explanation: Explanation | None = None
     skipped: tuple[str, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     notes: tuple[str, ...] = ()
@@ -106,6 +110,9 @@ class TuneResult(Record, frozen=True):
     costs: tuple[CostChange, ...] = ()
     settings: dict[str, JsonValue] = {}
     profile: Path | None = None
+    # Of a gain: why the workload is slower without the settings, the weightiest first.
+    findings: tuple[Finding, ...] = ()
+    explanation: Explanation | None = None
     trials: tuple[Trial, ...] = ()
     notes: tuple[str, ...] = ()
     run: Path | None = None

@@ -22,7 +22,7 @@ class ShownFinding(NamedTuple):
         return f"{self.place}  {self.text}" if self.place else self.text
 
 
-class Lead(NamedTuple):
+class TopFindings(NamedTuple):
     """Findings as reports show them. Only the page has the `rest`, and only the page may show an excerpt."""
 
     top: Sequence[ShownFinding] = ()
@@ -37,7 +37,7 @@ class Lead(NamedTuple):
         return f"{self.sentence} {more}".strip()
 
 
-def lead_with(findings: Sequence[Finding], explanation: Explanation | None) -> Lead:
+def lead_with(findings: Sequence[Finding], explanation: Explanation | None) -> TopFindings:
     """Give each finding its place and its excerpt, and set the weightiest apart."""
     explanation = explanation or Explanation()
     excerpts: dict[object, Excerpt] = {(each.file, each.line): each for each in explanation.excerpts}
@@ -47,13 +47,13 @@ def lead_with(findings: Sequence[Finding], explanation: Explanation | None) -> L
         # Findings on one line share its excerpt, which stands under the first.
         excerpt = excerpts.pop((finding.file, finding.line), None)
         shown.append(ShownFinding("" if finding.line and place in finding.text else place, finding.text, excerpt))
-    return Lead(shown[:_TOP], shown[_TOP:], explanation.sentence)
+    return TopFindings(shown[:_TOP], shown[_TOP:], explanation.sentence)
 
 
-def lead_of(result: GateResult | RunResult) -> Lead:
+def lead_of(result: GateResult | RunResult) -> TopFindings:
     """Choose what a result's reports lead with: not its minor findings, nor one that only repeats a reason."""
     if isinstance(result, RunResult):
-        return Lead()
+        return TopFindings()
     left_out = {*minor_findings(result), *result.reasons}
     return lead_with([each for each in result.findings if each.file or each.text not in left_out], result.explanation)
 

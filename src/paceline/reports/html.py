@@ -43,7 +43,7 @@ def render_report(run: Run) -> str:
         title=wording.headline(result) if result else unfinished,
         tone=outcome(result) if result else "invalid",
         figures=facts.key_figures(result, all_costs=False) if result else (),
-        lead=findings.lead_of(result) if result else findings.Lead(),
+        lead=findings.lead_of(result) if result else findings.TopFindings(),
         split_names=findings.split_names,
         splits=splits(gate.explanation if gate else None),
         notes=[*findings.minor_findings(result), *result.notes] if result else (),

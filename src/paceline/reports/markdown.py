@@ -8,7 +8,7 @@ from paceline.records.result import GateResult, RunResult, SuiteResult
 from paceline.reports import wording
 from paceline.reports.costs import costs_table, flagged_costs
 from paceline.reports.facts import key_figures
-from paceline.reports.findings import Lead, lead_of, minor_findings, split_names
+from paceline.reports.findings import TopFindings, lead_of, minor_findings, split_names
 from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 from paceline.reports.text import MAX_SENTENCES, diagnosis_facts, one_line
 
@@ -73,7 +73,7 @@ def _section(level: str, name: str, result: GateResult | RunResult) -> list[str]
     ]
 
 
-def _findings(lead: Lead) -> str:
+def _findings(lead: TopFindings) -> str:
     lines = (f"`{each.place}` {each.text}" if each.place else each.text for each in lead.top)
     listed = "\n".join(f"- {_with_code(line)}" for line in lines)
     return f"{listed}\n\n{_with_code(lead.closing)}".strip()

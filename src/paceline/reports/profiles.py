@@ -20,7 +20,7 @@ def profile_summary(
 ) -> RenderableType:
     """Summarise what `paceline profile` found: its headline, findings, tables and notes, and then these lines."""
     if isinstance(found, Profile):
-        return tables_summary(profile_headline(found), profile_tables(found), closing_lines)
+        return tables_summary(_headline(found), profile_tables(found), closing_lines)
     tables = list(profile_tables(found)) if isinstance(found, ProfileDifference) else []
     if found.explanation:
         tables.append(portions_table("Memory at the peak", found.explanation.peak, wording.memory))
@@ -28,10 +28,7 @@ def profile_summary(
     return tables_summary(found.sentence, tables, [*found.notes, *closing_lines], lead)
 
 
-def profile_headline(found: Profile | ProfileDifference) -> str:
-    """Say how long a step takes, or what changed most between two profiles."""
-    if isinstance(found, ProfileDifference):
-        return found.sentence
+def _headline(found: Profile) -> str:
     headline = f"A step takes {wording.seconds(found.step_seconds)}, over {wording.count(found.steps, 'step')}."
     if len(found.ranks) > 1:
         headline += f" The slowest of {len(found.ranks)} ranks is {found.slowest_rank}."

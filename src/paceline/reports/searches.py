@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from paceline.records import phrases
 from paceline.records.costs import CostChange
 from paceline.records.search import Attempt, BisectResult, TuneResult
+from paceline.reports.findings import lead_with
 from paceline.reports.tables import Table
 from paceline.reports.terminal import tables_summary
 from paceline.reports.wording import MISSING, count, first_few
@@ -29,7 +30,7 @@ def describe_cost(cost: CostChange) -> str:
 
 
 def bisect_summary(result: BisectResult) -> RenderableType:
-    """Summarise a bisection: each comparison, and the points and settings that it came to."""
+    """Summarise a bisection: its findings, each comparison, and the points and settings that it came to."""
     column = phrases.COST_LABELS[result.cost.name] if result.cost else "Throughput"
     rows = [(each.candidate[:60], each.baseline[:60], each.answer, _measured(each, result)) for each in result.attempts]
     lines = []
@@ -40,7 +41,8 @@ def bisect_summary(result: BisectResult) -> RenderableType:
     if result.skipped:
         lines.append(f"Skipped: {first_few(result.skipped)}")
     table = Table(("Tried", "Beside", "Answer", column), rows, (column,))
-    return tables_summary(result.headline, [table], [*lines, *result.notes, f"Runs: {result.run}"])
+    lead = lead_with(result.findings, result.explanation)
+    return tables_summary(result.headline, [table], [*lines, *result.notes, f"Runs: {result.run}"], lead)
 
 
 def _measured(attempt: Attempt, result: BisectResult) -> str:
@@ -51,7 +53,7 @@ def _measured(attempt: Attempt, result: BisectResult) -> str:
 
 
 def tune_summary(result: TuneResult) -> RenderableType:
-    """Summarise a tuning: its best trials, and how to use the settings that won."""
+    """Summarise a tuning: what its gain comes from, its best trials, and how to use the settings that won."""
     best = sorted(result.trials, key=lambda trial: -(trial.ratio or 0))[:8]
     rows = [
         (phrases.change(each.ratio) if each.ratio else "rejected", describe_settings(each.settings)) for each in best
@@ -60,4 +62,6 @@ def tune_summary(result: TuneResult) -> RenderableType:
     if result.profile:
         lines = [f"Settings: {describe_settings(result.settings)}", f"To use them, write tuning: {result.profile}"]
     table = Table(("One pair", f"The best of {count(len(result.trials), 'trial')}"), rows, ("One pair",))
-    return tables_summary(result.headline, [table], [*lines, *result.notes, f"Runs: {result.run}"])
+    headline = f"{result.headline}. Without the new settings:" if result.findings else result.headline
+    lead = lead_with(result.findings, result.explanation)
+    return tables_summary(headline, [table], [*lines, *result.notes, f"Runs: {result.run}"], lead)

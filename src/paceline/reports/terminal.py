@@ -12,7 +12,7 @@ from rich.text import Text
 from paceline.records.diagnosis import Diagnosis, LogLine
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.reports import facts, wording
-from paceline.reports.findings import Lead, lead_of, minor_findings
+from paceline.reports.findings import TopFindings, lead_of, minor_findings
 from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 
 Block = list[RenderableType]
@@ -63,10 +63,10 @@ def _summary(result: GateResult | RunResult, colour: str, table: Table, differen
 
 
 def tables_summary(
-    headline: str, tables: Iterable[Table], closing_lines: Iterable[str], lead: Lead | None = None
+    headline: str, tables: Iterable[Table], closing_lines: Iterable[str], lead: TopFindings | None = None
 ) -> RenderableType:
     """Put a headline and the findings that it leads with over some tables and closing lines."""
-    opening = [_text(headline, "bold"), *_findings(lead or Lead())]
+    opening = [_text(headline, "bold"), *_findings(lead or TopFindings())]
     return _blocks(opening, *map(_table, tables), list(map(_text, closing_lines)))
 
 
@@ -84,7 +84,7 @@ def diagnosis_summary(diagnosis: Diagnosis) -> RenderableType:
     return Group(title, _labelled((label, text) for label, text in rows if text))
 
 
-def _findings(lead: Lead) -> Block:
+def _findings(lead: TopFindings) -> Block:
     """List the top findings beside their places, and then say how much they explain."""
     grid = rich.table.Table.grid(padding=(0, 2 if any(each.place for each in lead.top) else 1))
     grid.add_column(overflow="fold", style="bold")

@@ -127,7 +127,9 @@ def _search(oracle: Oracle, progress: Progress) -> BisectResult:
         headline += f": {describe_cost(cost)}"
     elif isinstance(goal, SlowdownGoal) and step.ratio:
         headline = f"{subject} is {second}, which is {_compared_with(first, step.ratio)}"
-    return neighbours(outcome="found", headline=headline, culprits=culprits, notes=tuple(notes))
+    found = neighbours(outcome="found", headline=headline, culprits=culprits, notes=tuple(notes))
+    # A failure or a test has nothing to time.
+    return oracle.with_findings(found, step, good, bad) if isinstance(goal, SlowdownGoal | GrowthGoal) else found
 
 
 def _source_notes(good: str | None, bad: str | None, folder: Path) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from paceline.records.launch import Failure
 from paceline.records.phrases import COST_LABELS
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Verdict
-from paceline.records.search import Answer, Attempt, Bisection, Point
+from paceline.records.search import Answer, Attempt, Bisection, BisectResult, Point
 from paceline.reports.searches import cost_span
 from paceline.search.goals import Goal, GrowthGoal, goal_for_ends
 from paceline.search.points import CHECKOUT
@@ -25,6 +26,7 @@ from paceline.stacks.cache import hash_of
 from paceline.stacks.checkouts import build_commit
 from paceline.stacks.prepare import prepare_arms
 from paceline.stacks.settings import check_stack
+from paceline.store.folder import RunFolder
 from paceline.store.searches import SearchFolder
 
 # As for git bisect run.
@@ -88,6 +90,19 @@ class Oracle:
             broken = Attempt(baseline="", candidate=target.label, answer=Answer.BROKEN, detail=error)
             self._record("", target.label, lambda: broken)
         return not error
+
+    def with_findings(
+        self, answer: BisectResult, step: Attempt, good: LabelledStack, bad: LabelledStack
+    ) -> BisectResult:
+        """Add why `bad` is worse than `good`: what their gate found, unless one more launch of each finds more."""
+        with suppress(InputError, OSError):  # Its run has been deleted.
+            if step.run and isinstance(gated := RunFolder(step.run).result(), GateResult):
+                answer = answer.model_copy(update={"findings": gated.findings, "explanation": gated.explanation})
+        # A trace of the steps says nothing of the other costs.
+        is_in_steps = not isinstance(self.goal, GrowthGoal) or self.goal.name == "recompiles"
+        if not (is_in_steps and self._runner.can_explain(step.run)):
+            return answer
+        return self._runner.with_findings(answer, good.stack, bad.stack, self._folder.next_run())
 
     def _is_stored_next(self, baseline: str, candidate: str) -> bool:
         return bool(self._stored) and (self._stored[0].baseline, self._stored[0].candidate) == (baseline, candidate)

@@ -12,10 +12,12 @@ from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.api import run_spec
 from paceline.experiments.execute import last_launch_deadline
+from paceline.experiments.profile import explain_pair
 from paceline.launch.dry_run import preview_sources
 from paceline.records.diagnosis import Diagnosis
-from paceline.records.errors import PacelineError
+from paceline.records.errors import InputError, PacelineError
 from paceline.records.launch import Launch
+from paceline.records.profile import ProfileDifference
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.records.search import BisectResult, TuneResult
@@ -59,24 +61,33 @@ class TrialRunner:
             self._check_time_left(trial.spec)
         return result
 
+    def can_explain(self, gated: Path | None) -> bool:
+        """Say whether the arms of a gate may be launched again for findings: the spec allows it, and they ran JAX."""
+        if not (gated and self.loaded.spec.gate.explain):
+            return False
+        try:
+            launches = RunFolder(gated).load().launches
+        except (InputError, OSError):  # It has been deleted.
+            return False
+        return any(rank.platform for launch in launches for rank in launch.evidence)
+
     def with_findings(
         self, answer: SearchResult, faster: Stack, slower: Stack, out: Path, **gate_changes: Any
     ) -> SearchResult:
         """Add to a search's answer why one stack is slower, from a launch of each. A failure only adds a note."""
-        self.progress.say("Looking for the reasons")
-        gate = self.loaded.spec.gate.model_copy(update={"explain": True, **gate_changes})
+        self.progress.say("Launching both once more, to find out why")
+        gate = self.loaded.spec.gate.model_copy(update=gate_changes)
         pair = self._variant(baseline=faster, candidate=slower, gate=gate)
+        found: ProfileDifference
         try:
-            from paceline.experiments.profile import explain_pair
-
             found = explain_pair(pair, out=out, progress=Progress(status=self.progress.status), lease=self.lease)
         except Exception as error:  # noqa: BLE001 - not even a bug in explaining may cost the answer.
             why = str(error) if isinstance(error, PacelineError) else repr(error)
             return answer.model_copy(update={"notes": (*answer.notes, f"The answer could not be explained. {why}")})
-        answer = answer.model_copy(update={"notes": (*answer.notes, *found.notes)})
-        if not found.findings:
-            return answer
-        return answer.model_copy(update={"findings": found.findings, "explanation": found.explanation})
+        changes: dict[str, object] = {"notes": (*answer.notes, *found.notes)}
+        if found.findings:
+            changes |= {"findings": found.findings, "explanation": found.explanation}
+        return answer.model_copy(update=changes)
 
     def test(self, stack: Stack, command: str, out: Path) -> Launch:
         """Run a shell command in a stack."""

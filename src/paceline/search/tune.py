@@ -197,7 +197,8 @@ class _Tuner:
             profile = draft.replace(self._folder.profile)
             if self._base.keep_packages:
                 notes += (f'To use them in your own shell: eval "$(paceline stack env {shlex.quote(str(profile))})"',)
-            return measured(outcome="gain", headline=headline, settings=winner.settings, profile=profile, notes=notes)
+            gain = measured(outcome="gain", headline=headline, settings=winner.settings, profile=profile, notes=notes)
+            return self._with_findings(gain, stack.model_copy(update={"tuning": str(profile)}), result.run)
         if result.verdict == Verdict.INVALID:
             headline = "Invalid: the winner could not be gated"
             return measured(outcome="invalid", headline=headline, settings=winner.settings, notes=notes)
@@ -206,6 +207,13 @@ class _Tuner:
             return measured(outcome="inconclusive", headline=headline, settings=winner.settings, notes=notes)
         headline = "No gain: the best trial was not confirmed in a fresh gate"
         return measured(outcome="no gain", headline=headline, notes=notes)
+
+    def _with_findings(self, gain: TuneResult, tuned: Stack, gated: Path | None) -> TuneResult:
+        """Add why the baseline is slower than the tuned stack, if the budget has room for another pair."""
+        if not self._runner.can_explain(gated) or (left := self._left(1)) < self._trial_seconds:
+            return gain
+        # Stored first, since a tuning cannot be resumed.
+        return self._runner.with_findings(self.save(gain), tuned, self._base, self._folder.next_run(), budget=left)
 
 
 def _invalid(why: str, note: str) -> TuneResult:
