@@ -2,11 +2,14 @@ import gzip
 import json
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
 from support import SHARED, SMALL, needs_shared
 from traces import write_trace
 
 from paceline import InputError
+from paceline.explain.schema import message
 
 
 def step(start, *, product=400, wait=0):
@@ -37,6 +40,42 @@ def test_each_moment_counts_once_and_the_rank_that_waits_least_is_the_slowest(ru
 def test_a_difference_is_blamed_on_what_grew(run, tmp_path, slower, blamed):
     paths = (write_trace(tmp_path / f"{at}.xplane.pb", [step(0, **each)]) for at, each in enumerate(({}, slower)))
     assert f"the largest change is in {blamed} (+0.300 ms)" in run("profile", *paths)[1]["sentence"]
+
+
+def test_a_copy_between_gpus_is_communication(run, tmp_path):
+    found = run("profile", write_trace(tmp_path / "a.xplane.pb", [[(0, "MemcpyP2P", "copy.1", 0, 100)]]))[1]
+    assert found["parts"]["exposed_communication"] == pytest.approx(100e-6)
+
+
+def test_a_kernels_events_may_list_their_stats_in_any_order(run, tmp_path):
+    path = write_trace(
+        tmp_path / "a.xplane.pb",
+        [[(0, "kernel", f"{op}.1", 100 * at, 100 * at + 100) for at, op in enumerate(("sort", "dot", "add"))]],
+    )
+    space = message("Space").FromString(path.read_bytes())
+    for event in space.planes[0].lines[0].events[1:]:
+        event.stats.reverse()
+    path.write_bytes(space.SerializeToString())
+    assert {each["name"] for each in run("profile", path)[1]["operations"]} == {"sort", "dot", "add"}
+
+
+def test_a_small_loop_is_an_operation_at_its_line_and_layers_keep_their_numbers(run, tmp_path):
+    def loop(start):
+        return jax.lax.scan(lambda carry, _: (jnp.sin(carry), None), start, length=300_000)[0]
+
+    @jax.jit
+    def model(x):
+        with jax.named_scope("layers_3"):
+            return loop(x[0]), jnp.sort(x)
+
+    x = jnp.ones(100)
+    jax.block_until_ready(model(x))
+    with jax.profiler.trace(tmp_path / "trace"):
+        jax.block_until_ready(model(x))
+    found = run("profile", tmp_path / "trace")[1]
+    first = found["operations"][0]
+    assert (first["name"], first["line"]) == ("layers_3/loop", loop.__code__.co_firstlineno + 1)
+    assert first["seconds"] > found["parts"]["idle"]
 
 
 @needs_shared

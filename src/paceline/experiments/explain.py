@@ -130,7 +130,8 @@ def _profile_arms(
 def _can_park(pair: Pair) -> bool:
     if timing := pair.baseline.timing:
         return timing.turn > 0
-    return all(launch.clock == "hook" and len(launch.steps) > STEPS_BEFORE_TRACE + 1 for launch in pair)
+    is_hooked = all(rank.witness == "hook" for launch in pair for rank in launch.evidence)
+    return is_hooked and all(len(launch.steps) > STEPS_BEFORE_TRACE + 1 for launch in pair)
 
 
 def _needs(launcher: Launcher, result: GateResult, pair: Pair) -> Needs:

@@ -47,6 +47,11 @@ class Edits:
             "baseline": {line for line in before if moved.get(line) not in after},
             "candidate": after - {moved.get(line) for line in before},
         }
+        self._functions = {
+            (file, line): text.partition(" ")[0]
+            for file, lines in used["candidate"].items()
+            for line, text in lines.items()
+        }
         self._places: dict[Frame, Frame] = {}
 
     @property
@@ -60,7 +65,8 @@ class Edits:
             return frame
         if frame not in self._places:
             file, line = self._difference.moved.get(frame[:2], frame[:2])
-            self._places[frame] = Frame(file, line, self.code["candidate"].function_at(file, line) or frame.function)
+            function = self.code["candidate"].function_at(file, line) or self._functions.get((file, line))
+            self._places[frame] = Frame(file, line, function or frame.function)
         return self._places[frame]
 
     def is_edited(self, arm: Arm, frame: Frame) -> bool:

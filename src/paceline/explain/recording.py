@@ -20,6 +20,8 @@ class Recording:
     # The stack in which the step was jitted.
     jit_site: CallStack = ()
     trace: TraceSummary | None = None
+    # The other programs that may be the step, if nothing shows which is.
+    others: tuple[HloProgram, ...] = ()
     # By rank.
     samples: dict[int, HostSamples] = field(default_factory=dict)
     # What could not be read, each to follow "The baseline's".

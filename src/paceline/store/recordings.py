@@ -25,6 +25,7 @@ from paceline.store.folder import RunFolder
 # Of a program's text. One of 100,000 instructions has about 25 MB.
 MAX_PROGRAM_BYTES = 1 << 29
 _DUMPED = re.compile(r"module_\d+\.(.+?)\.(?:[^/]*[._])?after_optimizations\.txt(?:\.gz)?")
+_MOST_PROGRAMS = 12
 _BACKWARD = "transpose(jvp"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, zlib.error, RecursionError)
 
@@ -120,19 +121,23 @@ def _from_elsewhere(path: Path) -> Recording:
 def _with_programs(
     recording: Recording, texts: Sequence[_ProgramText], function: str | None, gaps: list[str]
 ) -> Recording:
-    """Read the step, which is the program of that function, or the one that ran longest, or the largest that trains."""
-    # Of several with the same name, the last is the one that stayed in use.
+    """Read the step: the program of that function, or the one that ran longest, or the largest that trains.
+
+    Failing all three, any of the largest may be the step, so they are all read.
+    """
     by_size = sorted(texts, key=lambda text: (text.bytes, text.path.stat().st_size))[::-1]
-    names = [f"{kind}_{function}" for kind in ("jit", "pjit", "pmap") if function] + _modules_by_time(recording.trace)[
-        :1
-    ]
+    names = [f"{kind}_{function}" for kind in ("jit", "pjit", "pmap") if function]
+    names += _modules_by_time(recording.trace)[:1]
+    # Of several with the same name, the last is the one that stayed in use.
     named = (text for name in names for text in reversed(texts) if text.name == name)
     training = (text for text in by_size if any(_BACKWARD in line for line in text.lines()))
-    step_text = next(named, None) or next(training, by_size[0])
-    step = _parse(step_text, gaps)
-    if by_size[0].bytes <= 1.01 * step_text.bytes:
-        return replace(recording, step=step, largest=step, peak_bytes=step_text.bytes)
-    return replace(recording, step=step, largest=_parse(by_size[0], gaps), peak_bytes=by_size[0].bytes)
+    step = next(named, None) or next(training, None)
+    # JAX's own functions, as for drawing the first weights, mostly begin with an underscore.
+    chosen = [step] if step else sorted(by_size[:_MOST_PROGRAMS], key=lambda text: text.name.startswith("jit__"))
+    largest = by_size[0] if by_size[0].bytes > 1.01 * chosen[0].bytes else chosen[0]
+    parsed = {text: _parse(text, gaps) for text in dict.fromkeys([*chosen, largest])}
+    others = tuple(filter(None, (parsed[text] for text in chosen[1:])))
+    return replace(recording, step=parsed[chosen[0]], others=others, largest=parsed[largest], peak_bytes=largest.bytes)
 
 
 def _parse(text: _ProgramText, gaps: list[str]) -> HloProgram | None:

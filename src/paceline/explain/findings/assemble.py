@@ -1,7 +1,7 @@
 """Makes the findings of two recordings, ranks them, and says how much of the slowdown they explain."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from paceline.explain.edits import Edits
 from paceline.explain.findings.host import HostComparison
 from paceline.explain.findings.lead import Lead, Slowdown, before, duration
 from paceline.explain.findings.memory import PeakComparison, lost_donation
-from paceline.explain.findings.tally import Change, Tallier, Tally, programs_run, stacks_of
+from paceline.explain.findings.tally import Tallier, Tally, WorkChange, programs_run, stacks_of
 from paceline.explain.findings.work import WorkComparison, longer_program, same_work_lead
 from paceline.explain.hlo.kernels import kernels_of
 from paceline.explain.hlo.program import HloProgram
@@ -21,6 +21,7 @@ from paceline.records.costs import CostName
 from paceline.records.profile import Explanation, Finding, Portion
 
 _MOST_FINDINGS, _MOST_PORTIONS = 10, 6
+_CAUSES = ("collective", "dtype", "donation", "recompile")
 # Without a gate, a candidate is taken for slower if it is so in every turn and by this share, or by the larger one.
 _SLOWER_IN_TURNS, _SLOWER = 0.1, 0.3
 # Its memory is taken to have grown from this share and these bytes on.
@@ -80,14 +81,14 @@ class _Comparison:
             sentence=self._sentence(added, explained, leads),
             added_seconds=added or None,
             explained=explained,
-            step=self._step_portions(leads) if self._slowdown else (),
+            step=self._step_portions(leads, self._slowdown) if self._slowdown else (),
             peak=self._peak.portions(),
             excerpts=tuple(filter(None, excerpts)),
         )
         notes = tuple(f"The {arm}'s {gap}" for arm in ARMS for gap in self._recordings[arm].gaps)
         return Explained(tuple(lead.finding() for lead in leads), explanation, notes, self._identical)
 
-    def _tally(self, programs: Mapping[Arm, Mapping[HloProgram, float]]) -> list[Change]:
+    def _tally(self, programs: Mapping[Arm, Mapping[HloProgram, float]]) -> list[WorkChange]:
         tallies = {}
         for arm in ARMS:
             tallier = Tallier(arm, self._edits)
@@ -97,7 +98,7 @@ class _Comparison:
                 tallier.add_time(self._recordings[arm], self._times[arm], self._turns)
             tallies[arm] = tallier.tallies
         old, new = tallies["baseline"], tallies["candidate"]
-        return [Change(spot, old.get(spot, Tally()), new.get(spot, Tally())) for spot in {**old, **new}]
+        return [WorkChange(spot, old.get(spot, Tally()), new.get(spot, Tally())) for spot in {**old, **new}]
 
     def _slowest_host(self) -> HostComparison | None:
         """Compare the hosts of the rank whose devices' waiting grew most. The others wait for it in collectives."""
@@ -141,7 +142,7 @@ class _Comparison:
         if slowdown and unexplained > 0.4 * slowdown.added > 0:
             yield from self._same_work_leads(work.unchanged, slowdown, has_causes=bool(leads))
 
-    def _host_leads(self, slowdown: Slowdown, unchanged: Sequence[Change]) -> list[Lead]:
+    def _host_leads(self, slowdown: Slowdown, unchanged: Sequence[WorkChange]) -> list[Lead]:
         if self._host:
             on_cpu = self._timed and self._times["candidate"].on_cpu
             crowding = sum(change.seconds for change in unchanged) if on_cpu else 0
@@ -162,7 +163,9 @@ class _Comparison:
                 leads.append(Lead(kind, text, None, old, new, f"waiting for {what}"))
         return leads
 
-    def _same_work_leads(self, unchanged: Sequence[Change], slowdown: Slowdown, *, has_causes: bool) -> Iterator[Lead]:
+    def _same_work_leads(
+        self, unchanged: Sequence[WorkChange], slowdown: Slowdown, *, has_causes: bool
+    ) -> Iterator[Lead]:
         """Account for time that no change in the work explains."""
         lead = same_work_lead(unchanged, slowdown) if self._timed and unchanged else None
         if not self._identical or any(lost_donation(self._recordings, self._edits)):
@@ -215,43 +218,38 @@ class _Comparison:
     def _has_steps(self) -> bool:
         return all(each["steps"] for each in self._recordings["candidate"].samples.values())
 
-    def _step_portions(self, leads: Sequence[Lead]) -> tuple[Portion, ...]:
+    def _step_portions(self, leads: Sequence[Lead], slowdown: Slowdown) -> tuple[Portion, ...]:
         """Split each arm's step into the time of the findings, and the rest of its work and of its waiting."""
-        if self._host:
-            step, idle = self._host.step_seconds, self._host.idle_seconds
-        elif self._timed:
-            step = {arm: self._times[arm].rank.step_seconds for arm in ARMS}
-            idle = {arm: self._times[arm].rank.parts["idle"] for arm in ARMS}
-        else:
-            return ()
         timed = [lead for lead in leads if lead.seconds > 0][:_MOST_PORTIONS]
         waits = [lead for lead in timed if lead.kind in ("host", "recompile", "compile")]
         operations = [lead for lead in timed if lead not in waits]
-        rest = {arm: max(0, step[arm] - sum(getattr(lead, arm) for lead in timed)) for arm in ARMS}
-        other_waiting = {
-            arm: min(rest[arm], max(0, idle[arm] - sum(getattr(lead, arm) for lead in waits))) for arm in ARMS
-        }
-        return (
-            *(
-                Portion(name=lead.name, baseline=lead.baseline, candidate=lead.candidate)
-                for lead in (*operations, *waits)
-            ),
-            Portion(name="other operations", **{arm: rest[arm] - other_waiting[arm] for arm in ARMS}),
-            Portion(name="other waiting", **other_waiting),
-        )
+        seconds = {}
+        for arm, step in zip(ARMS, (slowdown.step, slowdown.step + slowdown.added), strict=True):
+            if self._timed:
+                rank = self._times[arm].rank
+                busy, idle = rank.step_seconds - rank.parts["idle"], rank.parts["idle"]
+            elif self._host:
+                busy, idle = self._host.step_seconds[arm] - self._host.idle_seconds[arm], self._host.idle_seconds[arm]
+            else:
+                return ()
+            of_operations, of_waits = ([getattr(lead, arm) for lead in each] for each in (operations, waits))
+            parts = [*of_operations, *of_waits, max(0, busy - sum(of_operations)), max(0, idle - sum(of_waits))]
+            # The gate has measured the whole more exactly.
+            scale = step / sum(parts) if self._question and sum(parts) else 1
+            seconds[arm] = [scale * part for part in parts]
+        names = [*(lead.name for lead in (*operations, *waits)), "other operations", "other waiting"]
+        rows = zip(names, seconds["baseline"], seconds["candidate"], strict=True)
+        return tuple(Portion(name=name, baseline=old, candidate=new) for name, old, new in rows)
 
 
-def _ranked(leads: Iterable[Lead]) -> list[Lead]:
+def _ranked(leads: Sequence[Lead]) -> list[Lead]:
     """Order leads by the time that they explain. A cause whose time is spread over others follows the first."""
-    listed = list(leads)
-    timed = sorted((lead for lead in listed if lead.seconds > 0), key=lambda lead: -lead.seconds)
-    untimed = [lead for lead in listed if lead.seconds <= 0]
-    causes = [lead for lead in untimed if lead.kind in ("collective", "dtype", "donation", "recompile")]
-    rest = [lead for lead in untimed if lead not in causes]
-    return [*timed[:1], *causes, *timed[1:], *rest]
+    ordered = sorted(leads, key=lambda lead: -max(0, lead.seconds))
+    causes = [lead for lead in ordered[1:] if lead.seconds <= 0 and lead.kind in _CAUSES]
+    return [*ordered[:1], *causes, *(lead for lead in ordered[1:] if lead not in causes)]
 
 
-def _are_identical(programs: Mapping[Arm, Mapping[HloProgram, float]], changes: Sequence[Change]) -> bool | None:
+def _are_identical(programs: Mapping[Arm, Mapping[HloProgram, float]], changes: Sequence[WorkChange]) -> bool | None:
     """Tell whether the same operations run on the same shapes in the same kernels, whatever their names and lines."""
     if not all(programs.values()):
         return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paceline.explain.classify import is_attention_kernel
 from paceline.explain.findings.lead import before, volume
-from paceline.explain.findings.tally import Change, Tally
+from paceline.explain.findings.tally import Tally, WorkChange
 from paceline.explain.hlo.kernels import BYTES_PER_ADDITION, COPY, LAYOUT_CHANGE, LOOP
 from paceline.records.counts import count
 from paceline.records.phrases import size
@@ -25,7 +25,7 @@ class WorkDifference(NamedTuple):
     is_noun: bool = False
 
 
-def is_other_work(change: Change) -> bool:
+def is_other_work(change: WorkChange) -> bool:
     old, new = change.baseline, change.candidate
     if not (old.cost or new.cost):  # Only their names are known.
         return not (old.examples and new.examples)
@@ -34,7 +34,7 @@ def is_other_work(change: Change) -> bool:
     return has_other_kinds or any(abs(a - b) > 0.08 * max(a, b) for a, b in amounts)
 
 
-def describe_difference(change: Change) -> WorkDifference:
+def describe_difference(change: WorkChange) -> WorkDifference:
     old, new = change.baseline, change.candidate
     growth = (new.label_seconds - old.label_seconds) or (new.labels - old.labels) or new.labels
     label = max(growth, key=growth.__getitem__, default="operation")

@@ -186,8 +186,8 @@ def _by_function(times: Times, quantity: str, *, by_line: bool = False) -> list[
 
 def _sum(changes: list[HostChange], arm: Arm) -> HostTime:
     times: list[HostTime] = [getattr(change, arm) for change in changes]
-    quantities = ("idle", "busy", "competing", "bytes")
-    return HostTime(**{name: sum(getattr(time, name) for time in times) for name in quantities})
+    idle, busy, competing = (sum(getattr(time, name) for time in times) for name in ("idle", "busy", "competing"))
+    return HostTime(idle, busy, competing, sum(time.bytes for time in times))
 
 
 def _how_often(recompiles: list[Recompile]) -> str:

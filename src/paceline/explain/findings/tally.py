@@ -13,7 +13,7 @@ import numpy as np
 from paceline.explain.classify import readable_name
 from paceline.explain.edits import Edits
 from paceline.explain.findings.lead import add_to, function_of, library_frame, short_place
-from paceline.explain.hlo.kernels import Kernel, Op, kernels_of
+from paceline.explain.hlo.kernels import HloOp, Kernel, kernels_of
 from paceline.explain.hlo.program import CallStack, Frame, HloProgram, bits_of
 from paceline.explain.recording import Recording
 from paceline.explain.summary import DeviceTime
@@ -54,13 +54,13 @@ class Tally:
     flops: Counter[str] = field(default_factory=Counter)
     written: Counter[int] = field(default_factory=Counter)
     # The dearest operation of each label.
-    examples: dict[str, Op] = field(default_factory=dict)
+    examples: dict[str, HloOp] = field(default_factory=dict)
 
     @property
     def mean_seconds(self) -> float:
         return float(np.mean(self.seconds))
 
-    def note_example(self, op: Op) -> None:
+    def note_example(self, op: HloOp) -> None:
         if op.label not in self.examples or op.cost > self.examples[op.label].cost:
             self.examples[op.label] = op
 
@@ -78,7 +78,7 @@ def add_up(tallies: Iterable[Tally]) -> Tally:
     return total
 
 
-class Change(NamedTuple):
+class WorkChange(NamedTuple):
     spot: Spot
     baseline: Tally
     candidate: Tally
@@ -95,15 +95,15 @@ class Change(NamedTuple):
         return bool(getattr(self.candidate, quantity) > factor * getattr(self.baseline, quantity))
 
 
-def join(changes: Iterable[Change], spot: Spot) -> Change:
+def join(changes: Iterable[WorkChange], spot: Spot) -> WorkChange:
     listed = list(changes)
-    return Change(spot, add_up(each.baseline for each in listed), add_up(each.candidate for each in listed))
+    return WorkChange(spot, add_up(each.baseline for each in listed), add_up(each.candidate for each in listed))
 
 
 def programs_run(recording: Recording, *, timed: bool) -> dict[HloProgram, float]:
     """Return the programs of a step, and how often each is called in one."""
     if not (timed and recording.trace):
-        return {recording.step: 1.0} if recording.step else {}
+        return dict.fromkeys((recording.step, *recording.others), 1.0) if recording.step else {}
     time, calls = recording.trace.slowest, defaultdict[HloProgram, Counter[str]](Counter)
     for op, runs in zip(time.ops, time.runs.tolist(), strict=True):
         if (program := _program_of(op.program, op.module, recording)) and op.name in kernels_of(program):
@@ -141,7 +141,7 @@ def layer_of(scope: str) -> str:
     return "/".join(name for name in scopes if "->" not in name and not name.startswith("branch_"))
 
 
-def where(change: Change, label: str = "") -> str:
+def where(change: WorkChange, label: str = "") -> str:
     """Word where a change is, to follow a noun: its function, and its layer if most of the growth is in one."""
     spot, layers = change.spot, change.candidate.layers - change.baseline.layers
     layer, growth = max(layers.items(), key=lambda item: item[1], default=("", 0))
@@ -197,14 +197,14 @@ class Tallier:
                 continue
             # Without its instruction, an event is known by its name alone.
             name, part = traced.identity
-            unknown = Op(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
+            unknown = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
             for op, share in _shares(kernel) if kernel else [(unknown, 1.0)]:
                 tally = self._tally_of(op)[0] if kernel else self.tallies[_spot_by_name(unknown)]
                 tally.seconds = tally.seconds + share * seconds
                 add_to(tally.label_seconds, op.label, share * mean)
                 tally.note_example(op)
 
-    def _tally_of(self, op: Op) -> tuple[Tally, Frame | None]:
+    def _tally_of(self, op: HloOp) -> tuple[Tally, Frame | None]:
         key = id(op.stack), op.scope
         if key not in self._known:
             frames = self._edits.code[self._arm].own_frames(op.stack)
@@ -214,11 +214,11 @@ class Tallier:
         return self.tallies[spot._replace(collective=op.label) if op.sent else spot], edit
 
 
-def _spot_by_name(op: Op) -> Spot:
+def _spot_by_name(op: HloOp) -> Spot:
     return Spot(None, collective=op.label) if op.sent else Spot(None, op.scope)
 
 
-def _shares(kernel: Kernel) -> list[tuple[Op, float]]:
+def _shares(kernel: Kernel) -> list[tuple[HloOp, float]]:
     """Share a kernel among its operations by their cost, so that a line's time does not jump as fusions shift."""
     total = sum(op.cost for op in kernel.ops)
     return [(op, op.cost / total if total else 1 / len(kernel.ops)) for op in kernel.ops]

@@ -9,7 +9,7 @@ import numpy as np
 from paceline.explain.edits import Edits
 from paceline.explain.findings.differences import describe_difference, is_other_work
 from paceline.explain.findings.lead import Lead, Slowdown, before, duration, function_of, short_place, volume
-from paceline.explain.findings.tally import Change, Spot, add_up, join, where
+from paceline.explain.findings.tally import Spot, WorkChange, add_up, join, where
 from paceline.explain.hlo.program import Frame, bits_of
 from paceline.records.counts import count
 
@@ -27,7 +27,7 @@ class WorkComparison:
     `slowdown` is None without a trace.
     """
 
-    def __init__(self, changes: Sequence[Change], edits: Edits, slowdown: Slowdown | None) -> None:
+    def __init__(self, changes: Sequence[WorkChange], edits: Edits, slowdown: Slowdown | None) -> None:
         self._edits, self._slowdown = edits, slowdown
         self._all = join(changes, Spot(None))
         self._left = [change for change in changes if is_other_work(change)]
@@ -110,12 +110,12 @@ class WorkComparison:
         groups = sorted((each for each in groups if self._weighs(each[0])), key=lambda each: -self._weight(each[0]))
         return [self._operation(*each) for each in groups[:_MOST_OPERATIONS]]
 
-    def _groups(self) -> Iterator[tuple[list[Change], Change]]:
+    def _groups(self) -> Iterator[tuple[list[WorkChange], WorkChange]]:
         """Yield the changes that one edit made, with the one that grew most.
 
         Where work has moved within a function, only the whole function's balance says anything.
         """
-        by_function: dict[object, list[Change]] = defaultdict(list)
+        by_function: dict[object, list[WorkChange]] = defaultdict(list)
         for change in self._left:
             origin = self._origin(change)
             by_function[(origin.file, origin.function) if origin else change.spot.scope.partition("/")[0]].append(
@@ -124,13 +124,13 @@ class WorkComparison:
         for members in by_function.values():
             weights = [self._weight(change) for change in members]
             has_moved = -sum(min(weight, 0) for weight in weights) > 0.2 * sum(max(weight, 0) for weight in weights)
-            by_line: dict[object, list[Change]] = defaultdict(list)
+            by_line: dict[object, list[WorkChange]] = defaultdict(list)
             for change in members:
                 by_line[None if has_moved else self._origin(change) or change.spot].append(change)
             for group in _join_neighbours(by_line):
                 yield group, max(group, key=self._weight)
 
-    def _operation(self, group: Change, top: Change) -> Lead:
+    def _operation(self, group: WorkChange, top: WorkChange) -> Lead:
         difference = describe_difference(group)
         place, inner = self._origin(top), top.spot.place
         if (
@@ -143,14 +143,14 @@ class WorkComparison:
             place = inner
         if place and not difference.is_new_work and not self._edits.is_edited("candidate", place):
             place = self._edits.in_function_of(place) or place
-        at = where(Change(top.spot, group.baseline, group.candidate), difference.label)
+        at = where(WorkChange(top.spot, group.baseline, group.candidate), difference.label)
         if place and inner and place != inner:
             at += f" at {short_place(inner)}"
         text = difference.text.replace("{at}", at, 1)
         return self._lead("operation", text, place, group, difference.label, is_noun=difference.is_noun)
 
     def _lead(
-        self, kind: str, text: str, place: Frame | None, change: Change, name: str, *, is_noun: bool = False
+        self, kind: str, text: str, place: Frame | None, change: WorkChange, name: str, *, is_noun: bool = False
     ) -> Lead:
         old = change.baseline.mean_seconds
         new = float(np.mean(change.candidate.seconds / self._drift))
@@ -159,14 +159,14 @@ class WorkComparison:
         text += f"{'' if is_noun else ', which'} takes {self._slowdown.portion(new - old)}"
         return Lead(kind, text, place, old, new, f"{short_place(place) if place else change.spot.scope} {name}".strip())
 
-    def _origin(self, change: Change) -> Frame | None:
+    def _origin(self, change: WorkChange) -> Frame | None:
         """Return the edited line that most of a change came through, or else its own."""
         old, new = change.baseline, change.candidate
         edits = new.edits if change.cost >= 0 else old.edits
         edit, cost = max(edits.items(), key=lambda item: item[1], default=(None, 0))
         return edit if cost >= abs(change.cost) / 2 and edit else change.spot.place
 
-    def _cause(self, change: Change, words: str) -> Frame | None:
+    def _cause(self, change: WorkChange, words: str) -> Frame | None:
         """Return the edited line that speaks of the matter, if there is one."""
         origin = self._origin(change)
         return self._edits.mentioning(words, near=origin) or origin
@@ -175,24 +175,24 @@ class WorkComparison:
         """Tell whether nearly all work is called through an edited line, which then says little."""
         return bool(self._all.candidate.edits[edit] > 0.8 * self._all.candidate.cost)
 
-    def _take(self, taken: Sequence[Change]) -> None:
+    def _take(self, taken: Sequence[WorkChange]) -> None:
         spots = {change.spot for change in taken}
         self._left = [change for change in self._left if change.spot not in spots]
         self.unchanged = [change for change in self.unchanged if change.spot not in spots]
 
-    def _weight(self, change: Change) -> float:
+    def _weight(self, change: WorkChange) -> float:
         if not self._slowdown:
             return change.cost
         return float(np.mean(change.candidate.seconds / self._drift - change.baseline.seconds))
 
-    def _weighs(self, change: Change) -> bool:
+    def _weighs(self, change: WorkChange) -> bool:
         if not self._slowdown:
             return change.cost >= _LEAST_COST * self._all.baseline.cost > 0
         growth = change.candidate.seconds / self._drift - change.baseline.seconds
         return self._slowdown.matters(float(np.mean(growth))) and bool(np.mean(growth > 0) >= 0.6)
 
 
-def _join_neighbours(by_line: dict[object, list[Change]]) -> list[list[Change]]:
+def _join_neighbours(by_line: dict[object, list[WorkChange]]) -> list[list[WorkChange]]:
     """Join the changes of lines that follow each other, as those of one edit do."""
     groups = [members for line, members in by_line.items() if not isinstance(line, Frame)]
     last = None
@@ -206,7 +206,7 @@ def _join_neighbours(by_line: dict[object, list[Change]]) -> list[list[Change]]:
     return groups
 
 
-def _drift(unchanged: Sequence[Change]) -> Any:
+def _drift(unchanged: Sequence[WorkChange]) -> Any:
     """Return for each turn how much slower the machine was for the candidate, by the work that both arms share."""
     timed = [each for each in unchanged if np.all(each.baseline.seconds) and np.all(each.candidate.seconds)]
     if len(timed) < 3:
@@ -231,7 +231,7 @@ def _shifted_precision(old: Counter[str], new: Counter[str]) -> tuple[str, str] 
     return best if best and min(lost[best[0]], gained[best[1]]) > least else None
 
 
-def _writes_wider(change: Change, share: float = 0.5) -> bool:
+def _writes_wider(change: WorkChange, share: float = 0.5) -> bool:
     """Tell whether this share of the results that had a narrow type now have a wider one."""
     lost, gained = (
         change.baseline.written - change.candidate.written,
@@ -244,9 +244,9 @@ def _writes_wider(change: Change, share: float = 0.5) -> bool:
     )
 
 
-def same_work_lead(unchanged: Sequence[Change], slowdown: Slowdown) -> Lead | None:
+def same_work_lead(unchanged: Sequence[WorkChange], slowdown: Slowdown) -> Lead | None:
     """Say that the work which both arms share is slower, if it clearly is, with the line that has most of that."""
-    total = Change(
+    total = WorkChange(
         Spot(None), add_up(each.baseline for each in unchanged), add_up(each.candidate for each in unchanged)
     )
     growth = np.atleast_1d(total.candidate.seconds - total.baseline.seconds)
@@ -270,12 +270,12 @@ def same_work_lead(unchanged: Sequence[Change], slowdown: Slowdown) -> Lead | No
     return Lead(kind, f"{subject}{where(top, label)} takes {times}", place, old, new, name)
 
 
-def longer_program(changes: Sequence[Change], edits: Edits) -> Iterator[Lead]:
+def longer_program(changes: Sequence[WorkChange], edits: Edits) -> Iterator[Lead]:
     """Say from where the instructions come that the candidate has more to compile."""
     total = join(changes, Spot(None))
     if not total.grew("instructions", 1.25):
         return
-    by_origin: dict[Frame | None, list[Change]] = defaultdict(list)
+    by_origin: dict[Frame | None, list[WorkChange]] = defaultdict(list)
     for change in changes:
         edit = max(change.candidate.edits.items(), key=lambda item: item[1], default=(None, 0))[0]
         by_origin[edit or change.spot.place].append(change)

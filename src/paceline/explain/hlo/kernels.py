@@ -30,7 +30,7 @@ _COST_PER_ELEMENT = {
 }
 
 
-class Op(NamedTuple):
+class HloOp(NamedTuple):
     """One instruction that does work, in one run of its kernel."""
 
     # What people call it, such as `sort`, `matrix product` or a library function's name.
@@ -56,14 +56,14 @@ class Kernel(NamedTuple):
     runs: int
     # What it reads and writes in memory.
     bytes: int
-    ops: list[Op]
+    ops: list[HloOp]
 
     @property
     def cost(self) -> float:
         return sum(op.cost for op in self.ops) + self.bytes / BYTES_PER_ADDITION
 
     @property
-    def main(self) -> Op:
+    def main(self) -> HloOp:
         return max(self.ops, key=lambda op: op.cost)
 
 
@@ -88,11 +88,11 @@ class _Lister:
 
     def kernels(self) -> dict[str, Kernel]:
         found: dict[str, Kernel] = {}
-        runs, callers = Counter({self._program.entry: 1}), dict[str, Op]()
+        runs, callers = Counter({self._program.entry: 1}), dict[str, HloOp]()
         for name in reversed(self._program.computations):
             if not runs[name]:
                 continue
-            context, placed = _Context(self._program.computations[name]), dict[str, Op]()
+            context, placed = _Context(self._program.computations[name]), dict[str, HloOp]()
             for instruction in context.computation.instructions.values():
                 # What XLA adds has no line. It is put at its operand's, or else at the loop's that it is in.
                 near = next((placed[each] for each in instruction.operands if each in placed), None)
@@ -112,9 +112,13 @@ class _Lister:
                         callers[called] = ops[0]
         return found
 
-    def _placed(self, ops: list[Op], kernel: HloInstruction, near: Op | None, caller: Op | None) -> list[Op]:
+    def _placed(
+        self, ops: list[HloOp], kernel: HloInstruction, near: HloOp | None, caller: HloOp | None
+    ) -> list[HloOp]:
         """Give each operation a scope and a stack that goes out through the loops around it."""
-        fallback: Op | HloInstruction | None = max((op for op in ops if op.stack), key=lambda op: op.cost, default=None)
+        fallback: HloOp | HloInstruction | None = max(
+            (op for op in ops if op.stack), key=lambda op: op.cost, default=None
+        )
         fallback = fallback or (kernel if kernel.stack or kernel.scope else near or caller)
         placed = []
         for op in ops:
@@ -128,13 +132,13 @@ class _Lister:
             placed.append(op)
         return placed
 
-    def _ops(self, instruction: HloInstruction, context: _Context) -> Iterator[Op]:
+    def _ops(self, instruction: HloInstruction, context: _Context) -> Iterator[HloOp]:
         opcode = instruction.opcode
         if opcode in _FREE or opcode.endswith("-done"):
             return
         if opcode in _CONTAINERS:
             label = LOOP if instruction.scope.endswith("while") else _CONTAINERS[opcode]
-            yield Op(label, instruction.scope, instruction.stack, None, 1)
+            yield HloOp(label, instruction.scope, instruction.stack, None, 1)
         elif (body := self._fused(instruction)) and not _COLLECTIVE.fullmatch(opcode):
             inner = _Context(body, instruction, context)
             for each in body.instructions.values():
@@ -149,7 +153,7 @@ class _Lister:
             return None if is_reducer else body
         return None
 
-    def _op(self, instruction: HloInstruction, context: _Context) -> Op:
+    def _op(self, instruction: HloInstruction, context: _Context) -> HloOp:
         opcode, inputs = instruction.opcode, _input_shapes(instruction, context.computation)
         result = instruction.shapes[0] if instruction.shapes else None
         largest = result
@@ -158,7 +162,7 @@ class _Lister:
         elif opcode in ("dynamic-update-slice", "scatter") and len(inputs) > 1:
             largest = inputs[-1 if opcode == "scatter" else 1]
         elements = largest.elements if largest else 0
-        op = Op(
+        op = HloOp(
             instruction.target or opcode,
             instruction.scope,
             instruction.stack,
@@ -172,12 +176,13 @@ class _Lister:
             flops = 2 * result.elements * math.prod(summed[axis] for axis in instruction.summed if axis < len(summed))
             label = "convolution" if opcode == "convolution" else PRODUCT
             precision = self._precision(instruction, context)
-            return Op(label, op.scope, op.stack, result, flops / _FLOPS_PER_ADDITION, flops, precision)
+            return HloOp(label, op.scope, op.stack, result, flops / _FLOPS_PER_ADDITION, flops, precision)
         if collective := _COLLECTIVE.fullmatch(opcode):
             given = sum(shape.bytes for shape in inputs)
             # The start of a gather or a permute returns its operands too.
             results = instruction.bytes - given if collective[2] and opcode != "all-reduce-start" else instruction.bytes
-            return op._replace(label=collective[1], sent=max(given, results), cost=max(given, results))
+            shape = max((*inputs, *instruction.shapes), key=lambda shape: shape.bytes, default=None)
+            return op._replace(label=collective[1], shape=shape, sent=max(given, results), cost=max(given, results))
         if opcode == "sort" and largest:
             return op._replace(cost=_COST_OF_SORTING * elements * math.log2(max((2, *largest.dims[-1:]))))
         if opcode == "transpose" or (opcode == "copy" and result and inputs and inputs[0].layout != result.layout):

@@ -1,0 +1,162 @@
+"""Reading compiled programs, and what two of them show without a trace."""
+
+import gzip
+import random
+from dataclasses import replace
+
+import jax
+import pytest
+from support import paceline, paceline_json
+
+from paceline.explain.code import Code
+from paceline.explain.findings.assemble import Question, explain
+from paceline.explain.findings.lead import Slowdown
+from paceline.explain.hlo.kernels import kernels_of
+from paceline.explain.hlo.peak import buffers_at_peak, total_bytes
+from paceline.explain.hlo.text import parse_program
+from paceline.explain.recording import Recording
+from paceline.explain.xplane import read_trace
+
+MOVED = "import jax.numpy as jnp\n", "import jax.numpy as jnp\n\n# A comment\n# of two lines.\nUNUSED = 1\n"
+SORT = "    return x.astype", "    x = x * jnp.sort(jax.lax.stop_gradient(x))\n    return x.astype"
+
+
+def source_line(recording, finding):
+    return recording.code.lines(finding.file)[finding.line - 1]
+
+
+def test_text_and_a_trace_give_the_same_program(script, tmp_path):
+    _, names = script(SORT)
+    compiled = names["step"].lower(*names["arguments"]).compile()
+    with jax.profiler.trace(tmp_path / "trace"):
+        compiled(*names["arguments"]).block_until_ready()
+    [device] = read_trace(next(tmp_path.rglob("*.xplane.pb"))).devices
+    traced, printed = device.ops[-1].program, parse_program(compiled.as_text().splitlines())
+    assert (printed.unread, printed.donated, printed.entry) == (0, {0}, traced.entry)
+    assert (traced.donated, traced.computations) == (printed.donated, printed.computations)
+
+
+def test_flops_count_each_round_of_a_loop_and_the_peak_is_near_xlas(record):
+    recording = record()
+    products = [(op, kernel.runs) for kernel in kernels_of(recording.step).values() for op in kernel.ops if op.flops]
+    assert sum(op.flops * runs for op, runs in products) == 3 * 3 * 2 * 256 * 128 * 128
+    assert {op.precision for op, _ in products} == {"bf16"}
+    assert total_bytes(buffers_at_peak(recording.step)) == pytest.approx(recording.peak_bytes, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("edit", "kind", "at", "words"),
+    [
+        (SORT, "operation", "jnp.sort", "a new sort of "),
+        ((".astype(jnp.bfloat16)\n", "\n"), "dtype", "x @ weight", "in `layer` are now in f32 (bf16 before)"),
+        ((", donate_argnums=0", ""), "donation", "jax.jit", "`params` is no longer donated"),
+        (("scan(layer", "scan(jax.checkpoint(layer)"), "operation", "checkpoint", "done again in the backward pass"),
+    ],
+)
+def test_a_change_is_found_at_its_line_though_all_lines_moved(record, findings, edit, kind, at, words):
+    candidate = record(MOVED, edit)
+    first = findings(record(), candidate)[0]
+    assert first.kind == kind and at in source_line(candidate, first), first
+    assert words in first.text
+
+
+def test_moved_renamed_and_rewritten_code_has_no_findings(record, findings):
+    baseline, candidate = record(), record(MOVED, ("layer", "block"), ("hidden", "wide"))
+    assert findings(baseline, candidate) == ()
+    assert findings(replace(baseline, code=Code()), replace(candidate, code=Code())) == ()
+    [finding] = findings(baseline, candidate, Question(Slowdown(0.1, 0.05)))
+    assert finding.kind == "runtime" and finding.text.startswith("The programs are identical")
+
+
+def test_a_large_temporary_is_named_with_its_shape(record, findings):
+    outer = (
+        "    return x.astype",
+        "    x = x + jnp.tile(x, (8, 1)).dot(jnp.tile(x, (8, 1)).T).max()\n    return x.astype",
+    )
+    candidate = record(outer)
+    found = explain({"baseline": record(), "candidate": candidate}, Question(costs={"memory": 1e7}))
+    memory = next(finding for finding in found.findings if finding.kind == "memory")
+    assert "[2048,2048]" in memory.text and "jnp.tile" in source_line(candidate, memory)
+    assert sum(portion.candidate for portion in found.explanation.peak) == pytest.approx(candidate.peak_bytes)
+    assert any(excerpt.changed == (memory.line,) for excerpt in found.explanation.excerpts)
+
+
+def older_module(*lines):
+    """A module as JAX 0.5 prints it: operands have shapes, and an instruction has one frame."""
+    body = (
+        f'  {line}, metadata={{op_name="jit(step)/{scope}" source_file="/home/me/model.py" source_line={number}}}'
+        for line, scope, number in lines
+    )
+    head = ["HloModule jit_step, is_scheduled=true", "", "ENTRY %main (q: bf16[8,4096,64]) -> bf16[8,4096,64] {"]
+    program = parse_program([*head, "  %q = bf16[8,4096,64]{2,1,0} parameter(0)", *body, "}"])
+    return Recording(step=program, largest=program)
+
+
+Q = "bf16[8,4096,64]{2,1,0} %q"
+FUSED = (
+    f'%a = (bf16[8,4096,64]{{2,1,0}}, u8[0]{{0}}) custom-call({Q}), custom_call_target="__cudnn$fmhaSoftmax"',
+    "a",
+    7,
+)
+
+
+def test_a_lost_attention_kernel_is_named(findings):
+    scores = f"%s = f32[8,4096,4096]{{2,1,0}} dot({Q}, {Q}), lhs_batch_dims={{0}}, lhs_contracting_dims={{2}}", "a", 7
+    first = findings(older_module(FUSED), older_module(scores))[0]
+    assert (first.kind, first.line) == ("operation", 7) and "the fused kernel `__cudnn$fmhaSoftmax`" in first.text
+
+
+def test_an_asynchronous_gather_is_counted_once_with_its_size(findings):
+    start = (
+        f"%g = (bf16[8,4096,64]{{2,1,0}}, bf16[32,4096,64]{{2,1,0}}) all-gather-start({Q}), dimensions={{0}}",
+        "g",
+        9,
+    )
+    done = "%d = bf16[32,4096,64]{2,1,0} all-gather-done((bf16[8,4096,64]{2,1,0}, bf16[32,4096,64]{2,1,0}) %g)", "g", 9
+    first = findings(older_module(FUSED), older_module(FUSED, start, done))[0]
+    assert (first.kind, first.line) == ("collective", 9)
+    assert "of bf16[32,4096,64], moves 16.8 MB a step" in first.text
+
+
+@pytest.fixture
+def dumps(script, tmp_path):
+    def dump(name, *edits, change=lambda text: text):
+        _, names = script(*edits)
+        (folder := tmp_path / name).mkdir()
+        text = change(names["step"].lower(*names["arguments"]).compile().as_text())
+        (folder / "module_0007.jit_update.cpu_after_optimizations.txt").write_bytes(text.encode())
+        (folder / "module_0007.jit_update.before_optimizations.txt").write_text("not read")
+        return folder
+
+    return dump
+
+
+def test_two_folders_of_dumps_are_compared_however_they_were_saved(dumps):
+    before = dumps("before", change=lambda text: "\ufeff" + text.replace("\n", "\r\n"))
+    [file] = (after := dumps("after", MOVED, SORT)).glob("*after_*")
+    file.with_suffix(".txt.gz").write_bytes(gzip.compress(file.read_bytes()))
+    file.unlink()
+    code, found = paceline_json("profile", before, after)
+    assert (code, found["notes"], [each["line"] for each in found["findings"]][:1]) == (0, [], [16])
+
+
+def test_an_unknown_dialect_gives_a_note(dumps):
+    done = paceline("profile", dumps("before"), dumps("after", change=lambda text: text.replace("ENTRY", "MAIN")))
+    assert done.returncode == 0 and "could not be compared" in done.stdout and "is not HLO" in done.stdout
+
+
+def test_damaged_text_never_crashes_the_comparison(script, record):
+    _, names = script(SORT)
+    lines, baseline = names["step"].lower(*names["arguments"]).compile().as_text().splitlines(), record()
+    words, rng, read = " ".join(lines).split(), random.Random(0), 0
+    for _ in range(60):
+        damaged = []
+        for line in lines:
+            parts = line.split(" ")
+            if rng.random() < 0.1:
+                parts[rng.randrange(len(parts))] = rng.choice(["", *rng.sample(words, 3)])
+            damaged += [" ".join(parts)] * rng.choices([0, 1, 2], [1, 98, 1])[0]
+        if program := parse_program(damaged):
+            read += 1
+            explain({"baseline": baseline, "candidate": replace(baseline, step=program, largest=program)})
+    assert read > 30
