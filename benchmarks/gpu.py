@@ -1,45 +1,115 @@
 """What has to be seen on one GPU, in about ten minutes. It has never run on one.
 
-python benchmarks/gpu.py [FOLDER]
+Each check prints a line, and leaves its run in FOLDER.
+
+python benchmarks/gpu.py [FOLDER [CHECK...]]
 """
 
 import json
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-SHARING = "baseline.env.XLA_PYTHON_CLIENT_PREALLOCATE=false"
-SMALL = ["workload=llama-tiny", SHARING, "baseline.tuning=auto", "gate.budget=75s"]
-LARGE = ["workload=llama-1b", "baseline.tuning=auto", "baseline.options={batch: 4, attention: cudnn, steps: 20}"]
+PLAIN = Path(__file__).parent / "scripts" / "plain"
+TRAIN = ["--", "python", "train.py"]
+SHARING = "--set=baseline.env.XLA_PYTHON_CLIENT_PREALLOCATE=false"
+BUDGET = "--set=gate.budget=70s"
+TIMEOUT_SECONDS = 150
+SPEED = ("tokens_per_s_per_device", "step_seconds", "mfu", "costs")
+VERDICT = ("headline", "interval", "pairs", "took_turns", "launch_noise", "step_function")
 
 
-def main(folder):
-    def paceline(name, command, *settings):
-        out = [] if command == "doctor" else ["--out", folder / name]
-        argv = [sys.executable, "-m", "paceline", command, *out, *(f"--set={each}" for each in settings), "--json"]
-        done = subprocess.run(argv, stdout=subprocess.PIPE, text=True)
-        return json.loads(done.stdout or "{}") | {"exit code": done.returncode}
+def paceline(command, *arguments):
+    """Run a command beside the plain script, and return its result with its exit code."""
+    argv = [sys.executable, "-m", "paceline", command, "--json", *arguments]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, cwd=PLAIN) as process:
+        try:
+            printed = process.communicate(timeout=TIMEOUT_SECONDS)[0]
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            printed = process.communicate()[0]
+    return json.loads(printed or "{}") | {"exit code": process.returncode}
 
-    def show(name, result, *keys):
-        print(f"{name}:", {key: result.get(key) for key in ("exit code", *keys)}, flush=True)
 
-    show("doctor", paceline("", "doctor"), "checks")
-    for name, settings in {
-        "default": ["gate.budget=75s"],
-        "identical": SMALL,
-        "triton": [*SMALL, "candidate.xla_flags.xla_gpu_enable_triton_gemm=false"],
-    }.items():
-        show(name, paceline(name, "gate", *settings), "headline", "interval", "took_turns", "launch_noise")
-    evidence = json.loads((folder / "default/launches/001-baseline/launch.json").read_text())["evidence"][0]
-    print("evidence:", evidence["devices"], [Path(library["path"]).name for library in evidence["libraries"]])
-    show("llama-1b", paceline("llama-1b", "run", *LARGE), "tokens_per_s_per_device", "mfu", "reasons")
-    profile = paceline("profile", "profile", *LARGE)
-    show("profile", profile, "step_seconds", "parts")
-    show("out of memory", paceline("oom", "run", *LARGE, "baseline.options.batch=512"), "diagnosis")
+def pick(result, *keys):
+    return {key: result[key] for key in ("exit code", *keys, "reasons", "error") if key in result}
+
+
+def gate(out, *arguments):
+    result = paceline("gate", "--out", out, BUDGET, *arguments)
+    ratios = [measure["pair_ratios"] for measure in result.get("measures", ())]
+    return pick(result, *VERDICT) | {"pair ratios": ratios}
+
+
+def large(command, out, *arguments):
+    spec = out.with_suffix(".yaml")
+    spec.write_text("workload: llama-1b\nbaseline: {options: {steps: 30}}\n")
+    return paceline(command, spec, "--out", out, *arguments)
+
+
+def diagnosis(result):
+    return pick(result) | {"diagnosis": (result.get("diagnosis") or {}).get("cause")}
+
+
+def doctor(out):
+    return pick(paceline("doctor"), "checks")
+
+
+def default(out):
+    result = gate(out)
+    for file in sorted(out.glob("launches/*/launch.json"))[:1]:
+        evidence = json.loads(file.read_text())["evidence"][0]
+        result["devices"] = evidence["devices"]
+        result["libraries"] = [Path(library["path"]).name for library in evidence["libraries"]]
+    return result
+
+
+def identical(out):
+    return gate(out, SHARING, "--set=candidate.env.UNUSED=1", *TRAIN)
+
+
+def change(out):
+    return gate(out, SHARING, "--set=candidate.xla_flags.xla_gpu_enable_triton_gemm=false", *TRAIN)
+
+
+def preallocated(out):
+    return gate(out, "--set=candidate.env.UNUSED=1", *TRAIN)
+
+
+def trainer(out):
+    return pick(large("run", out), *SPEED)
+
+
+def profile(out):
+    result = large("profile", out, "--steps=3")
+    return pick(result, "step_seconds", "parts") | {"sum of parts": sum(result.get("parts", {}).values())}
+
+
+def memory(out):
+    return diagnosis(large("run", out, "--set=baseline.options.batch=128", "--set=baseline.options.layers=4"))
+
+
+def flag(out):
     # The program sets the flag itself, since Paceline would refuse it in a spec.
-    command = ["env", "XLA_FLAGS=--xla_no_such_flag", sys.executable, "-c", "import jax; jax.devices()"]
-    show("unknown flag", paceline("flag", "run", f"workload={json.dumps({'command': command})}"), "diagnosis")
+    command = ["env", "XLA_FLAGS=--xla_no_such_flag", "python", "-c", "import jax; jax.devices()"]
+    return diagnosis(paceline("run", "--out", out, "--", *command))
+
+
+CHECKS = (doctor, default, identical, change, preallocated, trainer, profile, memory, flag)
+
+
+def main(folder="gpu-runs", *names):
+    checks = {check.__name__: check for check in CHECKS}
+    if unknown := set(names) - set(checks):
+        sys.exit(f"There is no check named {min(unknown)}. The checks are {', '.join(checks)}.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names or checks:
+        start = time.monotonic()
+        found = checks[name](Path(folder, name).absolute())
+        print(f"{name}, in {time.monotonic() - start:.0f} s: {json.dumps(found)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "gpu-runs"))
+    main(*sys.argv[1:])
