@@ -16,6 +16,7 @@ _LIBRARIES = {"jax", "jaxlib", "flax", "optax", "equinox", "orbax", "transformer
 _LARGEST_FILE, _ALL_FILES = 1 << 20, 16 << 20
 # The program may change its folder later.
 _CWD = Path.cwd()
+_FOUND: dict[str, SourceFile] = {}
 
 
 def is_library(path: str) -> bool:
@@ -24,7 +25,9 @@ def is_library(path: str) -> bool:
 
 
 def write_sources(folder: Path) -> None:
-    write_json(folder, SOURCES_SUFFIX, SourceIndex(files=list(_own_files()), cwd=str(_CWD)))
+    """Write out the files that have been loaded so far. One that `runpy` ran is no module any more at the end."""
+    _FOUND.update({file["path"]: file for file in _own_files()})
+    write_json(folder, SOURCES_SUFFIX, SourceIndex(files=list(_FOUND.values()), cwd=str(_CWD)))
 
 
 def _own_files() -> Iterator[SourceFile]:
@@ -32,7 +35,9 @@ def _own_files() -> Iterator[SourceFile]:
     for name, module in list(sys.modules.items()):
         with suppress(Exception):  # It has no file.
             # Asking a lazy module for an attribute would import it.
-            path = object.__getattribute__(module, "__dict__")["__file__"]
+            variables = object.__getattribute__(module, "__dict__")
+            # A script that has ended has only its loader left.
+            path = variables.get("__file__") or variables["__loader__"].path
             if path in seen or is_library(path) or Path(path).suffix not in (".py", ""):
                 continue
             file = _CWD / path

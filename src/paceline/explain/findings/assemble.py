@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.explain.edits import Edits
-from paceline.explain.findings.host import HostComparison
+from paceline.explain.findings.host import DeviceGrowth, HostComparison
 from paceline.explain.findings.lead import Lead, Slowdown, before, duration
-from paceline.explain.findings.memory import PeakComparison, lost_donation
+from paceline.explain.findings.memory import PeakComparison, lost_donation, wider_arguments
 from paceline.explain.findings.tally import Tallier, Tally, WorkChange, programs_run, stacks_of
 from paceline.explain.findings.work import WorkComparison, longer_program, same_work_lead
 from paceline.explain.hlo.kernels import kernels_of
@@ -146,9 +146,8 @@ class _Comparison:
         if self._host:
             on_cpu = self._timed and self._times["candidate"].on_cpu
             crowding = sum(change.seconds for change in unchanged) if on_cpu else 0
-            growth = sum(change.seconds for change in self._changes)
-            waits = self._host.waits(slowdown, device_growth=growth, crowding=crowding)
-            return [*self._host.recompiles(slowdown), *waits]
+            device = DeviceGrowth(sum(change.seconds for change in self._changes), crowding)
+            return [*self._host.recompiles(slowdown, device), *self._host.waits(slowdown, device)]
         if not self._timed:
             return []
         leads = []
@@ -190,6 +189,8 @@ class _Comparison:
             )
         donation = list(lost_donation(self._recordings, self._edits))
         yield from donation
+        if memory_grew or (self._slowdown and self._slowdown.added):
+            yield from wider_arguments(self._recordings, self._edits)
         if memory_grew and peak.added > 0:
             yield from peak.leads(donation_is_lost=bool(donation))
         if costs.keys() & {"compile", "startup"}:
@@ -197,7 +198,7 @@ class _Comparison:
         if not self._host:
             return
         if costs.keys() & {"recompiles", "compile"} and not (self._slowdown and self._slowdown.added):
-            yield from self._host.recompiles(Slowdown(self._host.step_seconds["baseline"], 0))
+            yield from self._host.recompiles(Slowdown(self._host.step_seconds["baseline"], 0), DeviceGrowth())
         if "startup" in costs:
             yield from self._host.startup()
         if "host_memory" in costs and not memory_grew:
@@ -243,9 +244,9 @@ class _Comparison:
 
 
 def _ranked(leads: Sequence[Lead]) -> list[Lead]:
-    """Order leads by the time that they explain. A cause whose time is spread over others follows the first."""
+    """Order leads by the time that they explain. Causes follow the first, as their time is spread over others."""
     ordered = sorted(leads, key=lambda lead: -max(0, lead.seconds))
-    causes = [lead for lead in ordered[1:] if lead.seconds <= 0 and lead.kind in _CAUSES]
+    causes = [lead for lead in ordered[1:] if lead.kind in _CAUSES]
     return [*ordered[:1], *causes, *(lead for lead in ordered[1:] if lead not in causes)]
 
 

@@ -19,6 +19,13 @@ _MOST_LEADS = 4
 Times = Mapping[Arm, Mapping[HostSpot, HostTime]]
 
 
+class DeviceGrowth(NamedTuple):
+    """How much longer the devices work on a step, and how much of that may be for cores that the host took."""
+
+    seconds: float = 0
+    crowding: float = 0
+
+
 class HostChange(NamedTuple):
     """One function's time in both arms. `spot` is its line that grew most."""
 
@@ -40,33 +47,23 @@ class HostComparison:
         self.step_seconds = {arm: sum(time.total for time in self._steps[arm].values()) for arm in ARMS}
         self.idle_seconds = {arm: sum(time.idle for time in self._steps[arm].values()) for arm in ARMS}
 
-    def waits(self, slowdown: Slowdown, *, device_growth: float, crowding: float) -> list[Lead]:
-        """List what the devices wait longer for.
-
-        They work `device_growth` longer on a step. Of that, `crowding` may be for cores that the host took from them.
-        """
+    def waits(self, slowdown: Slowdown, device: DeviceGrowth) -> list[Lead]:
+        """List what the devices wait longer for, the weightiest first."""
         leads, exposed = [], []
         for change in _by_function(self._steps, "idle"):
-            idle, total = change.growth("idle"), change.growth("total")
+            idle, total, special = change.growth("idle"), change.growth("total"), change.spot.special
             # A CPU runs a small program inside the call.
-            if change.spot.special == DISPATCHING and idle - device_growth < idle / 2:
+            if special == COMPILING or (special == DISPATCHING and device.seconds > idle / 2):
                 continue
-            if change.spot.special == COMPILING:
-                continue
-            competing = min(change.growth("competing"), crowding) if change.spot.special != DISPATCHING else 0
-            if competing > max(0, idle) and slowdown.matters(competing / 3) and total > change.baseline.total / 2:
-                leads.append(self._crowding(change, max(0, idle) + competing))
-                continue
-            if idle < 0.3 * change.baseline.idle:
-                continue
-            is_same_work = total < idle / 2 and change.baseline.total > idle / 2
-            if is_same_work and idle > 0:
+            is_other_work = total > max(idle / 2, change.baseline.total / 4)
+            if not is_other_work and idle > 0.3 * change.baseline.idle:
                 exposed.append(change)
-            elif slowdown.matters(idle / 2):
-                leads.append(self._wait(change))
-        return [*sorted(leads, key=lambda lead: -lead.seconds)[:_MOST_LEADS], *self._lost_overlap(exposed, slowdown)]
+            elif is_other_work and slowdown.matters((lead := self._wait(change, device)).seconds / 2):
+                leads.append(lead)
+        leads.sort(key=lambda lead: -lead.seconds)
+        return self._with_lost_overlap(leads[:_MOST_LEADS], exposed, slowdown)
 
-    def recompiles(self, slowdown: Slowdown) -> Iterator[Lead]:
+    def recompiles(self, slowdown: Slowdown, device: DeviceGrowth) -> Iterator[Lead]:
         """Yield the functions that compile more often, and the lines that compile outside any."""
         compiling = [
             change for change in _by_function(self._steps, "idle", by_line=True) if change.spot.special == COMPILING
@@ -85,17 +82,15 @@ class HostComparison:
             change = next((each for each in compiling if each.spot.place == place), None)
             [(cause, _)] = Counter(each["change"] for each in recompiles).most_common(1)
             text = f"`{name}` compiles again {_how_often(recompiles)}" + (f", as {cause}" if cause else "")
-            if change and change.growth("idle") > 0:
+            if change and (wait := self._wait(change, device)).seconds > 0:
                 compiling.remove(change)
-                text += f", which takes {slowdown.portion(change.growth('idle'))}"
-                yield Lead("recompile", text, place, change.baseline.idle, change.candidate.idle, f"compiling {name}")
+                text += f", which takes {slowdown.portion(wait.seconds)}"
+                yield Lead("recompile", text, place, wait.baseline, wait.candidate, f"compiling {name}")
             else:
                 yield Lead("recompile", text, place)
-        for change in compiling:
-            if slowdown.matters(change.growth("idle")):
-                yield self._wait(change)._replace(
-                    kind="recompile" if self._samples["candidate"]["steps"] else "compile"
-                )
+        for wait in (self._wait(change, device) for change in compiling):
+            if slowdown.matters(wait.seconds):
+                yield wait._replace(kind="recompile" if self._samples["candidate"]["steps"] else "compile")
 
     def startup(self) -> Iterator[Lead]:
         changes = _by_function(self._totals(lambda sample: sample["phase"] == "startup"), "total")
@@ -113,24 +108,23 @@ class HostComparison:
             if change.growth("bytes") > 0.3 * added:
                 old, new = change.baseline.bytes, change.candidate.bytes
                 name = name_of(change.spot, change.top)
-                text = f"the host's memory grows by {volume(new)} in {name} {before(volume(old), old)}"
+                text = f"the host's memory grows by {volume(new)} during {name} {before(volume(old), old)}"
                 yield self._placed(Lead("memory", text), change)
 
     def _totals(self, chosen: Callable[[StackTime], bool]) -> Times:
         code, place = self._edits.code, self._edits.place
         return {arm: host_times(self._samples[arm], code[arm], chosen, 1, partial(place, arm)) for arm in ARMS}
 
-    def _wait(self, change: HostChange) -> Lead:
+    def _wait(self, change: HostChange, device: DeviceGrowth) -> Lead:
         old, new, name = change.baseline.idle, change.candidate.idle, name_of(change.spot, change.top)
         often = " a step" if self._samples["candidate"]["steps"] else ""
         text = f"the device waits {duration(new)}{often} for {name}{self._on_rank} {before(duration(old), old)}"
+        crowding = 0 if change.spot.special == DISPATCHING else max(0, min(change.growth("competing"), device.crowding))
+        if crowding > new - old:
+            times = f"{duration(change.candidate.total)}{often} {before(duration(change.baseline.total), change.baseline.total)}"
+            text = f"{name} takes {times}, on cores that the step needs"
         label = short_place(change.spot.place) if change.spot.place else change.spot.library or change.spot.special
-        return self._placed(Lead("host", text, None, old, new, f"waiting for {label}"), change)
-
-    def _crowding(self, change: HostChange, seconds: float) -> Lead:
-        old, new, name = change.baseline.total, change.candidate.total, name_of(change.spot, change.top)
-        text = f"{name} takes {duration(new)} a step {before(duration(old), old)}, on cores that the step needs"
-        return self._wait(change)._replace(text=text, candidate=change.baseline.idle + seconds)
+        return self._placed(Lead("host", text, None, old, new + crowding, f"waiting for {label}"), change)
 
     def _placed(self, lead: Lead, change: HostChange) -> Lead:
         """Put a lead at its line or, if that is as it was and is called from an edited one, at that."""
@@ -145,23 +139,28 @@ class HostComparison:
             return lead._replace(text=f"{lead.text}, at {short_place(place)}", place=edit)
         return lead._replace(place=place)
 
-    def _lost_overlap(self, exposed: list[HostChange], slowdown: Slowdown) -> Iterator[Lead]:
+    def _with_lost_overlap(self, leads: list[Lead], exposed: list[HostChange], slowdown: Slowdown) -> list[Lead]:
         """Blame the line that waits for the device, if Python that takes no longer is no longer hidden behind it."""
         old, new = (sum(getattr(change, arm).idle for change in exposed) for arm in ARMS)
         if not exposed or not slowdown.matters((new - old) / 2):
-            return
+            return leads
         waiting = [each for each in _by_function(self._steps, "busy", by_line=True) if each.spot.special != DISPATCHING]
-        sync = waiting[0] if waiting and waiting[0].growth("busy") > 0.1 * self.step_seconds["baseline"] else None
-        if not sync:
-            yield from (self._wait(change) for change in exposed[:1] if slowdown.matters(change.growth("idle") / 2))
-            return
-        hidden = name_of(exposed[0].spot, exposed[0].top)
+        if not waiting or waiting[0].growth("busy") < 0.1 * slowdown.step:
+            lead = self._wait(exposed[0], DeviceGrowth())
+            return [*leads, lead] if slowdown.matters(lead.seconds / 2) else leads
+        sync, hidden = waiting[0], name_of(exposed[0].spot, exposed[0].top)
         if exposed[0].spot.place:
             hidden += f" at {short_place(exposed[0].spot.place)}"
         at = "" if sync.spot.place else f" in {name_of(sync.spot, sync.top)}"
-        text = f"the host now waits for the device{at}, so {hidden} no longer overlaps with it"
-        text += f", which takes {slowdown.portion(new - old)}"
-        yield self._placed(Lead("host", text, None, old, new, "lost overlap"), sync)
+        lost = self._placed(
+            Lead("host", f"the host now waits for the device{at}", None, old, new, "lost overlap"), sync
+        )
+        if own := next((lead for lead in leads if lost.place and lead.place == lost.place), None):
+            text = f"{own.text}, and {duration(new - old)} more for {hidden}, which no longer overlaps with it"
+            joined = own._replace(text=text, baseline=own.baseline + old, candidate=own.candidate + new)
+            return [joined if lead is own else lead for lead in leads]
+        text = f"{lost.text}, so {hidden} no longer overlaps with it, which takes {slowdown.portion(new - old)}"
+        return [*leads, lost._replace(text=text)]
 
 
 def _by_function(times: Times, quantity: str, *, by_line: bool = False) -> list[HostChange]:
@@ -170,12 +169,11 @@ def _by_function(times: Times, quantity: str, *, by_line: bool = False) -> list[
     The function with the training loop does many things, so its lines stay apart.
     """
     spots = {*times["baseline"], *times["candidate"]}
-    loops = {spot.place._replace(line=0) for spot in spots if spot.place and spot.special == DISPATCHING}
     groups = defaultdict(list)
     for spot in spots:
         old, new = (times[arm].get(spot, HostTime()) for arm in ARMS)
-        function = spot.place and spot.place._replace(line=0)
-        place = spot.place if by_line or function in loops else function
+        stays_apart = by_line or old.is_in_loop or new.is_in_loop
+        place = spot.place if stays_apart or not spot.place else spot.place._replace(line=0)
         groups[spot._replace(place=place)].append(HostChange(spot, new if new.total else old, old, new))
     changes = []
     for members in groups.values():

@@ -9,6 +9,8 @@ from paceline.records.phrases import cost_figure, size
 from paceline.records.profile import Finding
 
 Key = TypeVar("Key")
+# What a line has that sets a type.
+DTYPE_WORDS = r"float(16|32|64|8)|\bb?f(16|32)\b|dtype|astype|precision|x64"
 # Frames of these say how an operation is made, and not which one it is.
 _PLUMBING = ("jax/", "jaxlib/", "flax/", "equinox/", "jaxtyping/", "contextlib.py", "functools.py", "<")
 

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paceline.explain.edits import Edits
-from paceline.explain.findings.lead import Lead, before, function_of, short_place, volume
+from paceline.explain.findings.lead import DTYPE_WORDS, Lead, before, function_of, short_place, volume
 from paceline.explain.findings.tally import Spot, spot_of
 from paceline.explain.hlo.kernels import kernels_of
 from paceline.explain.hlo.peak import Buffer, arguments, buffers_at_peak, total_bytes
@@ -38,16 +38,39 @@ def lost_donation(recordings: Mapping[Arm, Recording], edits: Edits) -> Iterator
             lost.append(argument)
     if total_bytes(lost) < max(_LEAST_DONATED, 0.01 * total_bytes(arguments(new))):
         return
-    names = list(dict.fromkeys(_argument_name(each) for each in lost))
-    subject = f"the arguments of `{new.function}` are"
-    if all(names):
-        subject = f"{first_few([f'`{name}`' for name in names], 4)} {'is' if len(names) == 1 else 'are'}"
     more = recordings["candidate"].peak_bytes - recordings["baseline"].peak_bytes
     cost = f"{volume(min(more, total_bytes(lost)))} more at the peak"
     if more < total_bytes(lost) / 2:
         cost = f"each step needs new memory for {volume(total_bytes(lost))} of results"
     site = next(iter(edits.code["candidate"].own_frames(recordings["candidate"].jit_site)), None)
-    yield Lead("donation", f"{subject} no longer donated: {cost}", edits.mentioning("donat", near=site) or site)
+    yield Lead(
+        "donation", f"{_subject(lost, new)} no longer donated: {cost}", edits.mentioning("donat", near=site) or site
+    )
+
+
+def wider_arguments(recordings: Mapping[Arm, Recording], edits: Edits) -> Iterator[Lead]:
+    """Yield the arguments, such as weights or an optimizer's state, that are kept in a wider type."""
+    old, new = (recordings[arm].step for arm in ARMS)
+    if not (old and new):
+        return
+    shapes = {(each.instruction.scope, each.shape.dims): each.shape for each in arguments(old)}
+    pairs = [(shapes.get((each.instruction.scope, each.shape.dims)), each) for each in arguments(new)]
+    wider = [(was, now) for was, now in pairs if was and was.bytes < now.shape.bytes]
+    more = sum(now.shape.bytes - was.bytes for was, now in wider)
+    if more > 0.05 * total_bytes(arguments(old)):
+        was, now = max(wider, key=lambda pair: pair[1].shape.bytes)
+        subject = _subject([now for _, now in wider], new)
+        text = f"{subject} now kept in {now.shape.dtype} ({was.dtype} before), which takes {volume(more)} more"
+        yield Lead("dtype", text, edits.mentioning(DTYPE_WORDS))
+
+
+def _subject(buffers: Sequence[Buffer], program: HloProgram) -> str:
+    """Name some arguments, with `is` or `are`."""
+    names = list(dict.fromkeys(map(_argument_name, buffers)))
+    if not all(names):
+        return f"arguments of `{program.function}` are"
+    quoted = [f"`{name}`" for name in names]
+    return f"{quoted[0]} is" if len(names) == 1 else f"{first_few(quoted[:-1], 3)} and {quoted[-1]} are"
 
 
 def _donated(program: HloProgram) -> list[Buffer]:

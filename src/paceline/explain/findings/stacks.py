@@ -47,6 +47,8 @@ class HostTime:
     # How much of `busy` it ran on a core, and did not wait.
     competing: float = 0
     bytes: int = 0
+    # Whether its function is the one that calls the step, and so has a name that says nothing.
+    is_in_loop: bool = False
     # Seconds by activity, by the user's frames, and by the innermost frame of a library.
     activities: Counter[str] = field(default_factory=Counter)
     callers: Counter[CallStack] = field(default_factory=Counter)
@@ -63,6 +65,7 @@ def host_times(
     """Add up the chosen samples, for one of so many steps. `place` gives a frame's line in the candidate."""
     frames = [Frame(*frame) for frame in samples["frames"]]
     times: dict[HostSpot, HostTime] = defaultdict(HostTime)
+    loops = set()
     for sample in filter(chosen, samples["times"]):
         stack = tuple(frames[number] for number in sample["stack"])
         special = {"gc": COLLECTING, "call": DISPATCHING, "": ""}[sample["inside"]]
@@ -70,6 +73,8 @@ def host_times(
         if compilers:
             stack, special = stack[compilers[-1] + 1 :], COMPILING
         own, library = code.own_frames(stack), library_frame(stack)
+        if own and sample["inside"] == "call" and sample["phase"] != "startup":
+            loops.add(own[0]._replace(line=0))
         caller = _framework_frame(stack) if not own else None
         time = times[HostSpot(place(own[0]) if own else None, caller.function if caller else "", special)]
         seconds = sample["seconds"] / max(1, steps)
@@ -83,6 +88,8 @@ def host_times(
         add_to(time.callers, own, seconds)
         if inner := caller or library:
             add_to(time.inner, inner, seconds)
+    for time in times.values():
+        time.is_in_loop = any(own[0]._replace(line=0) in loops for own in time.callers if own)
     return times
 
 
@@ -102,7 +109,7 @@ def name_of(spot: HostSpot, time: HostTime) -> str:
         where = " ".join(f"`{frame.function}` ({short_place(frame)})" for frame, _ in time.inner.most_common(1))
     if not where:
         return activity or "the host"
-    if spot.special or (spot.place and spot.place.function == "<module>"):
+    if spot.special or time.is_in_loop or (spot.place and spot.place.function == "<module>"):
         return f"{activity} in {where}" if activity else f"Python in {where}"
     return (
         f"{where}, which is {activity}"

@@ -8,12 +8,20 @@ import numpy as np
 
 from paceline.explain.edits import Edits
 from paceline.explain.findings.differences import describe_difference, is_other_work
-from paceline.explain.findings.lead import Lead, Slowdown, before, duration, function_of, short_place, volume
+from paceline.explain.findings.lead import (
+    DTYPE_WORDS,
+    Lead,
+    Slowdown,
+    before,
+    duration,
+    function_of,
+    short_place,
+    volume,
+)
 from paceline.explain.findings.tally import Spot, WorkChange, add_up, join, where
 from paceline.explain.hlo.program import Frame, bits_of
 from paceline.records.counts import count
 
-_DTYPE_WORDS = r"float(16|32|64|8)|\bb?f(16|32)\b|dtype|astype|precision|x64"
 _REMAT_WORDS = r"checkpoint|remat"
 _SHARDING_WORDS = r"shard|PartitionSpec|\bP\(|mesh|gather|psum"
 # Without a trace, a change counts from this share of the step's estimated cost.
@@ -43,7 +51,7 @@ class WorkComparison:
         if types := _shifted_precision(self._all.candidate.flops, self._all.baseline.flops):
             new, old = types
             top = max(self._left, key=lambda change: change.candidate.flops[new] - change.baseline.flops[new])
-            place = self._edits.mentioning(_DTYPE_WORDS, near=top.spot.place) or self._origin(top)
+            place = self._edits.mentioning(DTYPE_WORDS, near=top.spot.place) or self._origin(top)
             yield Lead("dtype", f"matrix products{where(top)} are now in {new} ({old} before)", place)
 
     def _collectives(self) -> Iterator[Lead]:
@@ -80,7 +88,7 @@ class WorkComparison:
             top = max(products, key=lambda change: change.candidate.flops[new] - change.baseline.flops[new])
             others = f" and on {count(len(products) - 1, 'more line')}" if len(products) > 1 else ""
             text = f"the matrix products{where(top)}{others} are now in {new} ({old} before)"
-        elif arrays and self._edits.mentioning(_DTYPE_WORDS) and self._weighs(total) and _writes_wider(self._all, 0.02):
+        elif arrays and self._edits.mentioning(DTYPE_WORDS) and self._weighs(total) and _writes_wider(self._all, 0.02):
             top = max(arrays, key=lambda change: change.candidate.bytes - change.baseline.bytes)
             moved = (
                 f"{volume(total.candidate.bytes)} a step {before(volume(total.baseline.bytes), total.baseline.bytes)}"
@@ -89,7 +97,7 @@ class WorkComparison:
         else:
             return
         self._take([*products, *arrays])
-        yield self._lead("dtype", text, self._cause(top, _DTYPE_WORDS), total, "wider type")
+        yield self._lead("dtype", text, self._cause(top, DTYPE_WORDS), total, "wider type")
 
     def _recomputing(self) -> Iterator[Lead]:
         if self._all.candidate.recomputed - self._all.baseline.recomputed < _LEAST_COST * self._all.baseline.cost:
@@ -250,7 +258,11 @@ def same_work_lead(unchanged: Sequence[WorkChange], slowdown: Slowdown) -> Lead 
         Spot(None), add_up(each.baseline for each in unchanged), add_up(each.candidate for each in unchanged)
     )
     growth = np.atleast_1d(total.candidate.seconds - total.baseline.seconds)
-    if not slowdown.added or total.seconds < 0.3 * slowdown.added or np.mean(growth > 0) < 0.75:
+    if not slowdown.added or total.seconds < 0.3 * slowdown.added:
+        return None
+    # It must stand out from how the turns differ or, with too few of them, from any likely noise.
+    noise = 3 * growth.std(ddof=1) / len(growth) ** 0.5 if len(growth) > 2 else 0.25 * total.baseline.mean_seconds
+    if total.seconds < min(noise, total.baseline.mean_seconds):
         return None
     top = max(unchanged, key=lambda change: change.seconds)
     rest = total.baseline.mean_seconds - top.baseline.mean_seconds

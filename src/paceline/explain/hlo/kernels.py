@@ -110,6 +110,7 @@ class _Lister:
                     for called in instruction.calls:
                         runs[called] += runs[name] * (instruction.trips or 1)
                         callers[called] = ops[0]
+            _place_at_users(context.computation, found)
         return found
 
     def _placed(
@@ -228,6 +229,19 @@ class _Lister:
             elif len(inputs) > 1:
                 total, least = total - 2 * inputs[0].bytes, max(least, 2 * inputs[1].bytes)
         return max(total, least)
+
+
+def _place_at_users(computation: Computation, kernels: dict[str, Kernel]) -> None:
+    """Put each kernel that still has no line, such as a copy of an argument, at that of one that uses its result."""
+    users: dict[str, HloOp] = {}
+    for instruction in reversed(computation.instructions.values()):
+        kernel, user = kernels.get(instruction.name), users.get(instruction.name)
+        if kernel and kernel.ops[0].stack:
+            user = kernel.ops[0]
+        elif kernel and user:
+            kernel.ops[:] = [op._replace(scope=op.scope or user.scope, stack=user.stack) for op in kernel.ops]
+        if user:
+            users |= dict.fromkeys(instruction.operands, user)
 
 
 def _input_shapes(instruction: HloInstruction, computation: Computation) -> list[ArrayShape]:
