@@ -47,6 +47,9 @@ class Code:
     def lines(self, name: str) -> list[str]:
         return self._lines.get(name, [])
 
+    def line(self, name: str, number: int) -> str:
+        return "".join(self.lines(name)[number - 1 : number]).strip()
+
     def own_frames(self, stack: CallStack) -> CallStack:
         """Return the user's frames of a stack, the innermost first, under their files' names."""
         if id(stack) not in self._own:

@@ -102,7 +102,8 @@ class Edits:
 
     def _edited_places(self) -> Iterable[tuple[Frame, str]]:
         for arm in reversed(ARMS) if self._has_source else ():
-            for (file, line), text in self._difference.edited[arm].items():
+            switched = {(file, line): self.code[arm].line(file, line) for file, line in sorted(self._in_one_arm[arm])}
+            for (file, line), text in (self._difference.edited[arm] or switched).items():
                 if not text.startswith(("import ", "from ")):
                     yield self.place(arm, Frame(file, line, self.code[arm].function_at(file, line) or "")), text
 

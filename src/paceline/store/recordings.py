@@ -12,6 +12,7 @@ from pathlib import Path
 
 from paceline.agent.profiling.files import HostSamples, ProgramIndex
 from paceline.explain.code import Code, CodeFile
+from paceline.explain.findings.stacks import waits_of
 from paceline.explain.hlo.program import Frame, HloProgram
 from paceline.explain.hlo.text import parse_program
 from paceline.explain.recording import Recording
@@ -27,7 +28,7 @@ MAX_PROGRAM_BYTES = 1 << 29
 _DUMPED = re.compile(r"module_\d+\.(.+?)\.(?:[^/]*[._])?after_optimizations\.txt(?:\.gz)?")
 _MOST_PROGRAMS = 12
 _BACKWARD = "transpose(jvp"
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, zlib.error, RecursionError)
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, EOFError, zlib.error, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def load_recording(folder: RunFolder, arm: Arm) -> Recording:
     for path in folder.samples(arm):
         with _as_gap(gaps, "samples"):
             found: HostSamples = json.loads(path.read_bytes())
+            # This fails on a file of another shape.
+            waits_of(found, Code())
             samples[int(re.findall(r"\d+", path.name)[0])] = found
             if found["trace_error"]:
                 gaps.append(f"devices could not be traced: {found['trace_error']}")

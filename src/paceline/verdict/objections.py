@@ -88,9 +88,12 @@ def _loss_curves(pairs: Sequence[Pair]) -> Iterator[tuple[list[list[Curve]], str
 
 
 def _parting_sentence(parting: Parting) -> str:
+    digits = next(
+        (each for each in range(7, 17) if f"{parting.candidate:.{each}g}" != f"{parting.baseline:.{each}g}"), 17
+    )
     return (
-        f"The losses part at step {parting.step}: the candidate's is {parting.candidate:.7g}, "
-        f"and the baseline's {parting.baseline:.7g}."
+        f"The losses part at step {parting.step}: the candidate's is {parting.candidate:.{digits}g}, "
+        f"and the baseline's {parting.baseline:.{digits}g}."
     )
 
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.explain.edits import Edits
+from paceline.explain.findings.compiling import longer_program
 from paceline.explain.findings.host import DeviceGrowth, HostComparison
 from paceline.explain.findings.lead import Lead, Slowdown, before, duration
 from paceline.explain.findings.memory import PeakComparison, lost_donation, wider_arguments
+from paceline.explain.findings.same_work import same_work_lead
 from paceline.explain.findings.tally import Tallier, Tally, WorkChange, programs_run, stacks_of
-from paceline.explain.findings.work import WorkComparison, longer_program, same_work_lead
+from paceline.explain.findings.work import WorkComparison
 from paceline.explain.hlo.kernels import kernels_of
 from paceline.explain.hlo.program import HloProgram
 from paceline.explain.recording import Recording

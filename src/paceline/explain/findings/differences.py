@@ -31,7 +31,8 @@ def is_other_work(change: WorkChange) -> bool:
         return not (old.examples and new.examples)
     amounts = ((old.cost, new.cost), (old.bytes, new.bytes), (old.sent, new.sent), (old.runs, new.runs))
     has_other_kinds = _libraries(old) != _libraries(new) or old.flops.keys() != new.flops.keys()
-    return has_other_kinds or any(abs(a - b) > 0.08 * max(a, b) for a, b in amounts)
+    has_new_label = any(cost > 0.02 * new.cost and label not in old.labels for label, cost in new.labels.items())
+    return has_other_kinds or has_new_label or any(abs(a - b) > 0.08 * max(a, b) for a, b in amounts)
 
 
 def describe_difference(change: WorkChange) -> WorkDifference:

@@ -121,8 +121,8 @@ class HostComparison:
         text = f"the device waits {duration(new)}{often} for {name}{self._on_rank} {before(duration(old), old)}"
         crowding = 0 if change.spot.special == DISPATCHING else max(0, min(change.growth("competing"), device.crowding))
         if crowding > new - old:
-            times = f"{duration(change.candidate.total)}{often} {before(duration(change.baseline.total), change.baseline.total)}"
-            text = f"{name} takes {times}, on cores that the step needs"
+            earlier = before(duration(change.baseline.total), change.baseline.total)
+            text = f"{name} takes {duration(change.candidate.total)}{often} {earlier}, on cores that the step needs"
         label = short_place(change.spot.place) if change.spot.place else change.spot.library or change.spot.special
         return self._placed(Lead("host", text, None, old, new + crowding, f"waiting for {label}"), change)
 

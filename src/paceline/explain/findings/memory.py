@@ -94,7 +94,7 @@ class PeakComparison:
     """The buffers of each arm's largest program at its peak."""
 
     def __init__(self, recordings: Mapping[Arm, Recording], edits: Edits) -> None:
-        self._edits = edits
+        self._edits, self._argument_bytes = edits, 0
         self._bytes: dict[Arm, Counter[Holder]] = {arm: Counter() for arm in ARMS}
         self._shapes: dict[Arm, dict[Holder, Counter[ArrayShape]]] = {arm: defaultdict(Counter) for arm in ARMS}
         self._origins: dict[Holder, Counter[Frame]] = defaultdict(Counter)
@@ -110,6 +110,9 @@ class PeakComparison:
         return self.peak["candidate"] - self.peak["baseline"]
 
     def leads(self, *, donation_is_lost: bool) -> Iterator[Lead]:
+        """Yield what grew most. Lost donation also moves the peak, so beside it only a far larger growth counts."""
+        if donation_is_lost and self.added < 1.25 * self._argument_bytes:
+            return
         for holder, more in self._growth.most_common(_MOST_BUFFERS):
             if more < 0.2 * self.added or (donation_is_lost and holder.name == "results"):
                 continue
@@ -143,6 +146,7 @@ class PeakComparison:
         return (*portions, Portion(name="other buffers", **rest))
 
     def _count(self, arm: Arm, program: HloProgram) -> None:
+        self._argument_bytes = total_bytes(arguments(program))
         kernels, entry = kernels_of(program), program.computations[program.entry]
         results = (
             set(entry.instructions[entry.root].operands)

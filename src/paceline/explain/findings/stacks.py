@@ -14,13 +14,14 @@ from paceline.records.profile import Operation
 
 COMPILING, COLLECTING, DISPATCHING = "tracing and compiling", "garbage collection", "dispatch"
 _COMPILERS = re.compile(
-    r"backend_compile.*|compile_or_get_cached|trace_to_jaxpr.*|lower_jaxpr_to_module|from_hlo|_resolve_and_lower|lower_sharding_computation"
+    r"backend_compile.*|compile_or_get_cached|trace_to_jaxpr.*|lower_jaxpr_to_module|from_hlo|_resolve_and_lower"
+    r"|lower_sharding_computation"
 )
 # The first that matches the functions and files of a stack, or the user's line, names what it does.
 _ACTIVITIES = {
     "a checkpoint": re.compile(r"orbax|checkpoint|ckpt|pickle|serialise|serializ|savez|\bsave", re.I),
     "importing": re.compile(r"importlib|^\s*(import|from) "),
-    "logging": re.compile(r"logging/|wandb|tensorboard|tqdm|summary|\bprint\(|\b_?log(ger)?(\b|_)|report|metric", re.I),
+    "logging": re.compile(r"logging/|wandb|tensorboard|tqdm|summary|\bprint\(|\b_?log(ger)?(\b|_)|report", re.I),
     "a sync": re.compile(r"\b(_value|block_until_ready|device_get|__array__|__float__|__format__|item)\b"),
     "input": re.compile(r"data|batch|load|queue|grain|tokeni|augment|\bnext\(", re.I),
     "a transfer to the device": re.compile(r"device_put|make_array_from"),
@@ -65,7 +66,8 @@ def host_times(
     """Add up the chosen samples, for one of so many steps. `place` gives a frame's line in the candidate."""
     frames = [Frame(*frame) for frame in samples["frames"]]
     times: dict[HostSpot, HostTime] = defaultdict(HostTime)
-    loops = set()
+    # The lines that call jitted functions.
+    calls = set()
     for sample in filter(chosen, samples["times"]):
         stack = tuple(frames[number] for number in sample["stack"])
         special = {"gc": COLLECTING, "call": DISPATCHING, "": ""}[sample["inside"]]
@@ -73,8 +75,8 @@ def host_times(
         if compilers:
             stack, special = stack[compilers[-1] + 1 :], COMPILING
         own, library = code.own_frames(stack), library_frame(stack)
-        if own and sample["inside"] == "call" and sample["phase"] != "startup":
-            loops.add(own[0]._replace(line=0))
+        if own and sample["inside"] == "call":
+            calls.add(own[0])
         caller = _framework_frame(stack) if not own else None
         time = times[HostSpot(place(own[0]) if own else None, caller.function if caller else "", special)]
         seconds = sample["seconds"] / max(1, steps)
@@ -88,8 +90,13 @@ def host_times(
         add_to(time.callers, own, seconds)
         if inner := caller or library:
             add_to(time.inner, inner, seconds)
-    for time in times.values():
-        time.is_in_loop = any(own[0]._replace(line=0) in loops for own in time.callers if own)
+    loops = {frame._replace(line=0) for frame in calls}
+    for spot, time in times.items():
+        lines = {own[0] for own in time.callers if own}
+        time.is_in_loop = any(frame._replace(line=0) in loops for frame in lines)
+        # Flax and Equinox take their modules apart at each call, and put them together again.
+        if lines & calls and not spot.special:
+            time.activities = Counter({"Python around a jitted call": 1})
     return times
 
 
@@ -111,13 +118,9 @@ def name_of(spot: HostSpot, time: HostTime) -> str:
         return activity or "the host"
     if spot.special or time.is_in_loop or (spot.place and spot.place.function == "<module>"):
         return f"{activity} in {where}" if activity else f"Python in {where}"
-    return (
-        f"{where}, which is {activity}"
-        if activity and not spot.place
-        else f"{where} ({activity})"
-        if activity
-        else where
-    )
+    if not activity:
+        return where
+    return f"{where} ({activity})" if spot.place else f"{activity} in {where}"
 
 
 def waits_of(samples: HostSamples, code: Code) -> list[Operation]:
@@ -147,6 +150,5 @@ def _activity(stack: CallStack, own: CallStack, code: Code) -> str:
     inside = " ".join(f"{'/'.join(frame.file.split('/')[-3:])} {frame.function}" for frame in stack[:depth])
     clues = [inside]
     if own:
-        line = "".join(code.lines(own[0].file)[own[0].line - 1 : own[0].line])
-        clues = [f"{own[0].function} {inside}", line, own[0].file.rpartition("/")[2]]
+        clues = [f"{own[0].function} {inside}", code.line(*own[0][:2]), own[0].file.rpartition("/")[2]]
     return next((name for clue in clues for name, pattern in _ACTIVITIES.items() if pattern.search(clue)), "")

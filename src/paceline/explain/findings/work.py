@@ -1,25 +1,17 @@
 """Finds what the candidate's programs do that the baseline's did not, and how much device time that takes."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from paceline.explain.edits import Edits
 from paceline.explain.findings.differences import describe_difference, is_other_work
-from paceline.explain.findings.lead import (
-    DTYPE_WORDS,
-    Lead,
-    Slowdown,
-    before,
-    duration,
-    function_of,
-    short_place,
-    volume,
-)
-from paceline.explain.findings.tally import Spot, WorkChange, add_up, join, where
-from paceline.explain.hlo.program import Frame, bits_of
+from paceline.explain.findings.lead import DTYPE_WORDS, Lead, Slowdown, before, short_place, volume
+from paceline.explain.findings.precision import shifted_precision, writes_wider
+from paceline.explain.findings.same_work import drift_of
+from paceline.explain.findings.tally import Spot, WorkChange, join, where
+from paceline.explain.hlo.program import Frame
 from paceline.records.counts import count
 
 _REMAT_WORDS = r"checkpoint|remat"
@@ -40,7 +32,7 @@ class WorkComparison:
         self._all = join(changes, Spot(None))
         self._left = [change for change in changes if is_other_work(change)]
         self.unchanged = [change for change in changes if not is_other_work(change)]
-        self._drift = _drift(self.unchanged)
+        self._drift = drift_of(self.unchanged)
 
     def leads(self) -> list[Lead]:
         """List the causes that reach many lines, and then the operations, of which the weightiest come first."""
@@ -48,7 +40,7 @@ class WorkComparison:
 
     def narrower_types(self) -> Iterator[Lead]:
         """Yield the products that lost precision, which may explain another loss."""
-        if types := _shifted_precision(self._all.candidate.flops, self._all.baseline.flops):
+        if types := shifted_precision(self._all.candidate.flops, self._all.baseline.flops):
             new, old = types
             top = max(self._left, key=lambda change: change.candidate.flops[new] - change.baseline.flops[new])
             place = self._edits.mentioning(DTYPE_WORDS, near=top.spot.place) or self._origin(top)
@@ -77,18 +69,18 @@ class WorkComparison:
                 yield self._lead("collective", text, place, total, kind)
 
     def _wider_types(self) -> Iterator[Lead]:
-        if types := _shifted_precision(self._all.baseline.flops, self._all.candidate.flops):
+        if types := shifted_precision(self._all.baseline.flops, self._all.candidate.flops):
             old, new = types
             products = [each for each in self._left if each.candidate.flops[new] > 1.05 * each.baseline.flops[new]]
         else:
             products = []
-        arrays = [change for change in self._left if _writes_wider(change)]
+        arrays = [change for change in self._left if writes_wider(change)]
         total = join([*products, *(change for change in arrays if change not in products)], Spot(None))
         if products:
             top = max(products, key=lambda change: change.candidate.flops[new] - change.baseline.flops[new])
             others = f" and on {count(len(products) - 1, 'more line')}" if len(products) > 1 else ""
             text = f"the matrix products{where(top)}{others} are now in {new} ({old} before)"
-        elif arrays and self._edits.mentioning(DTYPE_WORDS) and self._weighs(total) and _writes_wider(self._all, 0.02):
+        elif arrays and self._edits.mentioning(DTYPE_WORDS) and self._weighs(total) and writes_wider(self._all, 0.02):
             top = max(arrays, key=lambda change: change.candidate.bytes - change.baseline.bytes)
             moved = (
                 f"{volume(total.candidate.bytes)} a step {before(volume(total.baseline.bytes), total.baseline.bytes)}"
@@ -126,9 +118,8 @@ class WorkComparison:
         by_function: dict[object, list[WorkChange]] = defaultdict(list)
         for change in self._left:
             origin = self._origin(change)
-            by_function[(origin.file, origin.function) if origin else change.spot.scope.partition("/")[0]].append(
-                change
-            )
+            function = (origin.file, origin.function) if origin else change.spot.scope.partition("/")[0]
+            by_function[function].append(change)
         for members in by_function.values():
             weights = [self._weight(change) for change in members]
             has_moved = -sum(min(weight, 0) for weight in weights) > 0.2 * sum(max(weight, 0) for weight in weights)
@@ -141,14 +132,8 @@ class WorkComparison:
     def _operation(self, group: WorkChange, top: WorkChange) -> Lead:
         difference = describe_difference(group)
         place, inner = self._origin(top), top.spot.place
-        if (
-            place
-            and inner
-            and place != inner
-            and self._is_outermost(place)
-            and self._weight(top) > self._weight(group) / 2
-        ):
-            place = inner
+        if place and self._is_outermost(place) and self._weight(top) > self._weight(group) / 2:
+            place = inner or place
         if place and not difference.is_new_work and not self._edits.is_edited("candidate", place):
             place = self._edits.in_function_of(place) or place
         at = where(WorkChange(top.spot, group.baseline, group.candidate), difference.label)
@@ -177,7 +162,10 @@ class WorkComparison:
     def _cause(self, change: WorkChange, words: str) -> Frame | None:
         """Return the edited line that speaks of the matter, if there is one."""
         origin = self._origin(change)
-        return self._edits.mentioning(words, near=origin) or origin
+        mention = self._edits.mentioning(words, near=origin)
+        if origin and mention and self._edits.is_edited("candidate", origin) and mention.function != origin.function:
+            return origin
+        return mention or origin
 
     def _is_outermost(self, edit: Frame) -> bool:
         """Tell whether nearly all work is called through an edited line, which then says little."""
@@ -212,94 +200,3 @@ def _join_neighbours(by_line: dict[object, list[WorkChange]]) -> list[list[WorkC
             groups.append(by_line[line])
         last = line if is_new else None
     return groups
-
-
-def _drift(unchanged: Sequence[WorkChange]) -> Any:
-    """Return for each turn how much slower the machine was for the candidate, by the work that both arms share."""
-    timed = [each for each in unchanged if np.all(each.baseline.seconds) and np.all(each.candidate.seconds)]
-    if len(timed) < 3:
-        return np.ones(1)
-    ratios = np.array([change.candidate.seconds / change.baseline.seconds for change in timed])
-    weights = np.sqrt([change.baseline.mean_seconds for change in timed])
-    order = np.argsort(ratios, axis=0)
-    middle = np.argmax(np.cumsum(weights[order], axis=0) >= weights.sum() / 2, axis=0)
-    turns = np.arange(ratios.shape[1])
-    return np.clip(ratios[order[middle, turns], turns], 0.5, 2)
-
-
-def _rank(precision: str) -> tuple[int, bool, bool]:
-    return bits_of(precision), precision != "tf32", "highest" in precision
-
-
-def _shifted_precision(old: Counter[str], new: Counter[str]) -> tuple[str, str] | None:
-    """Return a narrower type that has lost FLOPs, and the wider one that has gained them."""
-    lost, gained, least = old - new, new - old, 0.01 * old.total()
-    pairs = [(narrow, wide) for narrow in lost for wide in gained if _rank(narrow) < _rank(wide)]
-    best = max(pairs, key=lambda pair: min(lost[pair[0]], gained[pair[1]]), default=None)
-    return best if best and min(lost[best[0]], gained[best[1]]) > least else None
-
-
-def _writes_wider(change: WorkChange, share: float = 0.5) -> bool:
-    """Tell whether this share of the results that had a narrow type now have a wider one."""
-    lost, gained = (
-        change.baseline.written - change.candidate.written,
-        change.candidate.written - change.baseline.written,
-    )
-    return any(
-        narrow < wide and lost[narrow] >= share * change.baseline.written[narrow] and gained[wide] >= lost[narrow]
-        for narrow in lost
-        for wide in gained
-    )
-
-
-def same_work_lead(unchanged: Sequence[WorkChange], slowdown: Slowdown) -> Lead | None:
-    """Say that the work which both arms share is slower, if it clearly is, with the line that has most of that."""
-    total = WorkChange(
-        Spot(None), add_up(each.baseline for each in unchanged), add_up(each.candidate for each in unchanged)
-    )
-    growth = np.atleast_1d(total.candidate.seconds - total.baseline.seconds)
-    if not slowdown.added or total.seconds < 0.3 * slowdown.added:
-        return None
-    # It must stand out from how the turns differ or, with too few of them, from any likely noise.
-    noise = 3 * growth.std(ddof=1) / len(growth) ** 0.5 if len(growth) > 2 else 0.25 * total.baseline.mean_seconds
-    if total.seconds < min(noise, total.baseline.mean_seconds):
-        return None
-    top = max(unchanged, key=lambda change: change.seconds)
-    rest = total.baseline.mean_seconds - top.baseline.mean_seconds
-    stands_out = (
-        top.seconds > total.seconds / 2
-        and top.seconds * rest >= 2 * (total.seconds - top.seconds) * top.baseline.mean_seconds
-    )
-    change = top if stands_out else total
-    old, new = change.baseline.mean_seconds, change.candidate.mean_seconds
-    times = f"{duration(new)} a step {before(duration(old), old)}"
-    if not stands_out:
-        return Lead("operation", f"the same operations take {times}", None, old, new, "the same operations")
-    [(label, _)] = (top.candidate.label_seconds - top.baseline.label_seconds).most_common(1)
-    kind, place = "collective" if top.spot.collective else "operation", top.spot.place
-    name = f"{short_place(place) if place else top.spot.scope} {label}".strip()
-    subject = f"the same {label}" if top.baseline.examples else f"`{label}`"
-    return Lead(kind, f"{subject}{where(top, label)} takes {times}", place, old, new, name)
-
-
-def longer_program(changes: Sequence[WorkChange], edits: Edits) -> Iterator[Lead]:
-    """Say from where the instructions come that the candidate has more to compile."""
-    total = join(changes, Spot(None))
-    if not total.grew("instructions", 1.25):
-        return
-    by_origin: dict[Frame | None, list[WorkChange]] = defaultdict(list)
-    for change in changes:
-        edit = max(change.candidate.edits.items(), key=lambda item: item[1], default=(None, 0))[0]
-        by_origin[edit or change.spot.place].append(change)
-    groups = [join(members, Spot(place)) for place, members in by_origin.items()]
-    top = max(groups, key=lambda group: group.candidate.instructions - group.baseline.instructions)
-    text = (
-        f"the step has {total.candidate.instructions:,} operations to compile ({total.baseline.instructions:,} before)"
-    )
-    if total.baseline.runs >= 2 * total.candidate.runs:
-        text += ", as a loop is unrolled"
-        place = edits.mentioning(r"scan|unroll|fori|\bfor\b", near=top.spot.place) or top.spot.place
-    else:
-        place = top.spot.place
-        text += f", with the most growth in {function_of(place)}" if place else ""
-    yield Lead("compile", text, place)
