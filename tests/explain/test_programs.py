@@ -3,12 +3,14 @@
 import gzip
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import pytest
 from support import paceline, paceline_json
 
 from paceline.explain.code import Code
+from paceline.explain.difference import profile_or_difference
 from paceline.explain.findings.assemble import Question, explain
 from paceline.explain.findings.lead import Slowdown
 from paceline.explain.hlo.kernels import kernels_of
@@ -16,6 +18,7 @@ from paceline.explain.hlo.peak import buffers_at_peak, total_bytes
 from paceline.explain.hlo.text import parse_program
 from paceline.explain.recording import Recording
 from paceline.explain.xplane import read_trace
+from paceline.store.recordings import find_recordings
 
 MOVED = "import jax.numpy as jnp\n", "import jax.numpy as jnp\n\n# A comment\n# of two lines.\nUNUSED = 1\n"
 SORT = "    return x.astype", "    x = x * jnp.sort(jax.lax.stop_gradient(x))\n    return x.astype"
@@ -100,10 +103,19 @@ FUSED = (
 )
 
 
-def test_a_lost_attention_kernel_is_named(findings):
-    scores = f"%s = f32[8,4096,4096]{{2,1,0}} dot({Q}, {Q}), lhs_batch_dims={{0}}, lhs_contracting_dims={{2}}", "a", 7
-    first = findings(older_module(FUSED), older_module(scores))[0]
-    assert (first.kind, first.line) == ("operation", 7) and "the fused kernel `__cudnn$fmhaSoftmax`" in first.text
+@pytest.mark.parametrize(
+    ("name", "kind", "line", "words"),
+    [
+        ("attention", "operation", 35, "no longer uses the fused kernel `__cudnn$fmhaSoftmax"),
+        ("gather", "collective", 41, "a new all-gather in `mlp`, of bf16[8,1024,4096]"),
+    ],
+)
+def test_programs_for_two_h100s_are_compared(name, kind, line, words):
+    """The files are of a two-layer transformer, which JAX 0.10.2 compiled for those GPUs without having any."""
+    folder = Path(__file__).with_name("h100")
+    found = profile_or_difference(find_recordings([folder / "base.txt.gz", folder / f"{name}.txt.gz"]))
+    first = found.findings[0]
+    assert (found.notes, first.kind, first.line) == ((), kind, line) and words in first.text
 
 
 def test_an_asynchronous_gather_is_counted_once_with_its_size(findings):

@@ -22,7 +22,17 @@ _MATMUL = re.compile(
 )
 _CONTROL_FLOW = {"while", "conditional", "call"}
 # Scopes that JAX adds, which would keep an operation from being found again under other settings.
-_JAX_SCOPES = {"", "while", "body", "cond", "shard_map", "closed_call", "checkpoint", "rematted_computation"}
+_JAX_SCOPES = {
+    "",
+    "while",
+    "body",
+    "cond",
+    "shard_map",
+    "closed_call",
+    "eval_jaxpr",
+    "checkpoint",
+    "rematted_computation",
+}
 
 
 class Instruction(NamedTuple):

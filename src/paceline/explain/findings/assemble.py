@@ -246,10 +246,10 @@ class _Comparison:
 
 
 def _ranked(leads: Sequence[Lead]) -> list[Lead]:
-    """Order leads by the time that they explain. Causes follow the first, as their time is spread over others."""
+    """Order leads by the time that they explain. Causes follow the first one or two, as their time is spread out."""
     ordered = sorted(leads, key=lambda lead: -max(0, lead.seconds))
-    causes = [lead for lead in ordered[1:] if lead.kind in _CAUSES]
-    return [*ordered[:1], *causes, *(lead for lead in ordered[1:] if lead not in causes)]
+    ahead = 2 if len(ordered) > 1 and ordered[1].seconds > ordered[0].seconds / 2 > 0 else 1
+    return [*ordered[:ahead], *sorted(ordered[ahead:], key=lambda lead: lead.kind not in _CAUSES)]
 
 
 def _are_identical(programs: Mapping[Arm, Mapping[HloProgram, float]], changes: Sequence[WorkChange]) -> bool | None:

@@ -44,7 +44,7 @@ def describe_difference(change: WorkChange) -> WorkDifference:
     of_shape = f" of {shape}" if shape and shape.dims else ""
     if lost := sorted(_libraries(old) - _libraries(new), key=lambda each: -old.labels[each]):
         if is_attention_kernel(lost[0]) and not any(map(is_attention_kernel, _libraries(new))):
-            return WorkDifference(f"attention{{at}} no longer uses the fused kernel `{lost[0]}`", "attention")
+            return WorkDifference(f"the attention{{at}} no longer uses the fused kernel `{lost[0]}`", "attention")
         if old.labels[lost[0]] > old.cost / 2:
             return WorkDifference(f"the work{{at}} no longer goes to the library's `{lost[0]}`", label)
     if old.runs and new.runs > 1.5 * old.runs and new.runs >= 2:

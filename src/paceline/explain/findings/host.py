@@ -104,7 +104,7 @@ class HostComparison:
 
     def memory(self, added: float) -> Iterator[Lead]:
         """Yield the lines at which the process's peak rose by much of the `added` bytes."""
-        for change in _by_function(self._totals(lambda sample: True), "bytes")[:2]:
+        for change in _by_function(self._totals(lambda sample: True), "bytes")[:1]:
             if change.growth("bytes") > 0.3 * added:
                 old, new = change.baseline.bytes, change.candidate.bytes
                 name = name_of(change.spot, change.top)

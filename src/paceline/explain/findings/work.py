@@ -36,7 +36,7 @@ class WorkComparison:
 
     def leads(self) -> list[Lead]:
         """List the causes that reach many lines, and then the operations, of which the weightiest come first."""
-        return [*self._collectives(), *self._wider_types(), *self._recomputing(), *self._operations()]
+        return [*self._wider_types(), *self._collectives(), *self._recomputing(), *self._operations()]
 
     def narrower_types(self) -> Iterator[Lead]:
         """Yield the products that lost precision, which may explain another loss."""
@@ -74,7 +74,7 @@ class WorkComparison:
             products = [each for each in self._left if each.candidate.flops[new] > 1.05 * each.baseline.flops[new]]
         else:
             products = []
-        arrays = [change for change in self._left if writes_wider(change)]
+        arrays = [change for change in self._left if writes_wider(change) and not change.spot.collective]
         total = join([*products, *(change for change in arrays if change not in products)], Spot(None))
         if products:
             top = max(products, key=lambda change: change.candidate.flops[new] - change.baseline.flops[new])
