@@ -1,5 +1,6 @@
 """Makes the findings of two recordings, ranks them, and says how much of the slowdown they explain."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,12 +91,12 @@ class _Comparison:
         notes = tuple(f"The {arm}'s {gap}" for arm in ARMS for gap in self._recordings[arm].gaps)
         return Explained(tuple(lead.finding() for lead in leads), explanation, notes, self._identical)
 
-    def _tally(self, programs: Mapping[Arm, Mapping[HloProgram, float]]) -> list[WorkChange]:
+    def _tally(self, programs: Mapping[Arm, Mapping[HloProgram, Mapping[str, float]]]) -> list[WorkChange]:
         tallies = {}
         for arm in ARMS:
             tallier = Tallier(arm, self._edits)
-            for program, calls in programs[arm].items():
-                tallier.add_work(program, calls)
+            for program, traced_runs in programs[arm].items():
+                tallier.add_work(program, traced_runs)
             if self._timed:
                 tallier.add_time(self._recordings[arm], self._times[arm], self._turns)
             tallies[arm] = tallier.tallies
@@ -148,7 +149,8 @@ class _Comparison:
         if self._host:
             on_cpu = self._timed and self._times["candidate"].on_cpu
             crowding = sum(change.seconds for change in unchanged) if on_cpu else 0
-            device = DeviceGrowth(sum(change.seconds for change in self._changes), crowding)
+            growth = sum(change.seconds for change in self._changes) if self._timed else math.inf
+            device = DeviceGrowth(growth, crowding)
             return [*self._host.recompiles(slowdown, device), *self._host.waits(slowdown, device)]
         if not self._timed:
             return []
@@ -252,7 +254,9 @@ def _ranked(leads: Sequence[Lead]) -> list[Lead]:
     return [*ordered[:ahead], *sorted(ordered[ahead:], key=lambda lead: lead.kind not in _CAUSES)]
 
 
-def _are_identical(programs: Mapping[Arm, Mapping[HloProgram, float]], changes: Sequence[WorkChange]) -> bool | None:
+def _are_identical(
+    programs: Mapping[Arm, Mapping[HloProgram, Mapping[str, float]]], changes: Sequence[WorkChange]
+) -> bool | None:
     """Tell whether the same operations run on the same shapes in the same kernels, whatever their names and lines."""
     if not all(programs.values()):
         return None

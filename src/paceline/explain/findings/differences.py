@@ -29,6 +29,10 @@ def is_other_work(change: WorkChange) -> bool:
     old, new = change.baseline, change.candidate
     if not (old.cost or new.cost):  # Only their names are known.
         return not (old.examples and new.examples)
+    if (
+        old.guessed and not new.guessed and old.examples.keys() >= new.examples.keys()
+    ):  # XLA has learnt a loop's length.
+        return False
     amounts = ((old.cost, new.cost), (old.bytes, new.bytes), (old.sent, new.sent), (old.runs, new.runs))
     has_other_kinds = _libraries(old) != _libraries(new) or old.flops.keys() != new.flops.keys()
     has_new_label = any(cost > 0.02 * new.cost and label not in old.labels for label, cost in new.labels.items())

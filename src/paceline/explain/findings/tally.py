@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from statistics import median
@@ -40,6 +40,8 @@ class Tally:
     # Of a fusion that spans several lines, each has a share.
     kernels: float = 0
     instructions: int = 0
+    # How many of those are taken to run once, though they are in a branch or in a loop of unknown length.
+    guessed: int = 0
     # The most runs of any of its operations.
     runs: float = 0
     recomputed: float = 0
@@ -68,7 +70,7 @@ class Tally:
 def add_up(tallies: Iterable[Tally]) -> Tally:
     total = Tally()
     for each in tallies:
-        for name in ("seconds", "cost", "bytes", "kernels", "instructions", "recomputed", "sent"):
+        for name in ("seconds", "cost", "bytes", "kernels", "instructions", "guessed", "recomputed", "sent"):
             setattr(total, name, getattr(total, name) + getattr(each, name))
         for name in ("labels", "label_seconds", "layers", "edits", "flops", "written"):
             getattr(total, name).update(getattr(each, name))
@@ -100,17 +102,24 @@ def join(changes: Iterable[WorkChange], spot: Spot) -> WorkChange:
     return WorkChange(spot, add_up(each.baseline for each in listed), add_up(each.candidate for each in listed))
 
 
-def programs_run(recording: Recording, *, timed: bool) -> dict[HloProgram, float]:
-    """Return the programs of a step, and how often each is called in one."""
+def programs_run(recording: Recording, *, timed: bool) -> dict[HloProgram, dict[str, float]]:
+    """Return the programs of a step, each with how often its kernels ran in one, as far as a trace shows that."""
     if not (timed and recording.trace):
-        return dict.fromkeys((recording.step, *recording.others), 1.0) if recording.step else {}
-    time, calls = recording.trace.slowest, defaultdict[HloProgram, Counter[str]](Counter)
-    for op, runs in zip(time.ops, time.runs.tolist(), strict=True):
+        return {program: {} for program in (recording.step, *recording.others) if program}
+    time, runs = recording.trace.slowest, defaultdict[HloProgram, dict[str, float]](dict)
+    for op, count in zip(time.ops, time.runs.tolist(), strict=True):
         if (program := _program_of(op.program, op.module, recording)) and op.name in kernels_of(program):
-            calls[program][op.name] += runs / kernels_of(program)[op.name].runs
-    # An instruction may start several kernels, or be in a loop of unknown length, so the rarer half decides.
-    counted = {program: sorted(filter(None, each.values())) or [1] for program, each in calls.items()}
-    return {program: median(each[: (len(each) + 1) // 2]) for program, each in counted.items()}
+            # A GPU may start several kernels for one instruction, and each of a CPU's devices has its own events.
+            so_far = runs[program].get(op.name, 0)
+            runs[program][op.name] = so_far + count if time.on_cpu else max(so_far, count)
+    return runs
+
+
+def _calls(program: HloProgram, traced_runs: Mapping[str, float]) -> float:
+    """Work out how often a program is called in a step."""
+    kernels = kernels_of(program)
+    ratios = (runs / kernels[name].runs for name, runs in traced_runs.items() if not kernels[name].is_uncounted)
+    return median(list(filter(None, ratios)) or [1])
 
 
 def _program_of(traced: HloProgram | None, module: str, recording: Recording) -> HloProgram | None:
@@ -156,16 +165,18 @@ def where(change: WorkChange, label: str = "") -> str:
 
 
 class Tallier:
-    """Tallies one arm. With `turns`, the times of its first so many turns are added."""
+    """Tallies one arm's work and time."""
 
     def __init__(self, arm: Arm, edits: Edits) -> None:
         self._arm, self._edits = arm, edits
         self.tallies: dict[Spot, Tally] = defaultdict(Tally)
         self._known: dict[tuple[int, str], tuple[Spot, Frame | None]] = {}
 
-    def add_work(self, program: HloProgram, calls: float) -> None:
-        for kernel in kernels_of(program).values():
-            runs, cost = calls * kernel.runs, kernel.cost
+    def add_work(self, program: HloProgram, traced_runs: Mapping[str, float]) -> None:
+        calls = _calls(program, traced_runs)
+        for name, kernel in kernels_of(program).items():
+            is_guess = kernel.is_uncounted and not traced_runs.get(name)
+            runs, cost = traced_runs[name] if kernel.is_uncounted and not is_guess else calls * kernel.runs, kernel.cost
             for op, share in _shares(kernel):
                 tally, edit = self._tally_of(op)
                 own = runs * share * cost
@@ -173,6 +184,7 @@ class Tallier:
                 tally.bytes += runs * share * kernel.bytes
                 tally.kernels += runs * share
                 tally.instructions += 1
+                tally.guessed += is_guess
                 tally.runs = max(tally.runs, runs)
                 add_to(tally.labels, op.label, own)
                 add_to(tally.layers, layer_of(op.scope), own)

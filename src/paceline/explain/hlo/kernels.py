@@ -57,6 +57,8 @@ class Kernel(NamedTuple):
     # What it reads and writes in memory.
     bytes: int
     ops: list[HloOp]
+    # Whether it is in a branch or in a loop of unknown length, so that only a trace has its runs.
+    is_uncounted: bool
 
     @property
     def cost(self) -> float:
@@ -89,6 +91,7 @@ class _Lister:
     def kernels(self) -> dict[str, Kernel]:
         found: dict[str, Kernel] = {}
         runs, callers = Counter({self._program.entry: 1}), dict[str, HloOp]()
+        uncounted = set()
         for name in reversed(self._program.computations):
             if not runs[name]:
                 continue
@@ -101,15 +104,16 @@ class _Lister:
                     if near:
                         placed[instruction.name] = near
                     continue
-                kernel = found[instruction.name] = Kernel(
-                    instruction, runs[name], self._bytes(instruction, context), ops
-                )
+                moved = self._bytes(instruction, context)
+                kernel = found[instruction.name] = Kernel(instruction, runs[name], moved, ops, name in uncounted)
                 if ops[0].stack or ops[0].scope:
                     placed[instruction.name] = kernel.main
                 if instruction.opcode in _CONTAINERS:
                     for called in instruction.calls:
                         runs[called] += runs[name] * (instruction.trips or 1)
                         callers[called] = ops[0]
+                    if name in uncounted or (instruction.opcode != "call" and instruction.trips is None):
+                        uncounted.update(instruction.calls)
             _place_at_users(context.computation, found)
         return found
 

@@ -12,8 +12,8 @@ _TRACED_TURNS, _FEWEST_TURNS = 5, 2
 # A turn begins on idle devices, so it needs a few steps to show what they hide.
 _STEPS_IN_A_TURN, _TURN_SECONDS = 3, 0.1
 _LAP_SECONDS, _SAMPLED_SECONDS = 0.02, 1.5
-# A trace is slow to save and to read beyond so many events, and a step with ten times as many is not traced.
-_MOST_EVENTS = 200_000
+# A trace is slow to save and to read beyond so many events, and a step with more than the second is not traced.
+_MOST_EVENTS, _MOST_IN_A_STEP = 200_000, 500_000
 
 
 class TurnSchedule(NamedTuple):
@@ -58,7 +58,7 @@ def choose_schedule(needs: Needs, seconds: float) -> TurnSchedule:
     affordable = max(seconds / pace, 2 * _FEWEST_TURNS)
     length = max(_STEPS_IN_A_TURN if lap == 1 else 1, round(_TURN_SECONDS / pace))
     traced = int(min(_TRACED_TURNS * length, affordable, available, max(most_traced / lap, _FEWEST_TURNS)))
-    if most_traced < 0.1:
+    if needs.events > _MOST_IN_A_STEP:
         traced = 0
     wanted = max(needs.needed / lap, min(affordable, _SAMPLED_SECONDS / pace), 1)
     sampled = max(0, min(available, math.ceil(wanted)) - traced)
