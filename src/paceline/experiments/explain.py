@@ -79,10 +79,9 @@ def _question(result: GateResult, pair: Pair) -> Question:
     is_slower = any(measure.verdict == Verdict.REGRESSION for measure in result.measures)
     if is_slower or result.cause in (Cause.SLOWDOWN, Cause.STALLS):
         step = _step_seconds(pair.candidate)
-        if measure := next(
-            (each for each in result.measures if each.unit == "steps/s" and each.sustained_candidate), None
-        ):
-            step = 1 / (measure.sustained_candidate or 1)
+        for measure in result.measures:
+            if measure.unit == "steps/s" and measure.sustained_candidate:
+                step = 1 / measure.sustained_candidate
         if step and result.ratio < 1:
             slowdown = Slowdown(step * result.ratio, step * (1 - result.ratio))
     costs = {cost.name: cost.candidate - cost.baseline for cost in result.costs if cost.grew}

@@ -44,7 +44,7 @@ class Launcher:
         self.nodes, self.plans, self.folder, self.deadline = nodes, plans, folder, deadline
         self._work, self._status = work, status
         self._watchdog = Watchdog(gate)
-        self._working_folders = WorkingFolders(folder, work)
+        self._working_folders = WorkingFolders(folder)
         self._live: list[LiveLaunch] = []
         self._started = folder.launch_count()
 
@@ -69,7 +69,7 @@ class Launcher:
         place = placement(plan, slots[0])
         for folder in (place.output, place.compile_cache):
             folder.mkdir(exist_ok=True)
-        self._working_folders.create(plan, slots)
+        self._working_folders.create(plan)
         keeps = plan.framework.has_steps and not self.folder.programs(arm)
         ranks = [plan_rank(plan, slot, steps=steps, keeps_programs=keeps, profiling=profiling) for slot in slots]
         self.folder.launch_folder(name).mkdir()
@@ -113,7 +113,7 @@ class Launcher:
         self._live.remove(launch)
         del self.nodes.listeners[launch.name]
         record = collect(launch)
-        self._working_folders.release(launch.plan, [rank.slot for rank in launch.ranks])
+        self._working_folders.release(launch.plan)
         keep_files(launch, self.folder)
         if not launch.profiled:
             self.folder.save_launch(record)

@@ -14,6 +14,7 @@ from paceline.explain.findings.host import DeviceGrowth, HostComparison
 from paceline.explain.findings.lead import Lead, Slowdown, before, duration
 from paceline.explain.findings.memory import PeakComparison, lost_donation, wider_arguments
 from paceline.explain.findings.same_work import same_work_lead
+from paceline.explain.findings.stacks import COMPILING
 from paceline.explain.findings.tally import Tallier, Tally, WorkChange, programs_run, stacks_of
 from paceline.explain.findings.work import WorkComparison
 from paceline.explain.hlo.kernels import kernels_of
@@ -157,10 +158,8 @@ class _Comparison:
         leads = []
         compiling = [self._times[arm].compile_seconds for arm in ARMS]
         waiting = [max(0, self._times[arm].rank.parts["idle"] - self._times[arm].compile_seconds) for arm in ARMS]
-        for kind, (old, new), what in (
-            ("recompile", compiling, "tracing and compiling"),
-            ("host", waiting, "the host"),
-        ):
+        waits = [("recompile", compiling, COMPILING), ("host", waiting, "the host")]
+        for kind, (old, new), what in waits:
             if new - old > 0.25 * slowdown.added:
                 text = f"the device waits {duration(new)} a step for {what} {before(duration(old), old)}"
                 leads.append(Lead(kind, text, None, old, new, f"waiting for {what}"))
@@ -172,7 +171,11 @@ class _Comparison:
         """Account for time that no change in the work explains."""
         lead = same_work_lead(unchanged, slowdown) if self._timed and unchanged else None
         if not self._identical or any(lost_donation(self._recordings, self._edits)):
-            yield from filter(None, [lead])
+            if lead:
+                yield lead
+            elif self._identical is False and not (has_causes or self._edits.has_edits):
+                text = "no part of the programs has clearly more work, so the compiler or the runtime changed"
+                yield Lead("runtime", text)
             return
         text = "the programs are identical, so the runtime or a library changed"
         if lead:
@@ -180,16 +183,16 @@ class _Comparison:
             if lead.kind == "collective":
                 yield Lead(lead.kind, lead.text, lead.place)
         elif not has_causes:
-            yield Lead(
-                "runtime", text + (", or the Python around them" if self._edits.has_edits or not self._host else "")
-            )
+            if self._edits.has_edits or not self._host:
+                text += ", or the Python around them"
+            yield Lead("runtime", text)
 
     def _cost_leads(self) -> Iterator[Lead]:
         peak, costs = self._peak, self._question.costs if self._question else {}
         memory_grew = "memory" in costs
         if not self._question:
-            memory_grew = (
-                peak.added > max(_LEAST_BYTES, _MORE_MEMORY * peak.peak["baseline"]) and peak.peak["baseline"] > 0
+            memory_grew = all(peak.peak.values()) and peak.added > max(
+                _LEAST_BYTES, _MORE_MEMORY * peak.peak["baseline"]
             )
         donation = list(lost_donation(self._recordings, self._edits))
         yield from donation

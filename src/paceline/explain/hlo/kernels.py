@@ -91,7 +91,7 @@ class _Lister:
     def kernels(self) -> dict[str, Kernel]:
         found: dict[str, Kernel] = {}
         runs, callers = Counter({self._program.entry: 1}), dict[str, HloOp]()
-        uncounted = set()
+        uncounted: set[str] = set()
         for name in reversed(self._program.computations):
             if not runs[name]:
                 continue

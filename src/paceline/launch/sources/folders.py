@@ -3,11 +3,10 @@
 import json
 import os
 import stat
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.launch.plan import ArmPlan, RankSlot
+from paceline.launch.plan import ArmPlan
 from paceline.launch.sources.layout import overlay_scratch, source_map_file, working_folder
 from paceline.records.base import ARMS, Arm
 from paceline.records.errors import PacelineError
@@ -25,11 +24,11 @@ _FOLDER_MODE = 0o755
 class WorkingFolders:
     """Gives each launch a working folder in the same state, where the spec asks for private ones."""
 
-    def __init__(self, folder: RunFolder, work: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._copies: dict[Arm, PrivateCopy] = {}
 
-    def create(self, plan: ArmPlan, slots: Sequence[RankSlot]) -> None:
+    def create(self, plan: ArmPlan) -> None:
         """Make the folder of a launch that is about to start."""
         if not plan.stack.source:
             return
@@ -43,7 +42,7 @@ class WorkingFolders:
         self._copies[plan.arm].restore()
         working_folder(plan.stack.source, plan.spec.folder).mkdir(parents=True, exist_ok=True)
 
-    def release(self, plan: ArmPlan, slots: Sequence[RankSlot]) -> None:
+    def release(self, plan: ArmPlan) -> None:
         """Discard what a launch that has ended wrote."""
         if plan.stack.source:
             self._copies[plan.arm].discard_changes()
