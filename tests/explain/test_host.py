@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from paceline.agent.masking import Masker
@@ -80,17 +80,17 @@ def step(state, batch, *, mode=0):
     return state + batch["x"].sum()
 
 
-ONES = {"x": jnp.ones((8, 96))}
+ONES = {"x": np.ones((8, 96), np.float32)}
 
 
 @pytest.mark.parametrize(
     ("arguments", "keywords", "change"),
     [
-        ((jnp.float32(0), {"x": jnp.ones((8, 94))}), {}, "`batch['x']` changes from f32[8,96] to f32[8,94]"),
-        ((jnp.asarray(0.0), ONES), {}, "`state` changes from f32[] to a weakly typed f32[]"),
-        ((jnp.float32(0), ONES), {"mode": 1}, "`mode` changes from 0 to 1"),
-        ((jnp.float32(0), ONES), {"mode": "hunter2"}, "`mode` is a new static value"),
-        ((jnp.float32(0), ONES | {"y": 1}), {}, "`batch['y']` is not in every call"),
+        ((np.float32(0), {"x": np.ones((8, 94), np.float32)}), {}, "`batch['x']` changes from f32[8,96] to f32[8,94]"),
+        ((0.0, ONES), {}, "`state` changes from f32[] to a Python value"),
+        ((np.float32(0), ONES), {"mode": 1}, "`mode` changes from 0 to 1"),
+        ((np.float32(0), ONES), {"mode": "hunter2"}, "`mode` is a new static value"),
+        ((np.float32(0), ONES | {"y": 1}), {}, "`batch['y']` is not in every call"),
     ],
 )
 def test_a_recompile_names_the_argument_that_changed(arguments, keywords, change):
@@ -102,7 +102,7 @@ def test_a_recompile_names_the_argument_that_changed(arguments, keywords, change
 
     calls = Calls(meter, None)
     call = calls.call_for(Callee("step", step.__code__))
-    call(compiling, (jnp.float32(0), ONES), {"mode": 0})
+    call(compiling, (np.float32(0), ONES), {"mode": 0})
     call(compiling, arguments, {"mode": 0} | keywords)
     assert [(each["call"], each["change"]) for each in calls.recompiles] == [(2, change)]
 
