@@ -138,12 +138,17 @@ class PeakComparison:
         ]
         largest = [holder for holder, _ in self._bytes["candidate"].most_common(_MOST_PORTIONS)]
         chosen = list(dict.fromkeys([*grown, *largest]))[:_MOST_PORTIONS]
-        # The estimate may be over XLA's own figure.
-        scale = {arm: min(1, self.peak[arm] / self._bytes[arm].total()) for arm in ARMS}
-        amounts = [{arm: scale[arm] * self._bytes[arm][holder] for arm in ARMS} for holder in chosen]
+        amounts = [{arm: self._fitted(arm, holder) for arm in ARMS} for holder in chosen]
         portions = [Portion(name=holder.name, **each) for holder, each in zip(chosen, amounts, strict=True)]
         rest = {arm: max(0, self.peak[arm] - sum(each[arm] for each in amounts)) for arm in ARMS}
         return (*portions, Portion(name="other buffers", **rest))
+
+    def _fitted(self, arm: Arm, holder: Holder) -> float:
+        """Return a holder's bytes. Those of temporaries are cut down if the estimate is over XLA's own total."""
+        estimate = self._bytes[arm]
+        temporaries = sum(count for each, count in estimate.items() if each.spot)
+        surplus = max(0, estimate.total() - self.peak[arm])
+        return estimate[holder] * max(0, 1 - surplus / temporaries) if holder.spot and temporaries else estimate[holder]
 
     def _count(self, arm: Arm, program: HloProgram) -> None:
         self._argument_bytes = total_bytes(arguments(program))

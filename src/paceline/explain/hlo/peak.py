@@ -1,9 +1,9 @@
 """Finds the buffers that are in use at a program's peak, by following its schedule.
 
-It is an estimate: XLA also lets some results overwrite their operands, and leaves gaps between buffers.
+It is an estimate: XLA has more rules for when a result overwrites its operand, and leaves gaps between buffers.
 """
 
-from collections import defaultdict
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from paceline.explain.hlo.program import ArrayShape, Computation, HloInstruction
 
 # Their results are their operands' memory.
 _ALIASES = {"bitcast", "while", "opt-barrier", "add-dependency", "dynamic-update-slice"}
+_OUT_OF_PLACE = {"dot", "convolution", "custom-call", "copy", "transpose"}
 _NESTED = {"while", "call", "conditional"}
 
 # For each element of a result, the numbers of the buffers that hold it.
@@ -45,6 +46,7 @@ def buffers_at_peak(program: HloProgram) -> list[Buffer]:
         results = {number for part in values.get(computation.root, ()) for number in part}
         for number in results:
             dies[number] = len(instructions)
+        _overwrite_operands(buffers, born, dies)
         # A loop's results replace its operands, and a donated argument takes a result of its shape.
         reused = results if name != program.entry else _taken_by_donation(results, buffers, program)
         counted = [number for number in range(len(buffers)) if number not in reused]
@@ -95,6 +97,19 @@ def _allocate(computation: Computation, program: HloProgram) -> tuple[list[Buffe
     return buffers, born, values
 
 
+def _overwrite_operands(buffers: list[Buffer], born: list[int], dies: list[int]) -> None:
+    """End a buffer early if the last instruction that reads it can write its result there."""
+    made = Counter(
+        (time, buffer.shape)
+        for buffer, time in zip(buffers, born, strict=True)
+        if buffer.instruction.opcode not in _OUT_OF_PLACE
+    )
+    for number, buffer in enumerate(buffers):
+        if born[number] < dies[number] and made[dies[number], buffer.shape]:
+            made[dies[number], buffer.shape] -= 1
+            dies[number] -= 1
+
+
 def _updated_operand(fusion: HloInstruction, computation: Computation, program: HloProgram) -> int | None:
     """Return the place of the operand that a fusion updates in place, if there is one."""
     body = program.computations.get(fusion.calls[0]) if fusion.opcode == "fusion" and fusion.calls else None
@@ -105,7 +120,7 @@ def _updated_operand(fusion: HloInstruction, computation: Computation, program: 
 
 
 def _taken_by_donation(results: set[int], buffers: list[Buffer], program: HloProgram) -> set[int]:
-    free: dict[int, int] = defaultdict(int)
+    free: Counter[int] = Counter()
     for argument in arguments(program):
         if argument.instruction.index in program.donated:
             free[argument.shape.bytes] += 1
