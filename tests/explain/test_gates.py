@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import paceline_json
+from support import ROOT, paceline_json
+
+import paceline
 
 pytestmark = pytest.mark.full
 
@@ -114,3 +116,16 @@ def test_a_launch_that_fails_to_explain_leaves_the_verdict(gate):
     result, _ = gate(fails + CANDIDATE, "gate.steps=12")
     assert result["cause"] in ("slowdown", "stalls") and "a new sort" in str(result["findings"])
     assert any(note.startswith("A launch that was to explain the result failed") for note in result["notes"])
+
+
+def test_an_interruption_while_explaining_leaves_the_verdict(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("paceline.experiments.execute.add_findings", interrupted)
+    workload = {"command": [sys.executable, "-S", str(ROOT / "tests/gate/program.py")]}
+    spec = {"workload": workload, "candidate": {"env": {"SECONDS_PER_STEP": 5}}, "gate": {"launch_noise": "0.2%"}}
+    with pytest.raises(KeyboardInterrupt):
+        paceline.gate(spec, out=tmp_path / "run")
+    assert paceline_json("report", tmp_path / "run")[1]["verdict"] == "regression"
+    assert "Regression" in (tmp_path / "run/summary.md").read_text()

@@ -16,7 +16,7 @@ from paceline.explain.findings.assemble import Question, explain
 from paceline.explain.findings.lead import Slowdown
 from paceline.explain.recording import Recording
 from paceline.launch.profiling.schedule import Needs, choose_schedule
-from paceline.stacks.sources.inventory import hide_secrets
+from paceline.launch.profiling.secrets import hide_secrets, overwrite_secrets
 
 LOOP = """\
 def augment(batch):
@@ -28,10 +28,11 @@ def main():
         loss = step(augment(batch))
         print(loss)
 """
+HARMLESS = 'x = params["embed"][tokens].astype("bfloat16")  # the first layer\n'
 AUGMENT, CALL, PRINT = ((2, "augment"), (7, "main")), ((7, "main"),), ((8, "main"),)
 
 
-def sampled(*ranks, above=0):
+def sampled(*ranks, above=0, calls=10):
     """Each rank has, for some stacks of LOOP, the milliseconds of a step with the device idle and with it busy."""
     samples = {}
     for rank, times in enumerate(ranks):
@@ -45,6 +46,7 @@ def sampled(*ranks, above=0):
                 for busy, ms in enumerate(both)
             ],
             "steps": 10,
+            "calls": [{"name": "step", "calls": calls, "stack": [("/job/train.py", 7 + above, "main")]}],
             "recompiles": [],
             "trace_error": None,
         }
@@ -69,6 +71,11 @@ def test_a_sync_is_blamed_for_the_input_that_it_no_longer_lets_the_device_hide()
     overlapped, synced = {AUGMENT: (0, 12), CALL: (0, 8)}, {AUGMENT: (12, 0), CALL: (0.1, 0), PRINT: (0, 20)}
     [finding] = explained(sampled(overlapped), sampled(synced), 0.012).findings
     assert (finding.kind, finding.line) == ("host", 8) and "`augment` (input) at train.py:2 no longer" in finding.text
+
+
+def test_a_function_that_is_called_more_often_is_named_at_its_call():
+    [finding] = explained(sampled({CALL: (0, 20)}), sampled({CALL: (0, 60)}, calls=30), 0.04).findings
+    assert (finding.kind, finding.line) == ("operation", 7) and "`step` is called 3 times as often" in finding.text
 
 
 def test_python_that_the_device_hides_is_no_finding():
@@ -140,6 +147,11 @@ def test_turns_meet_what_is_needed_and_never_outlast_the_program(in_laps, pace, 
     "line",
     [
         'HF_TOKEN = "abcdef-ghi"',
+        'HEADERS = {"Authorization": "Bearer abcdef.ghi"}',
+        'login("admin", "abcdef")',
+        'PASSWORD = (\n    "abcdef"\n)',
+        "# The old password is abcdef",
+        'URL = "https://hooks.example.com/T000/B000/abcdef7ghi"',
         'os.environ["WANDB_API_KEY"] = "abcdef-ghi"',
         'os.environ.setdefault("DB_PASSWORD", "abcdef-ghi")',
         "api_key: str = 'abcdef-ghi'",
@@ -148,5 +160,12 @@ def test_turns_meet_what_is_needed_and_never_outlast_the_program(in_laps, pace, 
     ],
 )
 def test_source_is_kept_without_what_may_be_a_secret(line):
-    kept = hide_secrets(f"{line}\ntoken = tokens[0]\n", Masker())
-    assert "abcdef" not in kept and kept.endswith("\ntoken = tokens[0]\n")
+    kept = hide_secrets(f"{line}\n{HARMLESS}", Masker())
+    assert "abcdef" not in kept and kept.endswith(f"\n{HARMLESS}")
+
+
+def test_a_secret_in_a_trace_is_overwritten_in_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUN_NAME", "abcdef-ghi")
+    (trace := tmp_path / "trace").write_bytes(b"\x0aabcdef-ghi/dot abcdef-ghi")
+    overwrite_secrets(trace, ["RUN_NAME"])
+    assert trace.read_bytes() == b"\x0a**********/dot **********"

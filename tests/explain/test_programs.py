@@ -71,6 +71,12 @@ def test_moved_renamed_and_rewritten_code_has_no_findings(record, findings):
     assert finding.kind == "runtime" and finding.text.startswith("The programs are identical")
 
 
+def test_donation_is_also_missed_in_a_program_beside_the_step(record, findings):
+    step = older_module(FUSED).step
+    baseline, candidate = (replace(each, step=step) for each in (record(), record((", donate_argnums=0", ""))))
+    assert "donation" in [finding.kind for finding in findings(baseline, candidate, Question(Slowdown(0.1, 0.05)))]
+
+
 def test_a_large_temporary_is_named_with_its_shape(record, findings):
     outer = (
         "    return x.astype",

@@ -121,6 +121,7 @@ def _run_workload(
     is_pytest = workload.spec.workload.framework == "pytest"
     # The launcher's passing state is of steps, and a suite's loop tells of its tests.
     of_launcher = Progress(say=progress.say) if is_pytest else progress
+    result = None
     try:
         with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=of_launcher) as launcher:
             if is_pytest:
@@ -133,7 +134,12 @@ def _run_workload(
     except BadNodes as bad:
         return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
     except NodeLost as loss:
-        return aborted_result(kind, "a node was lost", [str(loss)])
+        return result or aborted_result(kind, "a node was lost", [str(loss)])
+    except (KeyboardInterrupt, SystemExit):
+        if result:
+            notes = (*result.notes, "The run was interrupted after its verdict, before that was explained.")
+            publish_workload(workload.folder, result.model_copy(update={"notes": notes}), notify=False)
+        raise
 
 
 def _without_setup(workload: PreparedWorkload) -> PreparedWorkload:

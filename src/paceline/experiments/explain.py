@@ -154,7 +154,8 @@ def _steps_to_the_stalls(pair: Pair, *, in_laps: bool) -> int:
     baseline = {step.step: step.seconds or 0 for step in pair.baseline.steps}
     steps = scored_steps(pair.candidate.steps, pair.candidate.dropped)
     excess = {step.step: (step.seconds or 0) - baseline.get(step.step, 0) for step in steps}
-    stalls = [step for step, seconds in excess.items() if seconds >= max(excess.values()) / 2]
+    largest = max(excess.values(), default=0)
+    stalls = [step for step, seconds in excess.items() if seconds >= largest / 2]
     if not stalls:
         return 0
     # A third shows their period. Rare ones are dear to wait for, and one of those will do.

@@ -50,6 +50,12 @@ class Code:
     def line(self, name: str, number: int) -> str:
         return "".join(self.lines(name)[number - 1 : number]).strip()
 
+    def only_line_with(self, word: str) -> Frame | None:
+        """Find the line of code that has a word, if just one does."""
+        lines = ((name, number, line) for name, each in self._lines.items() for number, line in enumerate(each, 1))
+        found = [Frame(name, number) for name, number, line in lines if word in line.partition("#")[0]]
+        return found[0] if len(found) == 1 else None
+
     def own_frames(self, stack: CallStack) -> CallStack:
         """Return the user's frames of a stack, the innermost first, under their files' names."""
         if id(stack) not in self._own:

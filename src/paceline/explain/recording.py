@@ -17,8 +17,8 @@ class Recording:
     # The program that needs most memory, which is mostly the step, and how much by XLA's own account, or 0.
     largest: HloProgram | None = None
     peak_bytes: int = 0
-    # The stack in which the step was jitted.
-    jit_site: CallStack = ()
+    # The stacks in which functions were jitted, by their names.
+    jit_sites: dict[str, CallStack] = field(default_factory=dict)
     trace: TraceSummary | None = None
     # The other programs that may be the step, if nothing shows which is.
     others: tuple[HloProgram, ...] = ()
@@ -26,3 +26,9 @@ class Recording:
     samples: dict[int, HostSamples] = field(default_factory=dict)
     # What could not be read, each to follow "The baseline's".
     gaps: tuple[str, ...] = ()
+
+    @property
+    def programs(self) -> list[HloProgram]:
+        """All that have been read. Those that were kept come last, as a compile cache may change the others."""
+        traced = [op.program for op in self.trace.slowest.ops] if self.trace else []
+        return list(filter(None, dict.fromkeys([*traced, *self.others, self.largest, self.step])))

@@ -90,8 +90,8 @@ def load_recording(folder: RunFolder, arm: Arm) -> Recording:
                 for each in index["programs"]
             ]
             recording = _with_programs(recording, texts, _step_function(folder, arm), gaps)
-            site = index["jit_sites"].get(recording.step.function, []) if recording.step else []
-            recording = replace(recording, jit_site=tuple(Frame(*frame) for frame in site))
+            sites = {name: tuple(Frame(*frame) for frame in stack) for name, stack in index["jit_sites"].items()}
+            recording = replace(recording, jit_sites=sites)
             steps = [each for each in index["programs"] if recording.step and each["name"] == recording.step.name]
             if steps and steps[0]["from_cache"]:
                 gaps.append("step came from a compile cache, so its lines are those of whoever compiled it first.")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..usage import Meter
 from ..watch import outputs
 from ..watch.wrapping import Call, Callee, Watcher, caller_stack
-from .files import Recompile
+from .files import CallCount, Recompile
 from .own_code import is_library
 
 _MOST_RECOMPILES, _MOST_SIGNATURES = 200, 8
@@ -39,6 +39,8 @@ class Calls:
     def __init__(self, meter: Meter, timer: Watcher | None) -> None:
         self._meter, self._timer = meter, timer
         self.recompiles: list[Recompile] = []
+        # By function, since `counts` was last cleared.
+        self.counts: dict[str, CallCount] = {}
         self._output: Any = None
         # By function: how often it was called and jitted, and what it was compiled for.
         self._calls: Counter[str] = Counter()
@@ -69,6 +71,10 @@ class Calls:
         result = function(*args, **kwargs)
         self._output = next(iter(outputs.probes(result)), self._output)
         self._calls[callee.key] += 1
+        count = self.counts.setdefault(callee.key, CallCount(name=callee.name, calls=0, stack=[]))
+        count["calls"] += 1
+        if count["calls"].bit_count() == 1:
+            count["stack"] = caller_stack()
         if self._meter.compiles > compiles and len(self.recompiles) < _MOST_RECOMPILES:
             with suppress(Exception):
                 self._note_compile(callee, args, kwargs)

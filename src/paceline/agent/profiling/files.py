@@ -73,11 +73,20 @@ class Recompile(TypedDict):
     change: str
 
 
+class CallCount(TypedDict):
+    """How often a jitted function was called during the steps, and the stack of a late call."""
+
+    name: str
+    calls: int
+    stack: list[RawFrame]
+
+
 class HostSamples(TypedDict):
     frames: list[RawFrame]
     times: list[StackTime]
     # How many steps the phase of that name had.
     steps: int
+    calls: list[CallCount]
     recompiles: list[Recompile]
     # Why there is no trace.
     trace_error: str | None

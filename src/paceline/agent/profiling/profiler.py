@@ -49,6 +49,8 @@ class Profiler:
 
     def begin_turn(self, steps: int) -> None:
         self._turns += 1
+        if self._turns == 1:
+            self.calls.counts.clear()
         if self._turns == 1 and self._plan["traced_turns"]:
             self._start_trace()
         if self._turns <= self._plan["traced_turns"] and (jax := in_process.running_jax()):
@@ -69,6 +71,7 @@ class Profiler:
             frames=frames,
             times=times,
             steps=self._steps,
+            calls=list(self.calls.counts.values()),
             recompiles=self.calls.recompiles,
             trace_error=self._trace_error,
         )

@@ -95,7 +95,7 @@ class _Comparison:
     def _tally(self, programs: Mapping[Arm, Mapping[HloProgram, Mapping[str, float]]]) -> list[WorkChange]:
         tallies = {}
         for arm in ARMS:
-            tallier = Tallier(arm, self._edits)
+            tallier = Tallier(arm, self._edits, self._recordings[arm].step)
             for program, traced_runs in programs[arm].items():
                 tallier.add_work(program, traced_runs)
             if self._timed:
@@ -138,9 +138,10 @@ class _Comparison:
             # These also cost memory.
             yield from (lead for lead in work.leads() if "memory" in question.costs and lead.kind != "operation")
             return
-        leads = work.leads()
-        if slowdown and slowdown.added:
-            leads += self._host_leads(slowdown, work.unchanged)
+        leads = self._host_leads(slowdown, work.unchanged) if slowdown and slowdown.added else []
+        if slowdown and sum(lead.seconds for lead in leads) > slowdown.added / 2 > 0:
+            work.leave_out_eager()
+        leads = [*work.leads(), *leads]
         yield from leads
         unexplained = slowdown.added - sum(lead.seconds for lead in leads) if slowdown else 0
         if slowdown and unexplained > 0.4 * slowdown.added > 0:
@@ -152,7 +153,8 @@ class _Comparison:
             crowding = sum(change.seconds for change in unchanged) if on_cpu else 0
             growth = sum(change.seconds for change in self._changes) if self._timed else math.inf
             device = DeviceGrowth(growth, crowding)
-            return [*self._host.recompiles(slowdown, device), *self._host.waits(slowdown, device)]
+            calls = self._host.further_calls(slowdown)
+            return [*self._host.recompiles(slowdown, device), *self._host.waits(slowdown, device), *calls]
         if not self._timed:
             return []
         leads = []
@@ -219,6 +221,8 @@ class _Comparison:
             return (
                 f"No launch was traced, so it is not known how much of {whole} the findings explain." if leads else ""
             )
+        if sum(lead.seconds for lead in leads) > 1.5 * added:
+            return f"The findings add up to more than {whole}, as they overlap or were measured in a slower launch."
         if explained < 0.05:
             return f"Nothing that was measured explains {whole}."
         return f"The findings explain {'about all' if explained > 0.95 else f'about {explained:.0%}'} of {whole}."

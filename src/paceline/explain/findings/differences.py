@@ -56,9 +56,9 @@ def describe_difference(change: WorkChange) -> WorkDifference:
             f"the work{{at}} runs {count(round(new.runs), 'time')} a step ({old.runs:,.0f} before)", LOOP
         )
     if label in (COPY, LAYOUT_CHANGE):
-        often = f", {count(round(new.runs), 'time')} a step," if new.runs >= 2 else ""
+        often = f" that runs {count(round(new.runs), 'time')} a step" if new.runs >= 2 else ""
         return WorkDifference(
-            f"a {'further' if label in old.examples else 'new'} {label}{of_shape}{{at}}{often}".rstrip(","),
+            f"a {'further' if label in old.examples else 'new'} {label}{of_shape}{{at}}{often}",
             label,
             False,
             True,
@@ -95,6 +95,8 @@ def _libraries(tally: Tally) -> set[str]:
 def _name(label: str, tally: Tally) -> str:
     """Name an operation. The plain words for XLA's are left as they are, and all else is marked as code."""
     op = tally.examples.get(label)
+    if re.search("python.*callback", label):
+        return "callback into Python"
     if op and (op.is_library or not op.cost):
         return f"call of `{label}`"
     return label if " " in label or label in ("sort", "gather", "scatter", "convolution", LOOP) else f"`{label}`"

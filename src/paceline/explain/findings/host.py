@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from paceline.agent.profiling.files import HostSamples, Recompile, StackTime
 from paceline.explain.edits import Edits
-from paceline.explain.findings.lead import Lead, Slowdown, before, duration, short_place, volume
+from paceline.explain.findings.lead import Lead, Slowdown, add_to, before, duration, short_place, volume
 from paceline.explain.findings.stacks import COMPILING, DISPATCHING, HostSpot, HostTime, host_times, name_of, step_times
 from paceline.explain.hlo.program import Frame
 from paceline.records.base import ARMS, Arm
 from paceline.records.counts import count
-from paceline.records.phrases import ordinal
+from paceline.records.phrases import ordinal, size
 
 _MOST_LEADS = 4
 Times = Mapping[Arm, Mapping[HostSpot, HostTime]]
@@ -91,6 +91,26 @@ class HostComparison:
         for wait in (self._wait(change, device) for change in compiling):
             if slowdown.matters(wait.seconds):
                 yield wait._replace(kind="recompile" if self._samples["candidate"]["steps"] else "compile")
+
+    def further_calls(self, slowdown: Slowdown) -> Iterator[Lead]:
+        """Yield the jitted functions that are called more often, as in an evaluation that a short trace misses."""
+        rates: dict[Arm, Counter[str]] = {arm: Counter() for arm in ARMS}
+        for arm, samples in self._samples.items():
+            for each in samples["calls"]:
+                add_to(rates[arm], each["name"], each["calls"] / max(1, samples["steps"]))
+        functions = _by_function(self._steps, "busy")
+        for each in self._samples["candidate"]["calls"]:
+            old, new = (rates[arm][each["name"]] for arm in ARMS)
+            frames = self._edits.code["candidate"].own_frames(tuple(Frame(*frame) for frame in each["stack"]))
+            # A function that is new to the candidate may be the step under another name, and has its own findings.
+            if not (frames and 0 < 1.5 * old < new):
+                continue
+            there = [change for change in functions if change.spot.place and change.spot.place[::2] == frames[0][::2]]
+            earlier, now = (sum(getattr(change, arm).busy for change in there) for arm in ARMS)
+            if slowdown.matters((now - earlier) / 4):
+                text = f"`{each['name']}` is called {size(new / old)} times as often"
+                text += f", which takes {slowdown.portion(now - earlier)}"
+                yield Lead("operation", text, frames[0], earlier, now, f"calls of {each['name']}")
 
     def startup(self) -> Iterator[Lead]:
         changes = _by_function(self._totals(lambda sample: sample["phase"] == "startup"), "total")

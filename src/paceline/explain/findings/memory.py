@@ -23,29 +23,34 @@ _WRAPPED = re.compile(r"(args|kwargs|dynamic_\w+|flat_args)\b")
 
 
 def lost_donation(recordings: Mapping[Arm, Recording], edits: Edits) -> Iterator[Lead]:
-    old, new = (recordings[arm].step for arm in ARMS)
-    if not (old and new):
-        return
-    lost_shapes = Counter(str(each.shape) for each in _donated(old)) - Counter(
-        str(each.shape) for each in _donated(new)
-    )
-    names_before = {each.instruction.scope for each in _donated(old)}
+    """Yield the arguments that are no longer donated, of the step and of the programs that run beside it."""
+    baseline, candidate = (recordings[arm] for arm in ARMS)
+    namesakes = {program.name: program for program in baseline.programs}
+    for new in {program.name: program for program in candidate.programs}.values():
+        old = baseline.step if new is candidate.step and new.name not in namesakes else namesakes.get(new.name)
+        lost = _no_longer_donated(old, new) if old else []
+        if total_bytes(lost) < max(_LEAST_DONATED, 0.01 * total_bytes(arguments(new))):
+            continue
+        more = candidate.peak_bytes - baseline.peak_bytes
+        cost = f"{volume(min(more, total_bytes(lost)))} more at the peak"
+        if more < total_bytes(lost) / 2:
+            cost = f"each call needs new memory for {volume(total_bytes(lost))} of results"
+        site = next(iter(candidate.code.own_frames(candidate.jit_sites.get(new.function, ()))), None)
+        place = edits.mentioning("donat", near=site) or site or candidate.code.only_line_with("donat")
+        yield Lead("donation", f"{_subject(lost, new)} no longer donated: {cost}", place)
+
+
+def _no_longer_donated(old: HloProgram, new: HloProgram) -> list[Buffer]:
+    """Find them by their shapes, as a library may name an argument by whether it is donated."""
+    before, after = (Counter(str(each.shape) for each in _donated(program)) for program in (old, new))
+    shapes, names = before - after, {each.instruction.scope for each in _donated(old)}
     kept = [each for each in arguments(new) if each.instruction.index not in new.donated]
     lost = []
-    for argument in sorted(kept, key=lambda each: each.instruction.scope not in names_before):
-        if lost_shapes[str(argument.shape)]:
-            lost_shapes[str(argument.shape)] -= 1
+    for argument in sorted(kept, key=lambda each: each.instruction.scope not in names):
+        if shapes[str(argument.shape)]:
+            shapes[str(argument.shape)] -= 1
             lost.append(argument)
-    if total_bytes(lost) < max(_LEAST_DONATED, 0.01 * total_bytes(arguments(new))):
-        return
-    more = recordings["candidate"].peak_bytes - recordings["baseline"].peak_bytes
-    cost = f"{volume(min(more, total_bytes(lost)))} more at the peak"
-    if more < total_bytes(lost) / 2:
-        cost = f"each step needs new memory for {volume(total_bytes(lost))} of results"
-    site = next(iter(edits.code["candidate"].own_frames(recordings["candidate"].jit_site)), None)
-    yield Lead(
-        "donation", f"{_subject(lost, new)} no longer donated: {cost}", edits.mentioning("donat", near=site) or site
-    )
+    return lost
 
 
 def wider_arguments(recordings: Mapping[Arm, Recording], edits: Edits) -> Iterator[Lead]:

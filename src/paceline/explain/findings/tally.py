@@ -19,6 +19,8 @@ from paceline.explain.recording import Recording
 from paceline.explain.summary import DeviceTime
 from paceline.records.base import Arm
 
+_MOST_EAGER_KERNELS = 3
+
 
 class Spot(NamedTuple):
     """Where work comes from: the user's innermost line, in the candidate's numbering, or else a library's scope."""
@@ -27,6 +29,8 @@ class Spot(NamedTuple):
     scope: str = ""
     # A collective is counted apart from the rest of its line.
     collective: str = ""
+    # So is an operation outside `jit`, whose program has the line of whoever used it first.
+    is_eager: bool = False
 
 
 @dataclass
@@ -160,15 +164,15 @@ def where(change: WorkChange, label: str = "") -> str:
     examples = change.candidate.examples or change.baseline.examples
     op = examples.get(label) or max(examples.values(), key=lambda op: op.cost, default=None)
     frame = library_frame(op.stack) if op else None
-    name = layer or spot.scope
+    name = layer or ("" if spot.scope == label else spot.scope)
     return (f" in `{name}`" if name else "") + (f" ({short_place(frame)})" if frame else "")
 
 
 class Tallier:
     """Tallies one arm's work and time."""
 
-    def __init__(self, arm: Arm, edits: Edits) -> None:
-        self._arm, self._edits = arm, edits
+    def __init__(self, arm: Arm, edits: Edits, step: HloProgram | None) -> None:
+        self._arm, self._edits, self._step = arm, edits, step
         self.tallies: dict[Spot, Tally] = defaultdict(Tally)
         self._known: dict[tuple[int, str], tuple[Spot, Frame | None]] = {}
 
@@ -178,7 +182,7 @@ class Tallier:
             is_guess = kernel.is_uncounted and not traced_runs.get(name)
             runs, cost = traced_runs[name] if kernel.is_uncounted and not is_guess else calls * kernel.runs, kernel.cost
             for op, share in _shares(kernel):
-                tally, edit = self._tally_of(op)
+                tally, edit = self._tally_of(op, program)
                 own = runs * share * cost
                 tally.cost += own
                 tally.bytes += runs * share * kernel.bytes
@@ -198,7 +202,7 @@ class Tallier:
                     add_to(tally.flops, op.precision, runs * op.flops)
             for shape in kernel.instruction.shapes if kernel.bytes else ():
                 if "f" in shape.dtype:
-                    self._tally_of(kernel.main)[0].written[bits_of(shape.dtype)] += round(runs * shape.bytes)
+                    self._tally_of(kernel.main, program)[0].written[bits_of(shape.dtype)] += round(runs * shape.bytes)
 
     def add_time(self, recording: Recording, time: DeviceTime, turns: int) -> None:
         for traced, seconds in zip(time.ops, time.seconds[:, :turns], strict=True):
@@ -211,18 +215,20 @@ class Tallier:
             name, part = traced.identity
             unknown = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
             for op, share in _shares(kernel) if kernel else [(unknown, 1.0)]:
-                tally = self._tally_of(op)[0] if kernel else self.tallies[_spot_by_name(unknown)]
+                tally = self._tally_of(op, program)[0] if program and kernel else self.tallies[_spot_by_name(unknown)]
                 tally.seconds = tally.seconds + share * seconds
                 add_to(tally.label_seconds, op.label, share * mean)
                 tally.note_example(op)
 
-    def _tally_of(self, op: HloOp) -> tuple[Tally, Frame | None]:
+    def _tally_of(self, op: HloOp, program: HloProgram) -> tuple[Tally, Frame | None]:
         key = id(op.stack), op.scope
         if key not in self._known:
             frames = self._edits.code[self._arm].own_frames(op.stack)
             spot = spot_of(op.stack, op.scope, self._arm, self._edits)
             self._known[key] = spot, self._edits.innermost_edit(self._arm, frames)
         spot, edit = self._known[key]
+        if program is not self._step and len(kernels_of(program)) <= _MOST_EAGER_KERNELS:
+            spot = spot._replace(is_eager=True)
         return self.tallies[spot._replace(collective=op.label) if op.sent else spot], edit
 
 

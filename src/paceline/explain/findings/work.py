@@ -38,6 +38,10 @@ class WorkComparison:
         """List the causes that reach many lines, and then the operations, of which the weightiest come first."""
         return [*self._wider_types(), *self._collectives(), *self._recomputing(), *self._operations()]
 
+    def leave_out_eager(self) -> None:
+        """Leave operations outside `jit` to the samples of the host, which know their lines better."""
+        self._take([change for change in self._left if change.spot.is_eager])
+
     def narrower_types(self) -> Iterator[Lead]:
         """Yield the products that lost precision, which may explain another loss."""
         if types := shifted_precision(self._all.candidate.flops, self._all.baseline.flops):

@@ -12,7 +12,8 @@ from paceline.agent.masking import Masker
 from paceline.agent.profiling.files import PROGRAMS_SUFFIX, SAMPLES_SUFFIX, SOURCES_SUFFIX, ProgramIndex, SourceIndex
 from paceline.explain.code import CodeFile
 from paceline.launch.live import LiveLaunch
-from paceline.stacks.sources.inventory import hide_secrets, may_hold_credentials
+from paceline.launch.profiling.secrets import hide_secrets, overwrite_secrets
+from paceline.stacks.sources.inventory import may_hold_credentials
 from paceline.store.files import remove_tree
 from paceline.store.folder import RunFolder
 
@@ -24,7 +25,8 @@ def keep_files(launch: LiveLaunch, folder: RunFolder) -> None:
     """Keep what a launch that has ended left. It only explains, so a file that cannot be kept is done without."""
     spec = launch.plan.spec
     slots = [rank.slot for rank in launch.ranks if rank.slot.profile_folder.is_dir()]
-    mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets])
+    secrets = [*spec.baseline.secrets, *spec.candidate.secrets]
+    mask = Masker(secrets)
     for slot in slots:
         made, place = slot.profile_folder, (launch.name, slot.rank, slot.machine.host)
         with suppress(OSError, ValueError):
@@ -35,6 +37,7 @@ def keep_files(launch: LiveLaunch, folder: RunFolder) -> None:
             if samples := _read_largest(made, SAMPLES_SUFFIX):
                 folder.host_samples(*place).write_text(mask(json.dumps(samples)))
             for trace in made.rglob("*.xplane.pb"):
+                overwrite_secrets(trace, secrets)
                 trace.replace(folder.trace(*place))
         remove_tree(made)
 

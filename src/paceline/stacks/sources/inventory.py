@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from paceline.agent.masking import HIDDEN, Masker, looks_secret
+from paceline.agent.masking import Masker, looks_secret
 from paceline.records.base import Arm, Record
 from paceline.stacks.sources.freeze import FrozenSources
 from paceline.stacks.sources.scan import printable
@@ -18,12 +18,6 @@ _CREDENTIALS = re.compile(
 )
 _CREDENTIAL_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".docker", ".secrets", "secrets", "credentials"}
 _ASSIGNMENT = re.compile(r"""(?<!\w)(\w+)["']?[ \t]*[:=][ \t]*["']?([\w+/-]+)(?![\w+/.(\[-])""")
-# As in `token = "..."`, `token: str = "..."`, `env["TOKEN"] = "..."` and `setdefault("TOKEN", "...")`.
-_QUOTED_VALUE = re.compile(
-    r"""(?<!\w)(?P<name>\w+)["']?]?(?:: \w+)?[ \t]*[:=,][ \t]*[a-z]?(["'])(?P<value>[^"'\n]+)(?=["'])"""
-)
-# Letters and digits in a long run, as keys have and names do not.
-_TOKEN = re.compile(r"(?<![^\W_])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24,}")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\\n|\s)+[\w+/]")
 
 
@@ -81,17 +75,6 @@ def take_inventory(frozen: FrozenSources, kept: Path, mask: Masker) -> Inventory
         secret=tuple(sorted(map(printable, secret))),
         untracked=tuple(map(printable, frozen.untracked_source)),
     )
-
-
-def hide_secrets(code: str, mask: Masker) -> str:
-    """Return source code without whatever is or may be a secret. Every line keeps its number."""
-    if _PRIVATE_KEY.search(code):
-        return ""
-    return _TOKEN.sub(HIDDEN, _QUOTED_VALUE.sub(_hide_value, mask(code)))
-
-
-def _hide_value(found: re.Match[str]) -> str:
-    return found[0].replace(found["value"], HIDDEN) if looks_secret(found["name"], found["value"]) else found[0]
 
 
 def may_hold_secret(file: Path, mask: Masker) -> bool:
