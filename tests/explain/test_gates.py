@@ -14,7 +14,7 @@ import paceline
 pytestmark = pytest.mark.full
 
 BASELINE = """\
-import os, time
+import os, threading, time
 import jax, jax.numpy as jnp, numpy as np
 
 API_KEY = "not-for-any-report"
@@ -35,6 +35,8 @@ def step(params, batch):
 train = jax.jit(step, donate_argnums=0)
 params = jax.random.normal(jax.random.key(0), (640, 640))
 for number in range(40):
+    if number == 6 and threading.active_count() > 1:  # only beside the sampler
+        jax.profiler.start_trace("own")
     params = train(params, augment(number)).block_until_ready()
 """
 CANDIDATE = (

@@ -90,5 +90,5 @@ def _check_traced(launcher: Launcher, launch: Launch, steps: int) -> None:
         )
         raise PacelineError(
             f"The {launch.arm} left {traces} of {plan.spec.cluster.ranks} traces after {len(launch.steps)} steps. "
-            f"It needs {needs} within the budget, and no profiler of its own."
+            f"It needs {needs} within the budget."
         )

@@ -1,8 +1,9 @@
 """Profiles a launch that is never scored: samples its host throughout, and traces its devices for some turns."""
 
 import os
+import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ class Profiler:
         self._tracing = False
         self._trace_error: str | None = None
         self._traced_turn = ExitStack()
+
+    def take_over_jax_profiler(self) -> None:
+        """Make the program's own calls of JAX's profiler do nothing, as only one trace can be made at a time."""
+        profiler: Any = sys.modules["jax"].profiler
+        self._start, self._stop = profiler.start_trace, profiler.stop_trace
+        profiler.start_trace = profiler.stop_trace = lambda *args, **kwargs: None
+        profiler.trace = lambda *args, **kwargs: nullcontext()
 
     def count_steps(self, steps: int) -> None:
         """Note that so many steps have ended."""
@@ -88,15 +96,15 @@ class Profiler:
             settings["profiler_options"] = options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0
         try:
-            jax.profiler.start_trace(str(self._folder), **settings)
+            self._start(str(self._folder), **settings)
             self._tracing = True
-        except Exception as error:  # noqa: BLE001 - such as a profiler of the program's own.
+        except Exception as error:  # noqa: BLE001 - such as a GPU that may not be traced.
             self._trace_error = str(error)
 
     def _stop_trace(self) -> None:
         if self._tracing:
             self._tracing = False
             try:
-                in_process.running_jax().profiler.stop_trace()
+                self._stop()
             except Exception as error:  # noqa: BLE001 - the samples are still worth having.
                 self._trace_error = str(error)

@@ -38,6 +38,8 @@ def start(channel: Channel) -> None:
     def on_jax() -> None:
         # Handlers run in reverse order, and JAX has just added the one that gives up its devices.
         atexit.register(finish)
+        if channel.profiler:
+            channel.profiler.take_over_jax_profiler()
         if outermost := channel.profiler.calls if channel.profiler else watcher:
             wrap_jax(outermost)
 

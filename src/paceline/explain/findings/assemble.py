@@ -217,7 +217,7 @@ class _Comparison:
         if not added:
             return ""
         whole = f"the {duration(added)} that {'a step' if self._has_steps() else 'the run'} gained"
-        if explained is None:
+        if explained is None or (explained < 0.05 and leads and not self._timed):
             return (
                 f"No launch was traced, so it is not known how much of {whole} the findings explain." if leads else ""
             )

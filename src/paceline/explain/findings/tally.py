@@ -213,9 +213,14 @@ class Tallier:
                 continue
             # Without its instruction, an event is known by its name alone.
             name, part = traced.identity
+            is_eager = bool(traced.module and self._step and traced.module != self._step.name)
             unknown = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
             for op, share in _shares(kernel) if kernel else [(unknown, 1.0)]:
-                tally = self._tally_of(op, program)[0] if program and kernel else self.tallies[_spot_by_name(unknown)]
+                tally = (
+                    self._tally_of(op, program)[0]
+                    if program and kernel
+                    else self.tallies[_spot_by_name(unknown, is_eager=is_eager)]
+                )
                 tally.seconds = tally.seconds + share * seconds
                 add_to(tally.label_seconds, op.label, share * mean)
                 tally.note_example(op)
@@ -232,8 +237,8 @@ class Tallier:
         return self.tallies[spot._replace(collective=op.label) if op.sent else spot], edit
 
 
-def _spot_by_name(op: HloOp) -> Spot:
-    return Spot(None, collective=op.label) if op.sent else Spot(None, op.scope)
+def _spot_by_name(op: HloOp, *, is_eager: bool) -> Spot:
+    return Spot(None, collective=op.label) if op.sent else Spot(None, op.scope, is_eager=is_eager)
 
 
 def _shares(kernel: Kernel) -> list[tuple[HloOp, float]]:
