@@ -78,6 +78,11 @@ def test_a_function_that_is_called_more_often_is_named_at_its_call():
     assert (finding.kind, finding.line) == ("operation", 7) and "`step` is called 3 times as often" in finding.text
 
 
+def test_an_evaluation_that_is_new_and_rare_is_named_too():
+    [finding] = explained(sampled({CALL: (0, 20)}, calls=0), sampled({CALL: (0, 60)}, calls=1), 0.04).findings
+    assert "is called now, once in 10 steps" in finding.text
+
+
 def test_python_that_the_device_hides_is_no_finding():
     hidden = explained(sampled({AUGMENT: (0, 2), CALL: (0, 18)}), sampled({AUGMENT: (0, 15), CALL: (0, 15)}), 0.01)
     assert hidden.findings == () and hidden.explanation.sentence.startswith("Nothing that was measured explains")

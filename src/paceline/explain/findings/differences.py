@@ -7,7 +7,6 @@ from paceline.explain.classify import is_attention_kernel
 from paceline.explain.findings.lead import before, volume
 from paceline.explain.findings.tally import Tally, WorkChange
 from paceline.explain.hlo.kernels import BYTES_PER_ADDITION, COPY, LAYOUT_CHANGE, LOOP
-from paceline.records.counts import count
 from paceline.records.phrases import size
 
 # Custom calls that are no kernels.
@@ -29,9 +28,8 @@ def is_other_work(change: WorkChange) -> bool:
     old, new = change.baseline, change.candidate
     if not (old.cost or new.cost):  # Only their names are known.
         return not (old.examples and new.examples)
-    if (
-        old.guessed and not new.guessed and old.examples.keys() >= new.examples.keys()
-    ):  # XLA has learnt a loop's length.
+    # XLA may only have learnt a loop's length.
+    if old.guessed and not new.guessed and old.examples.keys() >= new.examples.keys():
         return False
     amounts = ((old.cost, new.cost), (old.bytes, new.bytes), (old.sent, new.sent), (old.runs, new.runs))
     has_other_kinds = _libraries(old) != _libraries(new) or old.flops.keys() != new.flops.keys()
@@ -52,23 +50,18 @@ def describe_difference(change: WorkChange) -> WorkDifference:
         if old.labels[lost[0]] > old.cost / 2:
             return WorkDifference(f"the work{{at}} no longer goes to the library's `{lost[0]}`", label)
     if old.runs and new.runs > 1.5 * old.runs and new.runs >= 2:
-        return WorkDifference(
-            f"the work{{at}} runs {count(round(new.runs), 'time')} a step ({old.runs:,.0f} before)", LOOP
-        )
+        return WorkDifference(f"the work{{at}} runs {size(new.runs)} times a step ({size(old.runs)} before)", LOOP)
     if label in (COPY, LAYOUT_CHANGE):
-        often = f" that runs {count(round(new.runs), 'time')} a step" if new.runs >= 2 else ""
-        return WorkDifference(
-            f"a {'further' if label in old.examples else 'new'} {label}{of_shape}{{at}}{often}",
-            label,
-            False,
-            True,
-        )
+        often = f" that runs {size(new.runs)} times a step" if new.runs >= 2 else ""
+        text = f"a {'further' if label in old.examples else 'new'} {label}{of_shape}{{at}}{often}"
+        return WorkDifference(text, label, is_new_work=False, is_noun=True)
     old_work, new_work = (_computing(each) for each in (old, new))
     if old_work and new_work < 1.3 * old_work:
         if change.grew("bytes", 1.15):
             moved = f"{volume(new.bytes)} a step {before(volume(old.bytes), old.bytes)}"
-            return WorkDifference(f"the operations{{at}} are less fused, and move {moved}", "less fused", False)
-        return WorkDifference(f"the {name}{{at}} is compiled in another way", label, False)
+            text = f"the operations{{at}} are less fused, and move {moved}"
+            return WorkDifference(text, "less fused", is_new_work=False)
+        return WorkDifference(f"the {name}{{at}} is compiled in another way", label, is_new_work=False)
     if label not in old.examples:
         return WorkDifference(f"a new {name}{of_shape}{{at}}", label, is_noun=True)
     old_shape = old.examples[label].shape

@@ -6,16 +6,17 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from paceline.agent.profiling.files import HostSamples, Recompile, StackTime
+from paceline.agent.profiling.files import HostSamples, RawFrame, Recompile, StackTime
 from paceline.explain.edits import Edits
 from paceline.explain.findings.lead import Lead, Slowdown, add_to, before, duration, short_place, volume
 from paceline.explain.findings.stacks import COMPILING, DISPATCHING, HostSpot, HostTime, host_times, name_of, step_times
-from paceline.explain.hlo.program import Frame
+from paceline.explain.hlo.program import CallStack, Frame
 from paceline.records.base import ARMS, Arm
-from paceline.records.counts import count
 from paceline.records.phrases import ordinal, size
 
 _MOST_LEADS = 4
+# In a step.
+_RARE_CALLS = 0.3
 Times = Mapping[Arm, Mapping[HostSpot, HostTime]]
 
 
@@ -77,7 +78,7 @@ class HostComparison:
                 continue
             # Programs often compile once more at their second call, in both arms.
             recompiles = recompiles[times_before[name] :]
-            frames = self._edits.code["candidate"].own_frames(tuple(Frame(*each) for each in recompiles[-1]["stack"]))
+            frames = self._own_frames(recompiles[-1]["stack"])
             place = frames[0] if frames else None
             change = next((each for each in compiling if each.spot.place == place), None)
             [(cause, _)] = Counter(each["change"] for each in recompiles).most_common(1)
@@ -99,18 +100,19 @@ class HostComparison:
             for each in samples["calls"]:
                 add_to(rates[arm], each["name"], each["calls"] / max(1, samples["steps"]))
         functions = _by_function(self._steps, "busy")
-        for each in self._samples["candidate"]["calls"]:
-            old, new = (rates[arm][each["name"]] for arm in ARMS)
-            frames = self._edits.code["candidate"].own_frames(tuple(Frame(*frame) for frame in each["stack"]))
-            # A function that is new to the candidate may be the step under another name, and has its own findings.
-            if not (frames and 0 < 1.5 * old < new):
+        for function in self._samples["candidate"]["calls"]:
+            old, new = (rates[arm][function["name"]] for arm in ARMS)
+            frames = self._own_frames(function["stack"])
+            # A new function that is called at most steps is in the trace, and may be the step under another name.
+            if not frames or new <= 1.5 * old or (not old and new > _RARE_CALLS):
                 continue
-            there = [change for change in functions if change.spot.place and change.spot.place[::2] == frames[0][::2]]
+            caller = frames[0]._replace(line=0)
+            there = [each for each in functions if each.spot.place and each.spot.place._replace(line=0) == caller]
             earlier, now = (sum(getattr(change, arm).busy for change in there) for arm in ARMS)
             if slowdown.matters((now - earlier) / 4):
-                text = f"`{each['name']}` is called {size(new / old)} times as often"
-                text += f", which takes {slowdown.portion(now - earlier)}"
-                yield Lead("operation", text, frames[0], earlier, now, f"calls of {each['name']}")
+                often = f"{size(new / old)} times as often" if old else f"now, once in {size(1 / new)} steps"
+                text = f"`{function['name']}` is called {often}, which takes {slowdown.portion(now - earlier)}"
+                yield Lead("operation", text, frames[0], earlier, now, f"calls of {function['name']}")
 
     def startup(self) -> Iterator[Lead]:
         changes = _by_function(self._totals(lambda sample: sample["phase"] == "startup"), "total")
@@ -130,6 +132,9 @@ class HostComparison:
                 name = name_of(change.spot, change.top)
                 text = f"the host's memory grows by {volume(new)} during {name} {before(volume(old), old)}"
                 yield self._placed(Lead("memory", text), change)
+
+    def _own_frames(self, stack: list[RawFrame]) -> CallStack:
+        return self._edits.code["candidate"].own_frames(tuple(Frame(*frame) for frame in stack))
 
     def _totals(self, chosen: Callable[[StackTime], bool]) -> Times:
         code, place = self._edits.code, self._edits.place
@@ -214,6 +219,6 @@ def _how_often(recompiles: list[Recompile]) -> str:
     if len(calls) > 2 and len(gaps) == 1:
         [gap] = gaps
         return "at every step" if gap == 1 else f"every {ordinal(gap)} step"
-    return (
-        f"at its {ordinal(calls[0])} call" if len(calls) == 1 else f"{count(len(calls), 'time')} in {calls[-1]:,} calls"
-    )
+    if len(calls) == 1:
+        return f"at its {ordinal(calls[0])} call"
+    return f"{len(calls):,} times in {calls[-1]:,} calls"

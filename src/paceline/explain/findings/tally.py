@@ -172,7 +172,7 @@ class Tallier:
     """Tallies one arm's work and time."""
 
     def __init__(self, arm: Arm, edits: Edits, step: HloProgram | None) -> None:
-        self._arm, self._edits, self._step = arm, edits, step
+        self._arm, self._edits, self._step = arm, edits, step.name if step else ""
         self.tallies: dict[Spot, Tally] = defaultdict(Tally)
         self._known: dict[tuple[int, str], tuple[Spot, Frame | None]] = {}
 
@@ -213,7 +213,7 @@ class Tallier:
                 continue
             # Without its instruction, an event is known by its name alone.
             name, part = traced.identity
-            is_eager = bool(traced.module and self._step and traced.module != self._step.name)
+            is_eager = traced.module not in ("", self._step)
             unknown = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
             for op, share in _shares(kernel) if kernel else [(unknown, 1.0)]:
                 tally = (
@@ -232,7 +232,7 @@ class Tallier:
             spot = spot_of(op.stack, op.scope, self._arm, self._edits)
             self._known[key] = spot, self._edits.innermost_edit(self._arm, frames)
         spot, edit = self._known[key]
-        if program is not self._step and len(kernels_of(program)) <= _MOST_EAGER_KERNELS:
+        if program.name != self._step and len(kernels_of(program)) <= _MOST_EAGER_KERNELS:
             spot = spot._replace(is_eager=True)
         return self.tallies[spot._replace(collective=op.label) if op.sent else spot], edit
 

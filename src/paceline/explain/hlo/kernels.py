@@ -144,7 +144,7 @@ class _Lister:
         if opcode in _CONTAINERS:
             label = LOOP if instruction.scope.endswith("while") else _CONTAINERS[opcode]
             yield HloOp(label, instruction.scope, instruction.stack, None, 1)
-        elif (body := self._fused(instruction)) and not _COLLECTIVE.fullmatch(opcode):
+        elif body := self._fused(instruction):
             inner = _Context(body, instruction, context)
             for each in body.instructions.values():
                 yield from self._ops(each, inner)
@@ -153,9 +153,7 @@ class _Lister:
 
     def _fused(self, instruction: HloInstruction) -> Computation | None:
         if instruction.calls and instruction.opcode not in _CONTAINERS:
-            body = self._program.computations.get(instruction.calls[0])
-            is_reducer = instruction.opcode == "all-reduce-start"
-            return None if is_reducer else body
+            return self._program.computations.get(instruction.calls[0])
         return None
 
     def _op(self, instruction: HloInstruction, context: _Context) -> HloOp:

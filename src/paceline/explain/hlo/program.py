@@ -75,6 +75,11 @@ class HloInstruction:
     def bytes(self) -> int:
         return sum(shape.bytes for shape in self.shapes)
 
+    @property
+    def runs_computations(self) -> bool:
+        """Whether what it calls is work of its own, and not just a reduction's or a sort's operator."""
+        return self.opcode in ("fusion", "while", "call", "conditional", "async-start", "fusion-start", "call-start")
+
     def read_backend_config(self, config: str) -> None:
         """Take a loop's count, and a library product's dimensions and precision, from the JSON that holds them."""
         if self.opcode == "while" and (trips := _TRIPS.search(config)):

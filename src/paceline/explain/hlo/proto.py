@@ -24,7 +24,6 @@ _DTYPES = dict(enumerate(_TYPE_NAMES.split(), 1))
 # Of its PrecisionConfig: the highest precision, and the algorithms that multiply once in another type.
 _HIGHEST = 2
 _ALGORITHMS = {3: "f16", 4: "f16", 5: "bf16", 6: "bf16", 9: "tf32", 11: "f32", 12: "f64"}
-_CALLERS = {"fusion", "while", "call", "conditional"}
 
 
 @lru_cache(maxsize=4)
@@ -59,7 +58,7 @@ def _instruction(proto: Any, by_id: dict[int, Any], computations: dict[int, str]
     operands = tuple(by_id[id].name for id in proto.operands if id in by_id)
     instruction = HloInstruction(proto.name, opcode, _shapes(proto.shape), operands, scope=proto.metadata.op_name)
     instruction.target, instruction.index = proto.target, proto.parameter or proto.tuple_index
-    if opcode in _CALLERS or opcode.endswith("-start"):
+    if instruction.runs_computations:
         instruction.calls = tuple(sorted(computations[id] for id in proto.calls if id in computations))
     if opcode == "convolution" and instruction.shapes:
         axes = range(len(instruction.shapes[0].dims))

@@ -33,7 +33,6 @@ _KERNEL_LABELS = re.compile(r"dim_labels=\w+_(\w+)->")
 _ALGORITHM = re.compile(r"algorithm=dot_([a-z]+\d+)_[a-z]+\d+_f\d+\b")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 _TABLE_ROW = re.compile(r"(\d+) (.*)")
-_CALLERS = {"fusion", "while", "call", "conditional"}
 
 
 def parse_program(lines: Iterable[str]) -> HloProgram | None:
@@ -84,7 +83,7 @@ class _Parser:
         attributes, _, config = attributes.partition("backend_config=")
         attributes, _, metadata = attributes.partition("metadata={")
         self._read_metadata(instruction, metadata)
-        if opcode in _CALLERS or opcode.endswith("-start"):
+        if instruction.runs_computations:
             branches = (each for group in _BRANCHES.findall(attributes) for each in _OPERAND.findall(group))
             instruction.calls = tuple(sorted((*_CALLED.findall(attributes), *branches)))
         elif opcode == "get-tuple-element" and (index := _INDEX.search(attributes)):
