@@ -1,4 +1,4 @@
-"""What has to be seen on one GPU, in about ten minutes. It has never run on one.
+"""What has to be seen on one GPU, in about ten minutes. It has never run there as a whole.
 
 Each check prints a line, and leaves its run in FOLDER.
 

@@ -124,6 +124,17 @@ def test_programs_for_two_h100s_are_compared(name, kind, line, words):
     assert (found.notes, first.kind, first.line) == ((), kind, line) and words in first.text
 
 
+def test_kernels_in_cuda_graphs_are_joined_to_their_lines():
+    """The traces are of that transformer on an H200 with JAX 0.11.2, less the host's events and the other programs."""
+    folder = Path(__file__).with_name("h200")
+    found = profile_or_difference(find_recordings([folder / "base.xplane.pb.gz", folder / "sort.xplane.pb.gz"]))
+    first, profile = found.findings[0], found.baseline
+    assert first.line == 55 and first.seconds > 0.001 and "a new sort" in first.text
+    assert all(profile.parts[part] > 0 for part in ("matmul", "attention", "other"))
+    placed = sum(each.seconds for each in profile.operations if each.line)
+    assert placed > 0.7 * (profile.step_seconds - profile.parts["idle"])
+
+
 def test_an_asynchronous_gather_is_counted_once_with_its_size(findings):
     start = (
         f"%g = (bf16[8,4096,64]{{2,1,0}}, bf16[32,4096,64]{{2,1,0}}) all-gather-start({Q}), dimensions={{0}}",

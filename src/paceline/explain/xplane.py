@@ -7,6 +7,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from paceline.agent.profiling.files import TRACED_STEPS
 from paceline.explain.classify import Identity, Instruction, describe_instruction, identify, is_control_flow
+from paceline.explain.graphs import GRAPH, GraphKernels
 from paceline.explain.hlo.program import CallStack, HloProgram
 from paceline.explain.hlo.proto import decode_program
 from paceline.explain.schema import message
@@ -26,7 +28,7 @@ MAX_BYTES = 2**31 - 1
 _DEVICE = re.compile(r"/device:(GPU:\d+)")
 # Lines that viewers derive from the others.
 _DERIVED = re.compile(r"XLA (Modules|Ops|TraceMe)|Steps|TensorFlow|Framework|Source code|Launch Stats|NVTX")
-_NAMING_STATS = ("hlo_op", "hlo_module", "program_id", "device_ordinal")
+_NAMING_STATS = ("hlo_op", "hlo_module", "program_id", "device_ordinal", "cuda_graph_node_id")
 # On a CPU, this and an operation's name mark its end.
 _END = "end: "
 _COMPILING = re.compile(r"backend_compile|lower_sharding_computation|trace_to_jaxpr")
@@ -207,6 +209,7 @@ class _PlaneReader:
         )
         self._ops: list[TracedOp] = []
         self._ordinals: set[str] = set()
+        self._graphs = cache(GraphKernels)
 
     def device(self, name: str) -> Device | None:
         """Read the plane as a device, or return None if no operation ran on it."""
@@ -255,6 +258,8 @@ class _PlaneReader:
         if not on_gpu:
             self._ordinals.add(stats.get("device_ordinal", ""))
         program = self._programs.find(module, stats.get("program_id", "")) if module else None
+        if op.startswith(GRAPH):
+            op = self._graphs(program).instruction_of(kernel) if program else ""
         instruction = (program and describe_instruction(program, op)) or Instruction(source=stats.get("name", ""))
         spans = not on_gpu and is_control_flow(op, instruction)
         self._ops.append(TracedOp(identify(kernel, op, instruction), op, module, program, instruction.stack, spans))
@@ -280,7 +285,7 @@ class _PlaneReader:
         runs: Counter[tuple[str, str]] = Counter()
         totals = zip(np.bincount(op_k).tolist(), np.bincount(op_k, duration_k).tolist(), strict=True)
         for op, (count, total) in zip(self._ops, totals, strict=False):
-            if op.module and count:
+            if op.name and count:
                 seconds[op.module] += total
                 runs[op.module, op.name] += count
         rarest = min((runs[key] for key in runs if key[0] == seconds.most_common(1)[0][0]), default=1)
