@@ -22,6 +22,7 @@ from paceline.verdict.measures import Pair, complete_pairs
 _TIME_SHARE = 0.35
 # Unless the result is to have its `profile`, only so many ranks trace.
 _TRACED_RANKS = 16
+_MOST_STEPS_FOR_A_PERIOD = 40
 # The findings that explain each cause of a regression that is no slowdown.
 _KINDS_OF_CAUSE = {
     Cause.LOSS: ("numerics", "dtype"),
@@ -63,8 +64,7 @@ def _explained(launcher: Launcher, result: GateResult, say: Say) -> GateResult:
     explained = explain(recordings, question)
     changes: dict[str, object] = {"findings": _merged(result, explained)}
     if wants_profile and all(each.trace for each in recordings.values()):
-        profile = compare_profiles(recordings, explained)
-        profile = profile.model_copy(update={"findings": (), "explanation": None, "notes": ()})
+        profile = compare_profiles(recordings)
         changes |= {"profile": profile, "reasons": (*result.reasons, profile.sentence)}
     elif wants_profile:
         notes.append("There is no profile, as not both arms left a trace.")
@@ -159,7 +159,8 @@ def _steps_to_the_stalls(pair: Pair, *, in_laps: bool) -> int:
     if not stalls:
         return 0
     # A third shows their period. Rare ones are dear to wait for, and one of those will do.
-    last = stalls[:3][-1] if stalls[:3][-1] <= 40 else stalls[0]
+    third = stalls[:3][-1]
+    last = third if third <= _MOST_STEPS_FOR_A_PERIOD else stalls[0]
     return last + 1 - (0 if in_laps else pair.candidate.steps[0].step)
 
 

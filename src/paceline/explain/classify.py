@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from paceline.explain.code import is_own
+from paceline.explain.code import bare_function, is_own
 from paceline.explain.hlo.kernels import kernels_of
 from paceline.explain.hlo.program import CallStack, HloProgram
 from paceline.records.profile import Part
@@ -91,7 +91,7 @@ def identify(kernel: str, op: str, instruction: Instruction) -> Identity:
     if "/" not in name and (
         function := next((frame.function for frame in instruction.stack if is_own(frame.file)), "")
     ):
-        name = f"{function.rpartition('.<locals>.')[2]}/{name}"
+        name = f"{bare_function(function)}/{name}"
     if is_attention_kernel(f"{keywords} {op}") or _ATTENTION_SCOPE.search(instruction.source):
         return Identity(name, "attention")
     return Identity(name, "matmul" if _MATMUL.search(keywords) else "other")

@@ -24,6 +24,11 @@ def library_name(path: str) -> str:
     return re.split(r"-packages/|/lib/(?:python[\d.]+/)?", path)[-1]
 
 
+def bare_function(function: str) -> str:
+    """Drop the functions around a nested one from its name."""
+    return function.rpartition(".<locals>.")[2]
+
+
 class CodeFile(NamedTuple):
     # As its process knew it, and as the user does: from the folder that the program runs in.
     path: str
@@ -86,7 +91,7 @@ class Code:
 
 
 def _short(function: str) -> str:
-    return function.removesuffix(".<locals>.<lambda>").rpartition(".<locals>.")[2]
+    return bare_function(function.removesuffix(".<locals>.<lambda>"))
 
 
 def _functions_by_line(text: str) -> dict[int, str]:

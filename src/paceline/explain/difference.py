@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from paceline.explain.findings.assemble import Explained, explain
+from paceline.explain.findings.assemble import explain
 from paceline.explain.findings.stacks import waits_of
 from paceline.explain.recording import Recording
 from paceline.explain.summary import profile_of
@@ -21,7 +21,8 @@ def profile_or_difference(recordings: Sequence[Recording]) -> Profile | ProfileD
     by_arm = dict(zip(ARMS, recordings, strict=True))
     explained = explain(by_arm)
     if all(each.trace for each in recordings):
-        return compare_profiles(by_arm, explained)
+        why = {"findings": explained.findings, "explanation": explained.explanation, "notes": explained.notes}
+        return compare_profiles(by_arm).model_copy(update=why)
     if explained.identical is None:
         sentence = "The programs could not be compared."
     elif explained.identical and not explained.findings:
@@ -44,7 +45,7 @@ def _profile(recording: Recording) -> Profile:
     return profile_of(recording.trace, recording.code, longest)
 
 
-def compare_profiles(recordings: Mapping[Arm, Recording], explained: Explained) -> ProfileDifference:
+def compare_profiles(recordings: Mapping[Arm, Recording]) -> ProfileDifference:
     """Rank the parts and operations by how much of the step's change is theirs, and name the largest."""
     baseline, candidate = (_profile(recordings[arm]) for arm in ARMS)
     change = candidate.step_seconds - baseline.step_seconds
@@ -79,9 +80,6 @@ def compare_profiles(recordings: Mapping[Arm, Recording], explained: Explained) 
         operations=operations[:_KEPT_OPERATIONS],
         baseline=baseline,
         candidate=candidate,
-        findings=explained.findings,
-        explanation=explained.explanation,
-        notes=explained.notes,
     )
 
 

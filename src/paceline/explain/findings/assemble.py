@@ -69,6 +69,7 @@ class _Comparison:
         self._changes = self._tally(programs) if self._timed or all(programs.values()) else []
         self._identical = _are_identical(programs, self._changes)
         self._host = self._slowest_host()
+        self._donation = list(lost_donation(recordings, self._edits))
         self._peak = PeakComparison(recordings, self._edits)
         self._slowdown = question.slowdown if question else self._own_slowdown()
 
@@ -172,7 +173,7 @@ class _Comparison:
     ) -> Iterator[Lead]:
         """Account for time that no change in the work explains."""
         lead = same_work_lead(unchanged, slowdown) if self._timed and unchanged else None
-        if not self._identical or any(lost_donation(self._recordings, self._edits)):
+        if not self._identical or self._donation:
             if lead:
                 yield lead
             elif self._identical is False and not (has_causes or self._edits.has_edits):
@@ -196,12 +197,11 @@ class _Comparison:
             memory_grew = all(peak.peak.values()) and peak.added > max(
                 _LEAST_BYTES, _MORE_MEMORY * peak.peak["baseline"]
             )
-        donation = list(lost_donation(self._recordings, self._edits))
-        yield from donation
+        yield from self._donation
         if memory_grew or (self._slowdown and self._slowdown.added):
             yield from wider_arguments(self._recordings, self._edits)
         if memory_grew and peak.added > 0:
-            yield from peak.leads(donation_is_lost=bool(donation))
+            yield from peak.leads(donation_is_lost=bool(self._donation))
         if costs.keys() & {"compile", "startup"}:
             yield from longer_program(self._changes, self._edits)
         if not self._host:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.explain.classify import readable_name
+from paceline.explain.code import bare_function
 from paceline.explain.edits import Edits
 from paceline.explain.findings.lead import add_to, function_of, library_frame, short_place
 from paceline.explain.hlo.kernels import HloOp, Kernel, kernels_of
 from paceline.explain.hlo.program import CallStack, Frame, HloProgram, bits_of
 from paceline.explain.recording import Recording
 from paceline.explain.summary import DeviceTime
+from paceline.explain.xplane import TracedOp
 from paceline.records.base import Arm
 
 _MOST_EAGER_KERNELS = 3
@@ -144,7 +146,7 @@ def spot_of(stack: CallStack, scope: str, arm: Arm, edits: Edits) -> Spot:
         # Layers are numbered or not as they are unrolled or scanned, and wrappers add outer scopes.
         return Spot(None, "/".join(re.sub(r"(layers?|blocks?)_\d+", r"\1", layer, flags=re.I).split("/")[-2:]))
     frame = library_frame(stack)
-    return Spot(None, frame.function.rpartition(".<locals>.")[2] if frame else "")
+    return Spot(None, bare_function(frame.function) if frame else "")
 
 
 @lru_cache(maxsize=1 << 16)
@@ -211,19 +213,22 @@ class Tallier:
             mean = float(seconds.mean())
             if not mean:
                 continue
-            # Without its instruction, an event is known by its name alone.
-            name, part = traced.identity
-            is_eager = traced.module not in ("", self._step)
-            unknown = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
-            for op, share in _shares(kernel) if kernel else [(unknown, 1.0)]:
-                tally = (
-                    self._tally_of(op, program)[0]
-                    if program and kernel
-                    else self.tallies[_spot_by_name(unknown, is_eager=is_eager)]
-                )
+            if program and kernel:
+                parts = [(self._tally_of(op, program)[0], op, share) for op, share in _shares(kernel)]
+            else:
+                parts = [(*self._by_name(traced), 1.0)]
+            for tally, op, share in parts:
                 tally.seconds = tally.seconds + share * seconds
                 add_to(tally.label_seconds, op.label, share * mean)
                 tally.note_example(op)
+
+    def _by_name(self, traced: TracedOp) -> tuple[Tally, HloOp]:
+        """Return the tally and the operation of an event whose instruction is not known."""
+        name, part = traced.identity
+        op = HloOp(name.rpartition("/")[2], name, (), None, 0, sent=part == "exposed_communication")
+        if op.sent:
+            return self.tallies[Spot(None, collective=op.label)], op
+        return self.tallies[Spot(None, name, is_eager=traced.module not in ("", self._step))], op
 
     def _tally_of(self, op: HloOp, program: HloProgram) -> tuple[Tally, Frame | None]:
         key = id(op.stack), op.scope
@@ -235,10 +240,6 @@ class Tallier:
         if program.name != self._step and len(kernels_of(program)) <= _MOST_EAGER_KERNELS:
             spot = spot._replace(is_eager=True)
         return self.tallies[spot._replace(collective=op.label) if op.sent else spot], edit
-
-
-def _spot_by_name(op: HloOp, *, is_eager: bool) -> Spot:
-    return Spot(None, collective=op.label) if op.sent else Spot(None, op.scope, is_eager=is_eager)
 
 
 def _shares(kernel: Kernel) -> list[tuple[HloOp, float]]:
