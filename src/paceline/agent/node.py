@@ -9,12 +9,32 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-
-from .protocol import NodeInfo, SurveyReply
+from typing import TypedDict
 
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRM = Path("/sys/class/drm")
 _LIMITS = ("nofile", "nproc", "memlock", "stack")
+
+
+class NodeInfo(TypedDict):
+    """The fields of the record `Node`."""
+
+    host: str
+    cores: int
+    available_bytes: int
+    gpus: list[dict[str, str]]
+
+
+class SurveyReply(TypedDict):
+    machine: NodeInfo
+    # The number and the bytes in use of each GPU on which something holds memory.
+    busy_gpus: list[tuple[int, int]]
+    # Soft and hard, under ulimit's names.
+    limits: dict[str, tuple[int, int]]
+    rdma: bool
+    free_bytes: dict[str, int]
+    # None for a path that is missing.
+    fingerprints: dict[str, str | None]
 
 
 def describe_node(host: str) -> NodeInfo:

@@ -13,6 +13,7 @@ import signal
 from collections.abc import Mapping
 from typing import IO, Any, Literal, TypedDict
 
+from .node import NodeInfo
 from .sources import SourceUse
 
 # The packages that join the path of a workload that needs them.
@@ -36,15 +37,6 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 def write_message(stream: IO[str], *messages: Mapping[str, object]) -> None:
     stream.write("".join(_encode(message) + "\n" for message in messages))
     stream.flush()
-
-
-class NodeInfo(TypedDict):
-    """The fields of the record `Node`."""
-
-    host: str
-    cores: int
-    available_bytes: int
-    gpus: list[dict[str, str]]
 
 
 class ProcessInfo(TypedDict, total=False):
@@ -88,16 +80,10 @@ class SurveyRequest(TypedDict):
     paths: list[str]
 
 
-class SurveyReply(TypedDict):
-    machine: NodeInfo
-    # The number and the bytes in use of each GPU on which something holds memory.
-    busy_gpus: list[tuple[int, int]]
-    # Soft and hard, under ulimit's names.
-    limits: dict[str, tuple[int, int]]
-    rdma: bool
-    free_bytes: dict[str, int]
-    # None for a path that is missing.
-    fingerprints: dict[str, str | None]
+class ContainerHostRequest(TypedDict):
+    """Report what a container's command depends on."""
+
+    kind: Literal["container_host"]
 
 
 class ListenRequest(TypedDict):
@@ -130,7 +116,7 @@ class CloseRequest(TypedDict):
     kind: Literal["close"]
 
 
-Request = RunRequest | SurveyRequest | ListenRequest | ConnectRequest | CloseRequest
+Request = RunRequest | SurveyRequest | ContainerHostRequest | ListenRequest | ConnectRequest | CloseRequest
 
 
 # From the controller to an agent.
@@ -232,7 +218,23 @@ class Stop(TypedDict):
     hang: str | None
 
 
-Command = FindPort | Ask | Start | Stepping | Allow | Stop
+class Alive(TypedDict):
+    """Says that the controller is still there. An agent that was sent to its node ends once these stop."""
+
+    op: Literal["alive"]
+
+
+class StoreFile(TypedDict):
+    """Is followed by a file's bytes, and then by `1`, or by `0` if the file changed while it was read."""
+
+    op: Literal["store"]
+    name: str
+    size: int
+    modified_ns: int
+    mode: int
+
+
+Command = FindPort | Ask | Start | Stepping | Allow | Stop | Alive | StoreFile
 
 
 # Between a hook and its agent.

@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO
 
+from .container_host import describe_container_host
 from .masking import Masker
 from .node import survey
-from .protocol import Ask, ConnectReply, Event, ListenReply, Request, Response, RunReply, RunRequest, SurveyReply
+from .protocol import Ask, ConnectReply, Event, ListenReply, Request, Response, RunReply, RunRequest
 
 CONNECT_SECONDS = 5
 _OUTPUT_BYTES = 4000
@@ -51,11 +52,13 @@ class RequestHandler:
                 failure += f": {error.filename}"
         self._send(Response(event="response", node=self._node, id=ask["id"], reply=reply, failure=failure))
 
-    def _reply(self, request: Request) -> RunReply | SurveyReply | ListenReply | ConnectReply | None:
+    def _reply(self, request: Request) -> object:
         if request["kind"] == "run":
             return self._run(request)
         if request["kind"] == "survey":
             return survey(self._host, request["work"], request["paths"])
+        if request["kind"] == "container_host":
+            return describe_container_host()
         if request["kind"] == "listen":
             return self._listen(request["coordinator"])
         if request["kind"] == "connect":

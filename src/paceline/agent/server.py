@@ -160,7 +160,7 @@ def serve(node: int, host: str) -> None:
         threading.Thread(target=agent.accept_hooks, args=(listener,), daemon=True).start()
         threading.Thread(target=agent.send_batches, daemon=True).start()
         agent.send(protocol.Hello(event="hello", node=node, machine=describe_node(host), folder=str(agent.folder)))
-        for line in sys.stdin:
+        for line in sys.stdin.buffer:
             agent.handle(json.loads(line))
     except OSError as error:
         agent.send(protocol.AgentError(event="error", node=node, message=str(error)))

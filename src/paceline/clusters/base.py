@@ -1,13 +1,15 @@
 """All that the rest of Paceline knows of a cluster. `registry.py` finds the one that a spec names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from paceline.agent.protocol import Command, Event
 from paceline.clusters.timetable import Timetable
+from paceline.records.diagnosis import Diagnosis
+from paceline.records.progress import QUIET, Progress
 from paceline.records.run import Job
 
 
@@ -23,6 +25,18 @@ class Lease:
     deadline: float
     # The id of the scheduler's job that holds them.
     job: str | None = None
+    # The nodes' folder for what is sent to them, if they share no files with this machine.
+    scratch: str | None = None
+
+
+class SentFile(NamedTuple):
+    """A file of this machine, as it was when it was listed. `name` is derived from its content."""
+
+    name: str
+    path: str
+    size: int
+    modified_ns: int
+    mode: int
 
 
 class Allocation(Protocol):
@@ -32,6 +46,19 @@ class Allocation(Protocol):
 
     def receive(self, timeout: float) -> Event | None:
         """Return the next event of any agent, or None if there was none in time. A lost agent is an `error` event."""
+
+    def diagnose(self, node: int) -> Diagnosis | None:
+        """Return what the cluster knows of a failure on this node, such as an eviction."""
+
+    def image_id(self) -> str | None:
+        """Return what the cluster says that the agents run in, if it started an image for them."""
+
+
+class FileAllocation(Allocation, Protocol):
+    """A connection to nodes that share no files with this machine."""
+
+    def send_files(self, node: int, files: Iterable[SentFile]) -> None:
+        """Have a node store these files before it gets any later command. They are read in the background."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +130,11 @@ class Cluster(Protocol):
     def check(self, *, detach: bool = False) -> None:
         """Raise InputError if the nodes can never be had or, with `detach`, if no job can be left to run."""
 
-    def lease(self) -> AbstractContextManager[Lease]:
+    def lease(self, progress: Progress = QUIET) -> AbstractContextManager[Lease]:
         """Hold the nodes. Those that this process has already are given at once, and others are waited for."""
 
-    def agents(self, lease: Lease, agent: Path) -> AbstractContextManager[Allocation]:
-        """Run the program `agent` on each node. On leaving, no process of it is left."""
+    def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
+        """Run the program `agent` on each node. On leaving, no process of it is left.
+
+        A cluster that starts images itself runs it in `image`, and may be asked again with another.
+        """

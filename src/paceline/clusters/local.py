@@ -11,6 +11,7 @@ from pathlib import Path
 from paceline.clusters.base import Allocation, Lease
 from paceline.clusters.pipes import piped_agents
 from paceline.records.errors import InputError
+from paceline.records.progress import QUIET, Progress
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class LocalCluster:
                 "--detach leaves a new Slurm job to run, and the cluster is local. Leave it out, or use nohup."
             )
 
-    def lease(self) -> AbstractContextManager[Lease]:
+    def lease(self, progress: Progress = QUIET) -> AbstractContextManager[Lease]:
         # This machine may be a node of the user's own job, and then goes by Slurm's name for it.
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         return nullcontext(Lease(hosts=(host,) * self.nodes, coordinator_host="127.0.0.1", deadline=math.inf))
 
-    def agents(self, lease: Lease, agent: Path) -> AbstractContextManager[Allocation]:
+    def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
         python = (sys.executable, "-I", "-S", "-B")
         return piped_agents([(*python, str(agent), str(node), host) for node, host in enumerate(lease.hosts)])

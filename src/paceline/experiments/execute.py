@@ -49,7 +49,7 @@ def execute(
     suite, results = bool(experiment.folder.members()), {}
     with (
         _reporting_interruption(experiment.folder),
-        nullcontext(lease) if lease else cluster_of(experiment.spec).lease() as nodes,
+        nullcontext(lease) if lease else cluster_of(experiment.spec).lease(progress) as nodes,
     ):
         ends = last_launch_deadline(experiment.spec, nodes, budget_ends)
         for index, workload in enumerate(experiment.workloads):

@@ -7,7 +7,8 @@ from pydantic import JsonValue
 
 from paceline.agent.node import find_gpus
 from paceline.clusters.registry import cluster_of
-from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_arms
+from paceline.launch.plan import ArmPlan, placement, plan_arms
+from paceline.launch.ranks.slot import RankSlot
 from paceline.records.base import Arm, Record, Say
 from paceline.records.evidence import Gpu, Node
 from paceline.records.run import ARMS_OF, RunKind

@@ -9,8 +9,9 @@ from paceline.launch.collect import collect
 from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
-from paceline.launch.plan import ArmPlan, RankSlot, placement, plan_rank
+from paceline.launch.plan import ArmPlan, placement, plan_rank
 from paceline.launch.profiling.keeping import keep_files
+from paceline.launch.ranks.slot import RankSlot
 from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
 from paceline.launch.watching.choice import has_seen_enough
@@ -65,7 +66,8 @@ class Launcher:
             log = self.folder.log(name, rank, machine.host)
             coordinator = (self.nodes.coordinator_host, port)
             share = (rank % sharers, sharers)
-            slots.append(RankSlot(name, rank, machine, agent_folder, self._work, log, *coordinator, share))
+            host = self.nodes.container_hosts.get(node)
+            slots.append(RankSlot(name, rank, machine, agent_folder, self._work, log, *coordinator, share, host))
         place = placement(plan, slots[0])
         for folder in (place.output, place.compile_cache):
             folder.mkdir(exist_ok=True)

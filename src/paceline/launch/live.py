@@ -9,7 +9,8 @@ from itertools import accumulate
 
 from paceline.agent.protocol import Exit, Lap, Parked, ProcessInfo, RankEvent, Surveyed, Tick, Usage
 from paceline.agent.sources import merge_sources
-from paceline.launch.plan import ArmPlan, RankSlot
+from paceline.launch.plan import ArmPlan
+from paceline.launch.ranks.slot import RankSlot
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Failure
 

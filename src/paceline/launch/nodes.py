@@ -9,6 +9,7 @@ from pathlib import Path
 
 from paceline.agent.protocol import CARRIED, Ask, Command, Event, FindPort, NodeEvent, RankEvent, Request, Response
 from paceline.clusters.base import Allocation, Cluster, Lease
+from paceline.containers.host import ContainerHost
 from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
 from paceline.records.progress import Progress
@@ -34,13 +35,13 @@ def lease_nodes(cluster: Cluster, progress: Progress) -> AbstractContextManager[
     """Lease nodes for a controller that stays on this machine, and so ends with its session."""
     if cluster.needs_job:
         progress.status("Waiting for nodes")
-    return cluster.lease()
+    return cluster.lease(progress)
 
 
 @contextmanager
 def start_nodes(cluster: Cluster, lease: Lease, work: Path, *, python: str | None = None) -> Iterator["Nodes"]:
     """Start an agent on each leased node, and wait until all have answered. `python` is the spec's, for an error."""
-    with cluster.agents(lease, copy_agent(work)) as allocation:
+    with cluster.agents(lease, copy_agent(work), None) as allocation:
         try:
             nodes = Nodes(allocation, lease, remote=cluster.remote)
         except NodeLost as loss:
@@ -86,6 +87,8 @@ class Nodes:
         if self.one_machine and count > 1:
             machines = [node.model_copy(update={"host": f"{node.host}-{i}"}) for i, node in enumerate(machines)]
         self.machines = tuple(machines)
+        # Filled in by preflight, for the nodes that will start containers.
+        self.container_hosts: dict[int, ContainerHost] = {}
         self.folders = tuple(Path(hello["folder"]) for hello in hellos)
 
     def send(self, node: int, command: Command) -> None:

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from paceline.agent.protocol import Profiling, RankPlan, Watch
 from paceline.agent.tree import MARKER
-from paceline.containers import container_command
 from paceline.frameworks.base import Framework, LogFormat, Placement
 from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
+from paceline.launch.ranks.container import in_container
+from paceline.launch.ranks.slot import RankSlot
+from paceline.launch.ranks.variables import rank_variables
 from paceline.launch.sources.layout import overlay_scratch, private_mounts, private_variables, working_folder
 from paceline.records.base import Arm
-from paceline.records.evidence import Gpu, Node
+from paceline.records.evidence import Gpu
 from paceline.records.launch import TimingPlan
 from paceline.records.stack import PreparedStack, Setting
 from paceline.spec.model import Spec
@@ -70,26 +71,6 @@ class ArmPlan:
             return setting
         value = private_search_path(setting.value, source, self.spec.folder)
         return setting.model_copy(update={"value": value})
-
-
-@dataclass(frozen=True)
-class RankSlot:
-    """Where one rank of one launch runs."""
-
-    launch: str
-    rank: int
-    machine: Node
-    agent_folder: Path
-    work: Path
-    log: Path
-    coordinator_host: str
-    coordinator_port: int
-    # This process's place among those that share its machine's GPUs, and their number.
-    share: tuple[int, int] = (0, 1)
-
-    @property
-    def profile_folder(self) -> Path:
-        return self.work / f"{self.launch}-profile-{self.rank}"
 
 
 def arm_workload(spec: Spec, arm: Arm, gpus: Sequence[Gpu]) -> Workload:
@@ -153,11 +134,11 @@ def plan_rank(
     """
     assert plan.framework.invoke
     place = placement(plan, slot)
-    stack, source, folder = plan.spec.stack(plan.arm), plan.stack.source, plan.spec.folder
+    source, folder = plan.stack.source, plan.spec.folder
     workload = private_workload(plan.workload, source, folder) if source else plan.workload
     invocation = plan.framework.invoke(workload, place)
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
-    env: dict[str, str | None] = {**_rank_variables(plan, slot, place), **invocation.env, **environment(plan.stack)}
+    env: dict[str, str | None] = {**rank_variables(slot, place, plan.env), **invocation.env, **environment(plan.stack)}
     cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
     env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
     if source:
@@ -172,18 +153,9 @@ def plan_rank(
     env[MARKER] = str(marker)
     argv, cleanup = list(invocation.argv), []
     limits = {str(name): value for name, value in plan.workload.limits.items()}
-    if plan.stack.image:
-        contained = container_command(
-            plan.stack.image,
-            argv,
-            env=env,
-            secrets=stack.secrets,
-            mounts=[*mounts, str(slot.agent_folder), str(slot.work), *stack.mounts],
-            folder=folder,
-            workdir=cwd,
-            gpus=slot.machine.gpus,
-            name=f"{slot.agent_folder.name}-{slot.launch}-{slot.rank}",
-            limits=limits,
+    if plan.stack.image and not plan.spec.cluster.starts_images:
+        contained = in_container(
+            plan.stack.image, plan.spec, plan.arm, slot, argv, env=env, mounts=mounts, workdir=cwd, limits=limits
         )
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
     if source and source.overlays:
@@ -224,29 +196,3 @@ def _watch(plan: ArmPlan) -> Watch | None:
     if plan.spec.private_folders or not plan.framework.has_steps:
         return Watch(survey=False, function=None, first_laps=0, lap=0, loss=None)
     return None
-
-
-def _rank_variables(plan: ArmPlan, slot: RankSlot, place: Placement) -> Mapping[str, str]:
-    cluster = plan.spec.cluster
-    node, local_rank = divmod(slot.rank, cluster.processes)
-    variables = {
-        "RANK": slot.rank,
-        "WORLD_SIZE": cluster.ranks,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": cluster.processes,
-        "NODE_RANK": node,
-        "NNODES": cluster.nodes,
-        "MASTER_ADDR": slot.coordinator_host,
-        "MASTER_PORT": slot.coordinator_port,
-        "JAX_COORDINATOR_ADDRESS": f"{slot.coordinator_host}:{slot.coordinator_port}",
-        "JAX_NUM_PROCESSES": cluster.ranks,
-        "JAX_PROCESS_ID": slot.rank,
-        "JAX_COMPILATION_CACHE_DIR": place.compile_cache,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
-        # Steps held back in a buffer would look like a hang.
-        "PYTHONUNBUFFERED": 1,
-    }
-    index, sharers = slot.share
-    if sharers > 1 and (each := len(slot.machine.gpus) // sharers):
-        variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(index * each, (index + 1) * each)))
-    return {name: str(value) for name, value in variables.items()}

@@ -59,6 +59,10 @@ class PreparedStack(Record, frozen=True):
     # The workload options that its tuning profile set.
     options: dict[str, JsonValue] = {}
     notes: tuple[str, ...] = ()
+    # Whether its Python exists only on the nodes, in a pod's image or on a host.
+    on_nodes: bool = False
+    # What nodes that share no files need of this machine, besides its Python's environment and its image.
+    sent: tuple[Path, ...] = ()
     # What processes get besides the settings: the image's environment, or the shell's. Never stored.
     inherited: dict[str, str] = Field(default={}, exclude=True, repr=False)
     # Variables that make the stack work, such as PATH for a Python environment. Never stored.

@@ -1,15 +1,18 @@
 """The spec's `cluster` section, with the keys of each kind of cluster."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
+    JsonValue,
     PositiveInt,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -20,7 +23,7 @@ from paceline.spec.values import Command, Duration, Names, Program
 # The keys that say where and when a run takes place, but not what it measures.
 PLACEMENT_KEYS = (
     *("partition", "account", "qos", "exclude", "options", "queue_wait", "replace_bad_nodes"),
-    *("setup", "images", "python"),
+    *("setup", "images", "python", "hosts", "scratch", "namespace", "queue"),
 )
 # Options of sbatch that Paceline depends on, and what to do instead.
 _RESERVED = {
@@ -47,7 +50,7 @@ Line = Annotated[str, AfterValidator(_one_line)]
 class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
     """The keys that every kind of cluster has."""
 
-    kind: Literal["local", "slurm"] = "local"
+    kind: Literal["local", "slurm", "ssh", "kubernetes"] = "local"
     nodes: int = Field(default=1, ge=1, le=4096)
     # On each node.
     processes: int = Field(default=1, ge=1, le=256)
@@ -56,10 +59,17 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     runtime: Literal["auto", "docker", "podman", "apptainer", "enroot"] = "auto"
     # How an image reaches a node that lacks it.
     images: Literal["registry", "archive"] = "registry"
+    # More words for the runtime's command, such as a site's own devices.
+    container_options: Command = ()
     # Shell commands that each node runs first.
     setup: Names = ()
-    # What runs the agent on another machine. By default the interpreter that runs Paceline.
+    # What runs the agent on another machine. By default Paceline's own interpreter, or `python3` if no file is shared.
     python: Program | None = None
+
+    # Whether the nodes see this machine's files, at the same paths.
+    shares_files: ClassVar[bool] = True
+    # Whether the cluster itself starts an arm's image, with the agent inside it.
+    starts_images: ClassVar[bool] = False
 
     @property
     def ranks(self) -> int:
@@ -116,7 +126,77 @@ class LocalSpec(_SlurmKeys, frozen=True):
         return self
 
 
-_SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {"local": LocalSpec, "slurm": SlurmSpec}
+class SshSpec(ClusterSpec, frozen=True):
+    """Hosts that the user's own `ssh` reaches. The first `nodes` of them are used, and by default all."""
+
+    kind: Literal["ssh"] = "ssh"
+    hosts: Names
+    # More words for ssh.
+    options: Command = ()
+    # The hosts' folder for what is sent to them.
+    scratch: Line = "/var/tmp"
+
+    shares_files: ClassVar[bool] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_node_a_host(cls, given: object) -> object:
+        if isinstance(given, Mapping) and given.get("hosts"):
+            return {"nodes": len(TypeAdapter(Names).validate_python(given["hosts"])), **given}
+        return given
+
+    @field_validator("hosts")
+    @classmethod
+    def _destinations(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not hosts:
+            raise ValueError("this needs the hosts as you name them to ssh, such as [gpu1, gpu2].")
+        for host, times in Counter(hosts).items():
+            if not re.fullmatch(r"\w[\w.@:%/\[\]+-]*|[0-9a-fA-F:]+", host):
+                raise ValueError(
+                    f"{host!r} is no host. Write NAME or USER@NAME. ssh's flags go under 'options'."
+                )
+            if times > 1:
+                raise ValueError(f"{host} is listed {times} times. For several processes on it, set cluster.processes.")
+        return hosts
+
+    @field_validator("scratch")
+    @classmethod
+    def _absolute(cls, folder: str) -> str:
+        if not re.fullmatch(r"(/[\w.+-]+)+/?", folder):
+            raise ValueError(f"'{folder}' must be an absolute path of letters, digits, '.', '_' and '-'.")
+        return folder.rstrip("/")
+
+    @model_validator(mode="after")
+    def _enough_hosts(self) -> Self:
+        if self.nodes > len(self.hosts):
+            raise ValueError(
+                f"'nodes' is {self.nodes}, and 'hosts' lists {len(self.hosts)}. Add hosts or drop it."
+            )
+        return self
+
+
+class KubernetesSpec(ClusterSpec, frozen=True):
+    """One Indexed Job with a pod on each node, made through the user's own `kubectl`."""
+
+    kind: Literal["kubernetes"] = "kubernetes"
+    namespace: Line | None = None
+    # Kueue's LocalQueue.
+    queue: Line | None = None
+    # Merged into the pods: a mapping, a file, or the name of one that comes with Paceline.
+    pod_template: dict[str, JsonValue] | Line | None = None
+    # The part of the budget that is set aside for the pods to start.
+    queue_wait: Duration | None = None
+
+    shares_files: ClassVar[bool] = False
+    starts_images: ClassVar[bool] = True
+
+
+_SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {
+    "local": LocalSpec,
+    "slurm": SlurmSpec,
+    "ssh": SshSpec,
+    "kubernetes": KubernetesSpec,
+}
 
 
 def model_of_kind(section: object) -> type[ClusterSpec]:
@@ -129,4 +209,4 @@ def _validate_by_kind(given: object, info: ValidationInfo) -> ClusterSpec:
     return given if isinstance(given, ClusterSpec) else model_of_kind(given).model_validate(given, context=info.context)
 
 
-AnyClusterSpec = Annotated[LocalSpec | SlurmSpec, BeforeValidator(_validate_by_kind)]
+AnyClusterSpec = Annotated[LocalSpec | SlurmSpec | SshSpec | KubernetesSpec, BeforeValidator(_validate_by_kind)]

@@ -14,6 +14,7 @@ from paceline.clusters.slurm.step import start_agents
 from paceline.clusters.tasks import this_task
 from paceline.clusters.timetable import Timetable
 from paceline.records.errors import InputError
+from paceline.records.progress import QUIET, Progress
 from paceline.spec.cluster import SlurmSpec
 
 
@@ -42,12 +43,12 @@ class SlurmCluster:
             lease_of(job, self._spec)
 
     @contextmanager
-    def lease(self) -> Iterator[Lease]:
+    def lease(self, progress: Progress = QUIET) -> Iterator[Lease]:
         if job := surrounding_job():
             yield lease_of(job, self._spec)
         else:
             with allocate(self._spec, self._timetable, name=f"paceline-{secrets.token_hex(4)}") as job:
                 yield lease_of(job, self._spec)
 
-    def agents(self, lease: Lease, agent: Path) -> AbstractContextManager[Allocation]:
+    def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
         return start_agents(lease, agent, python=self._spec.python or sys.executable)

@@ -50,6 +50,12 @@ class _JobStep:
         except Empty:
             return None
 
+    def diagnose(self, node: int) -> None:
+        """Slurm's own words come with the loss of a node."""
+
+    def image_id(self) -> None:
+        """The agents run outside any image."""
+
     def close(self) -> None:
         """End the agents by ending their input, which stopping srun would not do, and then srun."""
         self._commands.put(b"")

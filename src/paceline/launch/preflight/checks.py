@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from paceline.agent import protocol
-from paceline.agent.node import fingerprint
+from paceline.agent.node import SurveyReply, fingerprint
 from paceline.agent.requests import CONNECT_SECONDS
 from paceline.containers.mounts import parse_mounts
 from paceline.containers.runtimes import PROBES
@@ -78,7 +78,7 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
     nodes, remote = checker.nodes, checker.nodes.remote
     paths = dict(_needed_paths(spec, stacks)) if remote else {}
     request = protocol.SurveyRequest(kind="survey", work=str(work), paths=list(paths))
-    surveys: dict[int, protocol.SurveyReply] = checker.ask_all(
+    surveys: dict[int, SurveyReply] = checker.ask_all(
         "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS
     )
     # Docker's engine sets a container's limits, whatever the user's are.

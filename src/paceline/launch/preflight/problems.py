@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.agent.protocol import SurveyReply
+from paceline.agent.node import SurveyReply
 from paceline.records.evidence import Node
 
 _GIB = 2**30

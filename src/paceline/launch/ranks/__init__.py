@@ -1,0 +1,1 @@
+"""The parts of a rank's plan that depend on its node."""

@@ -1,0 +1,1 @@
+"""Stacks that exist only on the nodes: a pod's image, or a host's own Python."""
