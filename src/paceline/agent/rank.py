@@ -39,8 +39,10 @@ _STARTED, _BEFORE_STEPS, _PYTHON, _STEPPING, _JAX = range(5)
 class Rank:
     """Starts one rank, logs its output, gathers its evidence and reports its end."""
 
-    def __init__(self, plan: RankPlan, node: int, send: Callable[[Event], None]) -> None:
-        self.plan, self._marker, self._send = plan, Path(plan["marker"]), send
+    def __init__(
+        self, plan: RankPlan, node: int, send: Callable[[Event], None], before_exit: Callable[[], None] = lambda: None
+    ) -> None:
+        self.plan, self._marker, self._send, self._before_exit = plan, Path(plan["marker"]), send, before_exit
         self.sender = FromRank(node=node, launch=plan["launch"], rank=plan["rank"])
         self._mask = Masker(plan["secrets"])
         self._patterns = [re.compile(pattern) for pattern in plan["patterns"]]
@@ -68,6 +70,8 @@ class Rank:
         settings = {key: value for key, value in plan.items() if key in _FOR_THE_HOOK}
         self._marker.write_text(json.dumps(settings | {"started": self._started}))
         self._ticks.touch()
+        for folder in (*map(Path, plan["folders"]), Path(plan["log"]).parent):
+            folder.mkdir(parents=True, exist_ok=True)
         self._log = RankLog(Path(plan["log"]))
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
         self._evidence = ProcessInfo(witness="start", env=relevant_env(env, plan["env_names"]))
@@ -189,6 +193,7 @@ class Rank:
             stack=self._stack or [],
             host_bytes=self._host_bytes,
         )
+        self._before_exit()
         self._send(event)
 
     def _read(self) -> None:
