@@ -3,6 +3,8 @@
 import re
 
 from paceline.frameworks.flops import figure_table
+from paceline.records.errors import InputError
+from paceline.records.evidence import Gpu
 from paceline.spec.workload import Workload
 
 
@@ -18,21 +20,36 @@ def precision(workload: Workload) -> str:
 
 
 def peak_flops(workload: Workload, device_name: str) -> float | None:
-    """Dense FLOP/s of one device at the workload's precision, if the table has both."""
-    words = set(re.findall(r"[A-Z0-9]+", device_name.upper()))
-    # Hopper's plug-in cards are slower than the modules in the table.
-    if words & {"H100", "H200"} and words & {"PCIE", "NVL"}:
+    """Dense FLOP/s of one device at the workload's precision, if the table has both. A part of a GPU has none."""
+    if not (model := _model(device_name)) or _words(device_name) & {"MIG", "PARTITION"}:
         return None
-    for name, teraflops in figure_table("peaks").items():
-        if name in words and precision(workload) in teraflops:
-            return float(teraflops[precision(workload)]) * 1e12
-    return None
+    teraflops = figure_table("gpus")[model]["peaks"].get(precision(workload))
+    return teraflops * 1e12 if teraflops else None
 
 
 def memory_table() -> dict[str, int]:
-    """The bytes of memory of each known GPU, by a word of its name."""
-    return {name: gigabytes << 30 for name, gigabytes in figure_table("memory").items()}
+    """The bytes of memory of each known GPU."""
+    return {name: figures["memory"] << 30 for name, figures in figure_table("gpus").items()}
 
 
-def memory_bytes(device_name: str) -> int | None:
-    return next(filter(None, map(memory_table().get, re.findall(r"[A-Z0-9]+", device_name.upper()))), None)
+def gpu_named(name: str) -> Gpu:
+    """Describe a GPU of the table from its name, such as `h100` or `AMD Instinct MI355 OAM`. Raises InputError."""
+    if not (model := _model(name)):
+        raise InputError(f"The GPU '{name}' is not in the table, which has {', '.join(figure_table('gpus'))}.")
+    arch, size = figure_table("gpus")[model]["arch"], memory_table()[model]
+    if arch.startswith("gfx"):
+        return Gpu(vendor="rocm", name=f"AMD Instinct {model}", arch=arch, memory_bytes=size)
+    if profile := re.search(r"\d+g\.(\d+)gb", name.lower()):
+        model, size = f"{model} MIG {profile[0]}", int(profile[1]) << 30
+    return Gpu(vendor="cuda", name=f"NVIDIA {model}", arch=arch, memory_bytes=size)
+
+
+def _model(device_name: str) -> str | None:
+    """Find the table's entry for a device."""
+    words = _words(device_name)
+    return max((model for model in figure_table("gpus") if _words(model) <= words), key=len, default=None)
+
+
+def _words(name: str) -> set[str]:
+    # AMD's boards leave out the X.
+    return set(re.findall(r"[A-Z0-9]+", re.sub(r"\b(MI3(25|50|55))\b", r"\1X", name.upper())))

@@ -2,10 +2,10 @@
 
 from paceline.agent.node import find_gpus
 from paceline.clusters.registry import cluster_of
-from paceline.frameworks.peaks import memory_bytes, memory_table
+from paceline.frameworks.peaks import gpu_named, memory_table
 from paceline.launch.plan import arm_workload
 from paceline.records.base import Record
-from paceline.records.errors import InputError, suggest
+from paceline.records.evidence import Gpu
 from paceline.spec.load import LoadedSpec
 from paceline.train.config import parse_config
 from paceline.train.errors import ConfigError
@@ -37,10 +37,8 @@ class Sizing(Record, frozen=True):
 def estimate_size(loaded: LoadedSpec, *, devices: int | None, gpu: str | None) -> Sizing:
     """Estimate the trainer's work and memory, for these devices or else for those that the spec or this machine has."""
     cluster = loaded.spec.cluster
-    here = [each["name"] for each in find_gpus()] if not cluster_of(loaded.spec).remote else []
-    if gpu and not memory_bytes(gpu):
-        raise InputError(f"--gpu {gpu} is not in the table. {suggest(gpu, map(str.lower, memory_table()))}")
-    room = memory_bytes(gpu or "".join(here[:1]))
+    here = [] if cluster_of(loaded.spec).remote else list(map(Gpu.model_validate, find_gpus()))
+    room = gpu_named(gpu).memory_bytes if gpu else next((each.memory_bytes for each in here), None)
     try:
         config = parse_config(arm_workload(loaded.spec, "baseline", ()).options)
         known = devices or (cluster.gpus or 0) * cluster.nodes or len(here)

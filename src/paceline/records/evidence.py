@@ -31,6 +31,8 @@ class Gpu(Record, frozen=True):
     name: str
     # gfx942, gfx950, sm_80, sm_90, sm_100...
     arch: str
+    # The driver's total, or a slice's share of it.
+    memory_bytes: int | None = None
 
 
 class Node(Record, frozen=True):

@@ -43,6 +43,10 @@ class Workload(BaseModel, frozen=True, extra="forbid"):
     xla_flags: XlaFlags = {}
     # The fewest nodes that it runs on.
     nodes: int = Field(default=1, ge=1)
+    # For a workload that is made for GPUs: how many each node has, which is the default of `cluster.gpus`.
+    gpus: PositiveInt | None = None
+    # The GPU that its settings were published for, which a dry run assumes.
+    gpu: str | None = None
     # The soft resource limits that it needs, under ulimit's names. Sizes are in bytes.
     limits: dict[Literal["nofile", "nproc", "memlock", "stack"], PositiveInt] = {}
 

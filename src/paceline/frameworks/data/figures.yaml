@@ -1,17 +1,26 @@
-# Dense TFLOP/s, by a word of the device's name. From AMD-AGI/maxtext-slurm, AMD-AGI/TraceLens,
-# NVIDIA/dgxc-benchmarking and jax-ml/scaling-book; the MI350 series is from third parties' pages.
-peaks:
-  MI300X: {bf16: 1307, fp8: 2614}
-  MI325X: {bf16: 1307, fp8: 2614}
-  MI350X: {bf16: 2307, fp8: 4614}
-  MI355X: {bf16: 2517, fp8: 5033}
-  A100: {bf16: 312}
-  H100: {bf16: 989, fp8: 1979}
-  H200: {bf16: 989, fp8: 1979}
-  B200: {bf16: 2250, fp8: 4500}
-
-# GiB of memory, which vendors write as GB. From the same sources.
-memory: {A100: 80, H100: 80, H200: 141, B200: 180, MI300X: 192, MI325X: 256, MI350X: 288, MI355X: 288}
+# By words of the device's name; the entry with the most of them counts. `memory` is in GiB, which vendors write as GB,
+# and the peaks are dense TFLOP/s. From AMD-AGI/maxtext-slurm, AMD-AGI/TraceLens, NVIDIA/dgxc-benchmarking and
+# jax-ml/scaling-book; the MI350 series, the GH200 and the plug-in cards are from third parties' pages.
+gpus:
+  A100: {arch: sm_80, memory: 80, peaks: {bf16: 312}}
+  A100 40GB: {arch: sm_80, memory: 40, peaks: {bf16: 312}}
+  H100: {arch: sm_90, memory: 80, peaks: &hopper {bf16: 989, fp8: 1979}}
+  H200: {arch: sm_90, memory: 141, peaks: *hopper}
+  # Hopper's plug-in cards are slower than its modules.
+  H100 PCIE: {arch: sm_90, memory: 80, peaks: {}}
+  H100 NVL: {arch: sm_90, memory: 94, peaks: {}}
+  H200 NVL: {arch: sm_90, memory: 141, peaks: {}}
+  # The 120GB or 480GB in its name is the CPU's memory.
+  GH200: {arch: sm_90, memory: 96, peaks: *hopper}
+  GH200 144G: {arch: sm_90, memory: 144, peaks: *hopper}
+  B200: {arch: sm_100, memory: 180, peaks: {bf16: 2250, fp8: 4500}}
+  GB200: {arch: sm_100, memory: 186, peaks: {bf16: 2450, fp8: 4900}}
+  B300: {arch: sm_103, memory: 270, peaks: {bf16: 2250, fp8: 4500}}
+  GB300: {arch: sm_103, memory: 279, peaks: {bf16: 2450, fp8: 4900}}
+  MI300X: {arch: gfx942, memory: 192, peaks: {bf16: 1307, fp8: 2614}}
+  MI325X: {arch: gfx942, memory: 256, peaks: {bf16: 1307, fp8: 2614}}
+  MI350X: {arch: gfx950, memory: 288, peaks: {bf16: 2307, fp8: 4614}}
+  MI355X: {arch: gfx950, memory: 288, peaks: {bf16: 2517, fp8: 5033}}
 
 # By MaxText's model_name, from its configs/models/. flops_from_options() in flops.py explains the keys.
 models:

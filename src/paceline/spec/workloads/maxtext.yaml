@@ -23,12 +23,18 @@
   amd: &amd
     source: AMD-AGI/Primus examples/maxtext/configs
     framework: maxtext
+    gpus: 8
+    gpu: MI355X
   both: &both
     source: AMD-AGI/Primus examples/maxtext/configs; NVIDIA/dgxc-benchmarking maxtext/README_70b.md
     framework: maxtext
+    gpus: 8
+    gpu: MI355X
   nvidia: &nvidia
     source: NVIDIA/JAX-Toolbox README.md names the model, and publishes no batch for it
     framework: maxtext
+    gpus: 8
+    gpu: H100
     per_gpu: *per_gpu
 
 llama-2-7b-maxtext:
@@ -93,6 +99,8 @@ llama-3.1-405b-maxtext:
   source: ROCm/rocm-systems pull request 13182; AMD-AGI/Primus examples/maxtext/configs
   framework: maxtext
   nodes: 4
+  gpus: 8
+  gpu: MI355X
   options:
     <<: [*dense, *across_nodes]
     model_name: llama3.1-405b

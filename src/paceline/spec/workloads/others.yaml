@@ -4,6 +4,8 @@ llama-3.1-70b-megatron:
   description: Llama 3.1 70B, bf16, FSDP2, from the root of a Primus checkout. Needs HF_TOKEN
   source: AMD-AGI/Primus examples/megatron/configs; ROCm/rocm-systems pull request 10396
   framework: megatron
+  gpus: 8
+  gpu: MI300X
   command: [./primus-cli]
   # Primus's files say the same. Here they let Paceline count the FLOPs.
   options:
@@ -33,14 +35,18 @@ all-reduce-nccl-tests:
   description: NCCL's all-reduce on one node, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH
   source: NVIDIA/nccl-tests README.md
   framework: nccl-tests
+  gpus: 8
+  gpu: H100
 
 all-reduce-rccl-tests:
   description: RCCL's all-reduce on one node, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH
   source: ROCm/rccl-tests README.md
   framework: rccl-tests
+  gpus: 8
+  gpu: MI300X
 
 gpt-126m-paxml:
-  <<: &paxml {source: google/paxml paxml/contrib/gpu/scripts_gpu/configs.py, framework: paxml}
+  <<: &paxml {source: google/paxml paxml/contrib/gpu/scripts_gpu/configs.py, framework: paxml, gpus: 8, gpu: H100}
   description: GPT 126M on synthetic data and 8 GPUs, in nvidia/jax:pax
   options:
     <<: &one_node {MAX_STEPS: 150, ICI_MESH_SHAPE: [8, 1, 1], DCN_MESH_SHAPE: [1, 1, 1]}
@@ -67,6 +73,8 @@ t5-small-t5x:
   description: T5 1.1 small, in nvidia/jax:t5x. Needs C4 and its vocabulary
   source: google-research/t5x t5x/contrib/gpu/t5/t5_1_1/examples
   framework: t5x
+  gpus: 8
+  gpu: H100
   options:
     <<: &no_checkpoints {CheckpointConfig.save: None, train.train_eval_dataset_cfg: None}
     gin_file: t5x/contrib/gpu/t5/t5_1_1/examples/small_c4_pretrain.gin
@@ -75,6 +83,8 @@ vit-base-t5x:
   description: ViT base, in nvidia/jax:t5x. Needs ImageNet as a WebDataset
   source: NVIDIA/JAX-Toolbox rosetta/rosetta/projects/vit, November 2024
   framework: t5x
+  gpus: 8
+  gpu: H100
   options:
     <<: *no_checkpoints
     gin_file: rosetta/projects/vit/configs/base_pretrain_imagenet.gin
@@ -84,6 +94,8 @@ imagen-500m-t5x:
   description: Imagen base 500M on its dummy data, in nvidia/t5x:imagen-2023-10-02.v3
   source: NVIDIA/JAX-Toolbox rosetta/rosetta/projects/imagen, November 2024
   framework: t5x
+  gpus: 8
+  gpu: H100
   options:
     <<: *no_checkpoints
     gin_file: rosetta/projects/imagen/configs/imagen_base_500M_dummy.gin
@@ -96,6 +108,8 @@ paligemma-3b-big-vision:
   description: PaliGemma 3B fine-tuning, in nvidia/jax:gemma. Needs COCO captions and the checkpoint
   source: google-research/big_vision big_vision/configs/proj/paligemma/transfers
   framework: big-vision
+  gpus: 8
+  gpu: H100
   command: [python, -m, big_vision.trainers.proj.paligemma.train]
   options:
     config: /opt/big_vision/big_vision/configs/proj/paligemma/transfers/cococap.py
@@ -107,6 +121,8 @@ gpt-2-small-levanter:
   description: GPT-2 small on random tokens
   source: stanford-crfm/levanter config/gpt2_small.yaml
   framework: levanter
+  gpus: 8
+  gpu: H100
   options:
     model.type: gpt2
     model.hidden_dim: 768
@@ -120,6 +136,8 @@ llama-2-7b-levanter:
   description: Llama 2 7B on random tokens and 8 GPUs
   source: stanford-crfm/levanter src/levanter/models/llama.py
   framework: levanter
+  gpus: 8
+  gpu: H100
   options:
     model.type: llama
     model.hidden_dim: 4096
@@ -137,6 +155,8 @@ mpt-125m-levanter:
   description: MPT 125M, in nvidia/jax:levanter of 2024. Downloads WikiText and a tokenizer
   source: stanford-crfm/levanter src/levanter/models/mpt.py, November 2024
   framework: levanter
+  gpus: 8
+  gpu: H100
   options:
     <<: [*mixed, &of_2024 {data.id: dlwh/wikitext_103_detokenized, trainer.distributed.initialize_jax_distributed: null}]
     model.type: mpt
@@ -145,6 +165,8 @@ backpack-170m-levanter:
   description: Backpack 170M, in nvidia/jax:levanter of 2024. Downloads WikiText and a tokenizer
   source: stanford-crfm/levanter config/backpack.yaml, November 2024
   framework: levanter
+  gpus: 8
+  gpu: H100
   options:
     <<: [*mixed, *of_2024]
     model.type: backpack

@@ -1,0 +1,40 @@
+"""Whether a spec's run needs GPUs, and how many it asks for."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from paceline.records.base import ARMS
+from paceline.spec.model import Spec
+
+
+def with_workloads_gpus(spec: Spec) -> Spec:
+    """Make the GPUs that the workload is made for the default of `cluster.gpus`.
+
+    This machine is asked for nothing: a workload is tried out on the GPUs that it has, of which there must be one.
+    """
+    cluster = spec.cluster
+    decided = "gpus" in cluster.model_fields_set or (cluster.kind == "slurm" and asks_for_gpus(cluster.options))
+    if decided or cluster.kind == "local" or not spec.workload.gpus or meant_for_cpu(spec):
+        return spec
+    return spec.model_copy(update={"cluster": cluster.model_copy(update={"gpus": spec.workload.gpus})})
+
+
+def asks_for_gpus(sbatch_options: Sequence[str]) -> bool:
+    return any(re.match(r"--gpus|-G|--(gres|tres-per-task)=.*\bgpu\b", option) for option in sbatch_options)
+
+
+def meant_for_cpu(spec: Spec) -> bool:
+    """Tell whether the spec, or the shell where it reaches the ranks, keeps both arms on the CPU."""
+    for arm in ARMS:
+        stack = spec.stack(arm)
+        shell = dict(os.environ) if spec.cluster.shares_files and not stack.image else {}
+        if not chooses_cpu({**shell, **spec.workload.env, **stack.env}, spec.workload_of(arm).options):
+            return False
+    return True
+
+
+def chooses_cpu(env: Mapping[str, str | None], options: Mapping[str, object]) -> bool:
+    """Tell whether a process with these variables and workload options is on the CPU on purpose."""
+    platforms = env.get("JAX_PLATFORMS") or env.get("JAX_PLATFORM_NAME") or ""
+    return platforms.lower().startswith("cpu") or options.get("hardware") == "cpu"
