@@ -25,7 +25,9 @@ def history_folder(tmp_path_factory, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests of containers share Podman's store and count what is in it, so they run in one process."""
+    """Tests that share one Kubernetes cluster, or Podman's store and count what is in it, run in one process."""
     for item in items:
-        if "podman" in item.fixturenames:
+        if "kubernetes_daemons" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("kubernetes"))
+        elif "podman" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("containers"))
