@@ -1,9 +1,12 @@
 """A stack that is ready to run."""
 
+from collections.abc import Callable
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Literal
 
 from pydantic import Field, JsonValue
+from pydantic.json_schema import SkipJsonSchema
 
 from paceline.records.base import Record
 from paceline.records.image import Image
@@ -16,7 +19,7 @@ class Setting(Record, frozen=True):
     kind: Literal["env", "xla_flag"]
     name: str
     value: str | None
-    # "spec", "workload", "profile NAME", "shell" or "image"
+    # "spec", "workload", "profile NAME", "packages", "shell", "node" or "image"
     source: str
     reason: str | None = None
 
@@ -59,14 +62,37 @@ class PreparedStack(Record, frozen=True):
     # The workload options that its tuning profile set.
     options: dict[str, JsonValue] = {}
     notes: tuple[str, ...] = ()
+    # Whether it runs on nodes that share no files, whose environment its processes inherit in place of the shell's.
+    remote: bool = False
     # Whether its Python exists only on the nodes, in a pod's image or on a host.
     on_nodes: bool = False
+    # Whether it cannot run until `finish_stacks` has seen the nodes. Its packages and swaps are not in it yet.
+    unfinished: bool = False
+    # Of one that is on the nodes: a key of what they had installed, and the folder of the packages that go before it.
+    installed: str | None = None
+    added_packages: Path | None = None
     # What nodes that share no files need of this machine, besides its Python's environment and its image.
     sent: tuple[Path, ...] = ()
     # What processes get besides the settings: the image's environment, or the shell's. Never stored.
     inherited: dict[str, str] = Field(default={}, exclude=True, repr=False)
     # Variables that make the stack work, such as PATH for a Python environment. Never stored.
     activation: dict[str, str] = Field(default={}, exclude=True, repr=False)
+    # Runs a command on the first node, with more variables, while that is leased. Never stored.
+    run_on_node: SkipJsonSchema[Callable[..., CompletedProcess[str]] | None] = Field(
+        default=None, exclude=True, repr=False
+    )
+
+    @property
+    def identity(self) -> str | None:
+        """What must stay the same for a run to be resumed, in words. None while that cannot be known."""
+        if self.unfinished:
+            return None
+        parts = [self.image.id if self.image else self.python]
+        if self.installed and not self.image:
+            parts.append(f"installed packages {self.installed}")
+        if self.added_packages:
+            parts.append(f"added packages {self.added_packages.name}")
+        return " with ".join([*parts, *(f"{swap.soname} {swap.origin.sha256}" for swap in self.swaps)])
 
 
 class Contents(Record, frozen=True):

@@ -97,8 +97,8 @@ class JaxlibLoadError(Exception):
 
 def find_jaxlib(stack: PreparedStack) -> Jaxlib | None:
     """Identify a stack's jaxlib. None if it has none, or if the stack is only planned."""
-    if not (stack.image.present if stack.image else Path(stack.python).is_file()):
+    if not (stack.on_nodes or (stack.image.present if stack.image else Path(stack.python).is_file())):
         return None
     found = re.search(r"^jaxlib (\S+) .*", run_python(stack, _IDENTIFY, env=_QUIET).stdout, re.M)
-    image_id = stack.image.id if stack.image else None
-    return Jaxlib(stack, found[1], f"{image_id} {found[0]}") if found else None
+    place = stack.installed or (stack.image.id if stack.image else None)
+    return Jaxlib(stack, found[1], f"{place} {found[0]}") if found else None

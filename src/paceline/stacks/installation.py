@@ -85,6 +85,12 @@ class Installation:
         return {each.name: each for site in reversed(self.sites) for each in installed_in(site)}
 
     @property
+    def is_self_contained(self) -> bool:
+        """Whether it is a virtual environment that holds all of its packages."""
+        folder = Path(self.python.path).parent.parent.resolve()
+        return (folder / "pyvenv.cfg").exists() and all(site.is_relative_to(folder) for site in self.sites)
+
+    @property
     def prefixes(self) -> list[Path]:
         """The folders that hold the sites' `bin` and `lib`."""
         return list(dict.fromkeys(site.parent.parent.parent for site in self.sites))

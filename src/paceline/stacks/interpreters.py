@@ -55,6 +55,11 @@ def find_python(given: str, *, folder: Path) -> Interpreter:
     raise StackError(f"{given} {problem}. {remedy}", key="python")
 
 
+def has_python(given: str, *, folder: Path) -> bool:
+    """Tell whether this machine has anything by the name that a spec gives under `python`."""
+    return os.path.exists(folder / given) or ("/" not in given and bool(shutil.which(given)))  # noqa: PTH110
+
+
 def python_on_path(folder: Path) -> Interpreter:
     """Find the Python that the user's shell starts in `folder`: `python`, else `python3`, else Paceline's own."""
     for path in filter(None, map(shutil.which, ("python", "python3"))):
@@ -114,12 +119,17 @@ def host_stack(python: str) -> PreparedStack:
 
 
 def run_python(stack: PreparedStack, code: str, *, env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
-    """Run code with the stack's Python, in its image if it has one."""
+    """Run code with the stack's Python, in its image if it has one. On nodes that are not leased, that fails."""
     argv, variables = [stack.python, "-c", code], stack.activation | dict(env)
+    if stack.run_on_node:
+        return stack.run_on_node(argv, env=variables)
+    if stack.on_nodes:
+        return subprocess.CompletedProcess(argv, 127, "", f"{stack.python} is only on the nodes")
     if stack.image:
         return capture(stack.image, argv, env=variables)
     # From /, as `-c` puts the working directory on the import path.
-    return run_captured(argv, env=stack.inherited | variables, cwd="/", stdin=subprocess.DEVNULL)
+    inherited = dict(os.environ) if stack.remote else stack.inherited
+    return run_captured(argv, env=inherited | variables, cwd="/", stdin=subprocess.DEVNULL)
 
 
 def run_captured(argv: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:

@@ -24,6 +24,7 @@ from paceline.stacks.interpreters import (
     python_on_path,
     this_python,
 )
+from paceline.stacks.on_nodes.start import is_on_nodes, start_stack
 from paceline.stacks.packages import Package, read_packages
 from paceline.stacks.settings import check_flags
 from paceline.stacks.swap import apply_swaps
@@ -43,10 +44,14 @@ def prepare_stacks(
     for arm in sorted(arms):
         stack = spec.stack(arm)
         with in_arm(arm):
-            if stack.image:
+            if is_on_nodes(spec, arm):
+                stacks[arm] = start_stack(spec, arm, dry_run=dry_run)
+            elif stack.image:
                 stacks[arm] = _in_image(spec, stack, requires, resolved, say=say, dry_run=dry_run)
             else:
                 stacks[arm] = _on_host(spec, arm, environments)
+            if not spec.cluster.shares_files:
+                stacks[arm] = _for_remote_nodes(stacks[arm])
             check_flags(stack, spec.workload_of(arm), stacks[arm], folder=spec.folder)
     return apply_swaps(spec, stacks, say=say, dry_run=dry_run)
 
@@ -56,14 +61,22 @@ def prepare_arms(spec: Spec, arms: Sequence[Arm], say: Say, *, dry_run: bool = F
     return prepare_stacks(spec, arms, requires=framework(spec.workload.framework).requires, say=say, dry_run=dry_run)
 
 
+def _for_remote_nodes(stack: PreparedStack) -> PreparedStack:
+    """Mark a stack as one for nodes that share no files. Without a container, it needs their environment."""
+    if stack.image and not stack.on_nodes:
+        return stack.model_copy(update={"remote": True})
+    return stack.model_copy(update={"remote": True, "inherited": {}})
+
+
 def _plan_host_environments(
     spec: Spec, arms: Sequence[Arm], requires: Sequence[str], dry_run: bool
 ) -> dict[Arm, Environment]:
     groups: dict[tuple[str | None, bool], dict[Arm, tuple[Package, ...]]] = {}
-    for arm in arms:
+    made_here = [arm for arm in arms if not (spec.stack(arm).image or is_on_nodes(spec, arm))]
+    for arm in made_here:
         stack = spec.stack(arm)
         # Beside an arm that runs in a copy, one without packages does too, so that they start alike.
-        if not stack.image and (stack.packages or stack.keep_packages):
+        if stack.packages or stack.keep_packages:
             with in_arm(arm):
                 packages = read_packages(stack.packages, requires, folder=spec.folder) if stack.packages else ()
             groups.setdefault((stack.python, stack.keep_packages), {})[arm] = packages
@@ -77,6 +90,13 @@ def _plan_host_environments(
             original = installation_of(own) if keep_packages else None
         others = () if python else (each for each in installed_pythons() if each.version[:2] != own.version[:2])
         environments |= plan_environments(wanted, chain([own], others), ask_index=not dry_run, original=original)
+    for arm in made_here:
+        if arm not in environments and not spec.cluster.shares_files:
+            with in_arm(arm):
+                installation = installation_of(_python_of(spec, arm))
+            # Only a virtual environment can be sent.
+            if not installation.is_self_contained:
+                environments[arm] = Environment(installation.python, (), installation)
     return environments
 
 
@@ -109,7 +129,7 @@ def _in_image(
 
 def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> PreparedStack:
     stack = spec.stack(arm)
-    notes = list(_host_notes(stack))
+    notes = list(_host_notes(stack, shares_files=spec.cluster.shares_files))
     if arm in environments:
         python = str(environments[arm].python)
         notes += _environment_notes(stack, environments[arm])
@@ -120,12 +140,12 @@ def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> P
     return host_stack(python).model_copy(update={"notes": tuple(notes)})
 
 
-def _host_notes(stack: Stack) -> Iterator[str]:
+def _host_notes(stack: Stack, *, shares_files: bool) -> Iterator[str]:
     if stack.mounts:
         yield "'mounts' does nothing without an image: the workload sees the node's files as they are."
     if not (stack.python or stack.packages):
         return
-    if os.environ.get("PYTHONPATH") and "PYTHONPATH" not in stack.env:
+    if shares_files and os.environ.get("PYTHONPATH") and "PYTHONPATH" not in stack.env:
         yield "Your shell's PYTHONPATH comes before this environment. 'env: {PYTHONPATH: null}' drops it."
     if "PATH" in stack.env:
         yield "'env' sets PATH, so this environment's programs no longer come first on it."

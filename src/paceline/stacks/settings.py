@@ -13,20 +13,20 @@ from paceline.spec.workload import Workload
 from paceline.spec.xla_flags import read_flags, write_flags
 from paceline.stacks.errors import StackError, about
 from paceline.stacks.flag_check import JaxlibLoadError, find_jaxlib
-from paceline.stacks.interpreters import find_python
+from paceline.stacks.interpreters import find_python, has_python
 from paceline.stacks.tuning import TuningEntry, TuningProfile, load_profile, pick_profile
 
 RUNTIME_PREFIXES = ("XLA_", "JAX_", "NCCL_", "RCCL_", "NVTE_")
 _PLACES = {"shell": "in your shell's XLA_FLAGS: ", "workload": "in the workload's settings: "}
 
 
-def check_stack(stack: Stack, *, folder: Path) -> None:
+def check_stack(stack: Stack, *, folder: Path, shares_files: bool = True) -> None:
     """Run the checks of a stack that take no time. Raises StackError."""
     with about("tuning"):
         load_profile(stack.tuning, folder=folder)
     with about("env"):
         read_flags(stack.env.get("XLA_FLAGS") or "", folder=folder)
-    if stack.python and not stack.image:
+    if stack.python and not stack.image and (shares_files or has_python(stack.python, folder=folder)):
         find_python(stack.python, folder=folder)
 
 
@@ -41,9 +41,10 @@ def resolve_settings(
         profile = load_profile(stack.tuning, folder=folder) or pick_profile(gpus)
     settings, dropped = _resolve(stack, workload, prepared, profile, folder)
     notes = [*prepared.notes, *_hardware_notes(stack, profile, gpus), *dropped]
-    if prepared.image:
-        notes += _shell_notes(stack, settings)
-    elif gpus and stack.packages and _has_cpu_only_jax(Path(prepared.python).parent.parent):
+    if prepared.image or prepared.remote:
+        notes += _shell_notes(stack, settings, prepared)
+    made_here = not (prepared.image or prepared.on_nodes)
+    if made_here and gpus and stack.packages and _has_cpu_only_jax(Path(prepared.python).parent.parent):
         example = "jax[cuda13]==VERSION" if gpus[0].vendor == "cuda" else "jax-rocm7-plugin and jax-rocm7-pjrt"
         notes.append(f"These packages give a JAX that cannot use the {gpus[0].name}. List {example}.")
     return prepared.model_copy(update={"settings": tuple(settings), "notes": tuple(dict.fromkeys(notes))})
@@ -138,7 +139,8 @@ def _merge_sources(
         for name, value in prepared.inherited.items()
         if name == "XLA_FLAGS" or (name in wanted and not looks_secret(name, value))
     }
-    inherited = _explicit_settings(relevant, {}, "image" if prepared.image else "shell", folder)
+    origin = "node" if prepared.remote else "shell"
+    inherited = _explicit_settings(relevant, {}, "image" if prepared.image else origin, folder)
     if given.get("XLA_FLAGS", "") is None:
         # XLA_FLAGS: null asks for none of the inherited flags.
         dropped = [each for each in inherited if each.kind == "xla_flag"]
@@ -155,7 +157,17 @@ def _merge_sources(
             lost = "leaves it unset" if overridden.value is None else f"has '{mask(overridden.value)}'"
             setting = setting.model_copy(update={"reason": f"Overrides the {overridden.source}, which {lost}."})
         strongest[setting.kind, setting.name] = setting
+    if prepared.added_packages:
+        strongest["env", "PYTHONPATH"] = _packages_path(prepared, strongest.get(("env", "PYTHONPATH")))
     return sorted(strongest.values(), key=lambda setting: setting.kind)
+
+
+def _packages_path(prepared: PreparedStack, chosen: Setting | None) -> Setting:
+    """Put added packages on PYTHONPATH: after what the spec has there, and before all that the node has."""
+    added = str(prepared.added_packages)
+    entries = [chosen.value, added] if chosen else [added, prepared.inherited.get("PYTHONPATH")]
+    value, reason = os.pathsep.join(filter(None, entries)), "Puts the spec's packages before those on the nodes."
+    return Setting(kind="env", name="PYTHONPATH", value=value, source="packages", reason=reason)
 
 
 def _profile_settings(
@@ -198,8 +210,12 @@ def _drop_refused_flags(settings: list[Setting], prepared: PreparedStack) -> tup
     return [unset[each.name] if each in rejected else each for each in settings], notes
 
 
-def _shell_notes(stack: Stack, settings: Sequence[Setting]) -> Iterator[str]:
+def _shell_notes(stack: Stack, settings: Sequence[Setting], prepared: PreparedStack) -> Iterator[str]:
     decided = {setting.name for setting in settings if setting.source in ("spec", "workload")}
     exported = {name for name in os.environ if name.startswith(RUNTIME_PREFIXES)}
+    if not (prepared.image or prepared.on_nodes):
+        # The environment that is sent may rely on these here.
+        exported |= os.environ.keys() & {"PYTHONPATH", "LD_LIBRARY_PATH"}
     if names := sorted(exported - decided - set(stack.secrets)):
-        yield f"Your shell's {', '.join(names)} will not reach the container. Put what it needs under 'env'."
+        place = "container" if prepared.image else "nodes"
+        yield f"Your shell's {', '.join(names)} will not reach the {place}. Put what it needs under 'env'."
