@@ -1,9 +1,11 @@
 """Keeps secrets out of whatever is written down."""
 
 import json
+import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
 # Masking anything shorter would also mask the digits of step lines.
@@ -71,6 +73,19 @@ class Masker:
         for secret, mask in self._masks:
             text = text.replace(secret, mask)
         return hide_logins(text)
+
+
+def overwrite_secrets(path: Path, names: Iterable[str]) -> None:
+    """Overwrite the environment's secrets in a binary file, with as many bytes so that it stays readable."""
+    secrets = [os.fsencode(secret) for secret in secret_values(names)]
+    if not (secrets and path.stat().st_size):
+        return
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        for secret in secrets:
+            at = content.find(secret)
+            while at >= 0:
+                content[at : at + len(secret)] = b"*" * len(secret)
+                at = content.find(secret, at + len(secret))
 
 
 def _password_of(login: str) -> str:

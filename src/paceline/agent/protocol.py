@@ -14,11 +14,13 @@ from collections.abc import Mapping
 from typing import IO, Any, Literal, TypedDict
 
 from .node import NodeInfo
+from .sent.messages import FileRequest
 from .sources import SourceUse
 
 # The packages that join the path of a workload that needs them.
 CARRIED = ("train", "pipeline")
 SOCKET_NAME = "agent.sock"
+MAX_SOCKET_FOLDER = 70  # A socket's path has at most 107 bytes.
 # Of the file, beside a rank's marker, that its hook appends to. Unlike a socket, a file wakes nobody at each step.
 TICKS_SUFFIX = ".ticks"
 # The first is one call long, and none is scored.
@@ -26,6 +28,8 @@ WARM_UP_LAPS = 3
 # Under `--function`: the key of the callable among a survey's functions, and the list of its AnswerParts.
 TIMED_CALLABLE, ANSWER_INDEX = "the callable", "index.json"
 HEARTBEAT_SECONDS = 2
+# An agent that was sent to its node ends everything once the controller has been silent for so long.
+CONTROLLER_SILENCE_SECONDS = 40
 # A rank that has not ended this long after it was told to never will.
 STOP_SECONDS = 45
 # Ignored by default, so it can be sent to every process of a rank, Python or not.
@@ -34,8 +38,10 @@ STACK_SIGNAL = getattr(signal, "SIGURG", 0)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def write_message(stream: IO[str], *messages: Mapping[str, object]) -> None:
-    stream.write("".join(_encode(message) + "\n" for message in messages))
+def write_message(stream: IO[str], *messages: Mapping[str, object], without: str = "") -> None:
+    """Write messages, with the text `without` taken out wherever it occurs."""
+    lines = "".join(_encode(message) + "\n" for message in messages)
+    stream.write(lines.replace(_encode(without)[1:-1], "") if without else lines)
     stream.flush()
 
 
@@ -65,9 +71,12 @@ class RunRequest(TypedDict):
     cwd: str
     seconds: float
     secrets: list[str]
+    # Whether to reply with all its output however it ends. Otherwise only a success has a reply, of its last lines.
+    whole: bool
 
 
 class RunReply(TypedDict):
+    code: int
     output: str
     errors: str
 
@@ -116,7 +125,8 @@ class CloseRequest(TypedDict):
     kind: Literal["close"]
 
 
-Request = RunRequest | SurveyRequest | ContainerHostRequest | ListenRequest | ConnectRequest | CloseRequest
+NodeRequest = RunRequest | SurveyRequest | ContainerHostRequest | ListenRequest | ConnectRequest | CloseRequest
+Request = NodeRequest | FileRequest
 
 
 # From the controller to an agent.
@@ -155,6 +165,10 @@ class RankPlan(TypedDict):
     env: dict[str, str | None]
     cwd: str
     log: str
+    # Made before it starts.
+    folders: list[str]
+    # On a node that shares no files: those whose new lines go to the controller as `Appended`, the log among them.
+    followed: list[str]
     # A file in the agent's folder. Its path marks the rank's processes, and the hook reads its content.
     marker: str
     # Run after the rank ends, however it ends.
@@ -455,6 +469,14 @@ class Usage(HookUsage, FromRank):
     """A hook's usage, passed on."""
 
 
+class Appended(FromRank):
+    """New lines of one of a rank's followed files, which is given by its place in the plan."""
+
+    event: Literal["appended"]
+    file: int
+    text: str
+
+
 class Busy(FromRank):
     """Says that a rank which has not stepped yet is computing."""
 
@@ -487,6 +509,6 @@ class Exit(FromRank):
     host_bytes: int
 
 
-RankEvent = StepLine | Tick | Lap | Surveyed | Usage | Busy | Parked | Still | Exit
+RankEvent = StepLine | Tick | Lap | Surveyed | Usage | Appended | Busy | Parked | Still | Exit
 NodeEvent = Hello | Heartbeat | FreePort | Response | AgentError
 Event = NodeEvent | RankEvent

@@ -27,6 +27,11 @@ def unregister(marker: Path) -> None:
     marker.with_suffix(_SUFFIX).unlink(missing_ok=True)
 
 
+def remove_later(folder: Path, other: Path) -> None:
+    """Have another folder removed with the agent's own."""
+    (folder / f"{other.name}.remove").symlink_to(other)
+
+
 def end_rank(session: int, marker: str, cleanup: Sequence[str]) -> None:
     """Remove a rank's container, and end all of its processes."""
     if cleanup:
@@ -60,4 +65,6 @@ def _reap_after_agent(folder: Path, wake: int) -> None:
     os.read(wake, 1)
     with ThreadPoolExecutor(16) as pool:
         pool.map(lambda file: end_rank(*json.loads(file.read_text())), list(folder.glob(f"*{_SUFFIX}")))
+    for link in folder.glob("*.remove"):
+        shutil.rmtree(link.readlink(), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)

@@ -9,15 +9,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from .container_host import describe_container_host
 from .masking import Masker
 from .node import survey
 from .protocol import Ask, ConnectReply, Event, ListenReply, Request, Response, RunReply, RunRequest
+from .sent.files import NodeFiles
 
 CONNECT_SECONDS = 5
-_OUTPUT_BYTES = 4000
+_OUTPUT_BYTES, _WHOLE_OUTPUT_BYTES = 4000, 16 << 20
 
 
 class _RequestFailed(Exception):
@@ -27,8 +29,8 @@ class _RequestFailed(Exception):
 class RequestHandler:
     """Answers each request once, from a thread of its own."""
 
-    def __init__(self, node: int, host: str, send: Callable[[Event], None]) -> None:
-        self._node, self._host, self._send = node, host, send
+    def __init__(self, node: int, host: str, files: NodeFiles, send: Callable[[Event], None]) -> None:
+        self._node, self._host, self._files, self._send = node, host, files, send
         self._running: set[int] = set()
         self._listener: socket.socket | None = None
 
@@ -54,26 +56,36 @@ class RequestHandler:
 
     def _reply(self, request: Request) -> object:
         if request["kind"] == "run":
-            return self._run(request)
+            return self._run(self._files.lead(request))
         if request["kind"] == "survey":
-            return survey(self._host, request["work"], request["paths"])
+            return survey(self._host, self._files.lead(request["work"]), self._files.lead(request["paths"]))
         if request["kind"] == "container_host":
             return describe_container_host()
         if request["kind"] == "listen":
             return self._listen(request["coordinator"])
         if request["kind"] == "connect":
             return _connect_to_all(request["peers"])
-        self._close_port()
-        return None
+        if request["kind"] == "close":
+            self._close_port()
+            return None
+        return self._files.reply(request)
 
     def _run(self, request: RunRequest) -> RunReply:
         argv, cwd, seconds = request["argv"], request["cwd"], request["seconds"]
+        # Where launches work in private copies, the spec's folder itself is not sent.
+        if self._files.mirror and not Path(cwd).is_dir():
+            cwd = "."
         env = {name: value for name, value in {**os.environ, **request["env"]}.items() if value is not None}
         # Files, not pipes: a daemon that the command starts would hold a pipe open.
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            process = subprocess.Popen(
-                argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
-            )
+            try:
+                process = subprocess.Popen(
+                    argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+                )
+            except OSError as error:
+                if not request["whole"]:
+                    raise
+                return RunReply(code=127, output="", errors=f"{argv[0]}: {error.strerror}")
             self._running.add(process.pid)
             try:
                 code = process.wait(seconds)
@@ -83,10 +95,11 @@ class RequestHandler:
             finally:
                 self._running.remove(process.pid)
             mask = Masker(request["secrets"])
-            output, errors = (mask(_tail(file))[-_OUTPUT_BYTES:] for file in (out, err))
-        if code:
+            length = _WHOLE_OUTPUT_BYTES if request["whole"] else _OUTPUT_BYTES
+            output, errors = (mask(_tail(file, 16 * length))[-length:] for file in (out, err))
+        if code and not request["whole"]:
             raise _RequestFailed(" ".join((errors or output).splitlines()[-3:])[-400:] or f"exit code {code}")
-        return RunReply(output=output, errors=errors)
+        return RunReply(code=code, output=output, errors=errors)
 
     def _listen(self, coordinator: str) -> ListenReply:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
@@ -112,8 +125,8 @@ class RequestHandler:
             self._listener = None
 
 
-def _tail(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - 16 * _OUTPUT_BYTES))
+def _tail(file: IO[bytes], length: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - length))
     return file.read().decode(errors="replace").strip()
 
 

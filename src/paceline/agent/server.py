@@ -16,13 +16,22 @@ from types import FrameType
 
 from . import protocol, reaper
 from .node import describe_node, free_port
-from .protocol import CARRIED, HEARTBEAT_SECONDS, SOCKET_NAME, STOP_SECONDS, write_message
+from .protocol import (
+    CARRIED,
+    CONTROLLER_SILENCE_SECONDS,
+    HEARTBEAT_SECONDS,
+    MAX_SOCKET_FOLDER,
+    SOCKET_NAME,
+    STOP_SECONDS,
+    write_message,
+)
 from .rank import Rank
 from .requests import RequestHandler
+from .sent.files import NodeFiles
+from .sent.returning import Follower
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _BATCH_SECONDS = 0.25
-_MAX_SOCKET_FOLDER = 70  # A socket's path has at most 107 bytes.
 
 
 class Agent:
@@ -30,9 +39,12 @@ class Agent:
 
     def __init__(self, node: int, host: str, folder: Path) -> None:
         self.node, self.folder = node, folder
-        self.requests = RequestHandler(node, host, self.send)
+        self.files = NodeFiles(node, folder)
+        self.requests = RequestHandler(node, host, self.files, self.send)
         # By their markers.
         self.ranks: dict[str, Rank] = {}
+        self._followers: dict[str, Follower] = {}
+        self._heard = time.monotonic()
         self._lock = threading.Lock()
         self._pending: list[protocol.Event] = []
 
@@ -49,6 +61,8 @@ class Agent:
             for rank in list(self.ranks.values()):
                 if rank.hook or rank.plan["watch"]:
                     rank.pass_on_ticks()
+            for follower in list(self._followers.values()):
+                follower.pass_on()
             self._flush()
 
     def send_heartbeats(self) -> None:
@@ -65,22 +79,39 @@ class Agent:
                 if error.errno in (errno.ENOENT, errno.ESTALE):
                     os.kill(os.getpid(), signal.SIGTERM)
 
+    def end_when_abandoned(self) -> None:
+        """End the agent if the controller falls silent. A connection that was cut never gives the end of input."""
+        silence = 0
+        while silence < CONTROLLER_SILENCE_SECONDS:
+            heard = self._heard
+            time.sleep(1)
+            silence = silence + 1 if self._heard == heard else 0
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def _note_input(self) -> None:
+        self._heard = time.monotonic()
+
     def _flush(self) -> None:
         with self._lock, suppress(BrokenPipeError):  # The end of input follows.
             events, self._pending = self._pending, []
             if events:
-                write_message(sys.stdout, *events)
+                mirror = self.files.mirror
+                write_message(sys.stdout, *events, without=mirror.root if mirror else "")
 
     def handle(self, command: protocol.Command) -> None:
-        if command["op"] == "port":
+        self._note_input()
+        if command["op"] == "store":
+            assert self.files.mirror
+            self.files.mirror.store.receive(command, sys.stdin.buffer, self._note_input)
+        elif command["op"] == "port":
             self.send(protocol.FreePort(event="port", node=self.node, port=free_port()))
         elif command["op"] == "ask":
             self.requests.start(command)
         elif command["op"] == "start":
             self.ranks = {marker: rank for marker, rank in self.ranks.items() if rank.thread.is_alive()}
+            self._followers = {marker: each for marker, each in self._followers.items() if marker in self.ranks}
             for plan in command["ranks"]:
-                self.ranks[plan["marker"]] = rank = Rank(plan, self.node, self.send)
-                rank.start()
+                self._start(self.files.lead(plan))
         elif command["op"] == "stepping":
             for rank in self._ranks_of(command["launch"]):
                 rank.inspect_once()
@@ -93,6 +124,11 @@ class Agent:
         elif command["op"] == "stop":
             for rank in self._ranks_of(command["launch"]):
                 threading.Thread(target=rank.stop, args=(command["hang"],), daemon=True).start()
+
+    def _start(self, plan: protocol.RankPlan) -> None:
+        self._followers[plan["marker"]] = follower = Follower(plan, self.node, self.send)
+        self.ranks[plan["marker"]] = rank = Rank(plan, self.node, self.send, follower.pass_on)
+        rank.start()
 
     def _ranks_of(self, launch: str) -> list[Rank]:
         return [rank for rank in self.ranks.values() if rank.plan["launch"] == launch]
@@ -144,15 +180,20 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
-def serve(node: int, host: str) -> None:
-    """Run the agent until its input ends. `host` is the cluster's name for this node."""
+def serve(node: int, host: str, *, sent_to: Path | None = None) -> None:
+    """Run the agent until its input ends. `host` is the cluster's name for this node.
+
+    An agent that came over its own input was `sent_to` a new folder, which becomes its own.
+    """
     for number in _ENDING_SIGNALS:
         signal.signal(number, _exit_on_signal)
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= _MAX_SOCKET_FOLDER else "/tmp"
-    agent = Agent(node, host, Path(tempfile.mkdtemp(prefix="paceline-", dir=parent)))
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_SOCKET_FOLDER else "/tmp"
+    agent = Agent(node, host, sent_to or Path(tempfile.mkdtemp(prefix="paceline-", dir=parent)))
     try:
         reaper.start(agent.folder)
         threading.Thread(target=agent.send_heartbeats, daemon=True).start()
+        if sent_to:
+            threading.Thread(target=agent.end_when_abandoned, daemon=True).start()
         _unpack(agent.folder)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(agent.folder / SOCKET_NAME))
@@ -161,13 +202,15 @@ def serve(node: int, host: str) -> None:
         threading.Thread(target=agent.send_batches, daemon=True).start()
         agent.send(protocol.Hello(event="hello", node=node, machine=describe_node(host), folder=str(agent.folder)))
         for line in sys.stdin.buffer:
-            agent.handle(json.loads(line))
+            if line.endswith(b"\n"):  # The last is cut short if the controller was killed.
+                agent.handle(json.loads(line))
     except OSError as error:
         agent.send(protocol.AgentError(event="error", node=node, message=str(error)))
     finally:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         agent.end_all()
+        agent.files.close()
         shutil.rmtree(agent.folder, ignore_errors=True)
         # Python would complain that what is left cannot be flushed to a controller that was killed.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -71,6 +71,9 @@ def _source_map() -> SourceMap | None:
         source_map: SourceMap = json.loads(Path(os.environ[SOURCE_MAP]).read_text())
     except (KeyError, OSError):
         return None
+    # The file is beside the copy, which a node may have under a root of its own.
+    source_map["private"] = os.environ[SOURCE_MAP].removesuffix(".json")
+    source_map["excluded"].append(source_map["private"])
     # The hook and the interpreter may be in the project's folder, if that is /tmp or a home folder.
     for folder in filter(None, (_HOOK_FOLDER, sys.prefix, sys.base_prefix)):
         if not Path(source_map["root"]).is_relative_to(real := os.path.realpath(folder)):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from paceline.agent.protocol import Command, Event
 from paceline.clusters.timetable import Timetable
@@ -73,6 +73,8 @@ class JobState:
     explanation: str = ""
     # Whether its own program failed, so that its log may say more.
     failed: bool = False
+    # The node that ran the job's controller, if the scheduler has lost it.
+    lost_host: str | None = None
 
     @property
     def active(self) -> bool:
@@ -80,22 +82,16 @@ class JobState:
 
 
 class Scheduler(Protocol):
-    """Runs the controller itself as a job, so that a run outlives the session that started it."""
+    """Queues for nodes in a named job, which any other process can find and end."""
 
     # As users know it.
     name: str
-    # The hosts that its jobs stay off, and how many times a run may add bad ones and be submitted again.
-    excluded: Sequence[str]
-    max_replacements: int
 
     def request(self) -> list[str]:
         """Return what a job asks for, in the scheduler's own words."""
 
     def check(self) -> None:
         """Raise InputError if such a job would never start."""
-
-    def submit(self, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]) -> str:
-        """Have a new job's first node run `argv`, in this environment plus `env`. Returns the job's id."""
 
     def state(self, job: Job) -> JobState | None:
         """Return the state of the latest job of this name, or None once it has been forgotten."""
@@ -106,11 +102,34 @@ class Scheduler(Protocol):
     def cancel(self, job: Job) -> None:
         """End every job of this name, and wait a moment for the nodes to be free."""
 
-    def excluding(self, hosts: Sequence[str], timetable: Timetable) -> "Scheduler":
+
+@runtime_checkable
+class BatchScheduler(Scheduler, Protocol):
+    """A scheduler whose job runs the controller, on its first node."""
+
+    # The hosts that its jobs stay off, and how many times a run may add bad ones and be submitted again.
+    excluded: Sequence[str]
+    max_replacements: int
+
+    def submit(self, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]) -> str:
+        """Have a new job's first node run `argv`, in this environment plus `env`. Returns the job's id."""
+
+    def excluding(self, hosts: Sequence[str], timetable: Timetable) -> "BatchScheduler":
         """Return a scheduler whose jobs stay off these hosts too, and have these time limits."""
 
     def own_nodes(self) -> str:
         """Name the nodes of the job that this process is in."""
+
+
+@runtime_checkable
+class NodeScheduler(Scheduler, Protocol):
+    """A scheduler whose job only holds nodes, for a controller that stays on this machine."""
+
+    def place(self) -> dict[str, str]:
+        """Say where a new job would be, so that it is found whatever the user's settings are by then."""
+
+    def lease(self, job: Job, progress: Progress) -> AbstractContextManager[Lease]:
+        """Create this job, wait for its nodes and hold them."""
 
 
 class Cluster(Protocol):
@@ -132,6 +151,9 @@ class Cluster(Protocol):
 
     def lease(self, progress: Progress = QUIET) -> AbstractContextManager[Lease]:
         """Hold the nodes. Those that this process has already are given at once, and others are waited for."""
+
+    def agent_commands(self, lease: Lease, agent: Path) -> list[list[str]]:
+        """Return the commands that `agents` runs: one for all nodes, or one for each. Nothing is contacted."""
 
     def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
         """Run the program `agent` on each node. On leaving, no process of it is left.

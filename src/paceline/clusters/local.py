@@ -25,7 +25,7 @@ class LocalCluster:
     def check(self, *, detach: bool = False) -> None:
         if detach:
             raise InputError(
-                "--detach leaves a new Slurm job to run, and the cluster is local. Leave it out, or use nohup."
+                "--detach leaves a job to run on Slurm or Kubernetes, and the cluster is local. Leave it out, or use nohup."
             )
 
     def lease(self, progress: Progress = QUIET) -> AbstractContextManager[Lease]:
@@ -33,6 +33,9 @@ class LocalCluster:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         return nullcontext(Lease(hosts=(host,) * self.nodes, coordinator_host="127.0.0.1", deadline=math.inf))
 
-    def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
+    def agent_commands(self, lease: Lease, agent: Path) -> list[list[str]]:
         python = (sys.executable, "-I", "-S", "-B")
-        return piped_agents([(*python, str(agent), str(node), host) for node, host in enumerate(lease.hosts)])
+        return [[*python, str(agent), str(node), host] for node, host in enumerate(lease.hosts)]
+
+    def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
+        return piped_agents(self.agent_commands(lease, agent))

@@ -14,7 +14,16 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO
 
-from paceline.agent.protocol import HEARTBEAT_SECONDS, STOP_SECONDS, AgentError, Alive, Command, Event, StoreFile
+from paceline.agent.protocol import (
+    HEARTBEAT_SECONDS,
+    MAX_SOCKET_FOLDER,
+    STOP_SECONDS,
+    AgentError,
+    Alive,
+    Command,
+    Event,
+    StoreFile,
+)
 from paceline.clusters.base import SentFile
 from paceline.records.diagnosis import Diagnosis
 
@@ -25,12 +34,16 @@ _RECEIVE_AGENT = (
     'sys.version_info >= (3, 10) or sys.exit("%s is Python %d.%d, and 3.10 or newer is needed" '
     "% ((sys.executable,) + tuple(sys.version_info[:2]))); "
     "code = sys.stdin.buffer.read(int(sys.stdin.buffer.readline())); "
-    'folder = tempfile.mkdtemp(prefix="paceline-"); '
+    f'parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= {MAX_SOCKET_FOLDER} else "/tmp"; '
+    'folder = tempfile.mkdtemp(prefix="paceline-", dir=parent); '
     "zipfile.ZipFile(io.BytesIO(code)).extractall(folder); "
     'sys.argv.append("sent"); '
     'runpy.run_path(folder + "/paceline/agent/__main__.py", run_name="__main__")'
 )
 _BLOCK_BYTES = 1 << 18
+_LONG_EVENTS, _LONG_EVENT_BYTES = 64, 1 << 14
+# By default sshd, as on a jump host, drops callers once ten have not logged in yet.
+STARTING_AT_ONCE = 8
 # An agent that has sent nothing for so long will not hear that it is to end.
 _UNREACHABLE_SECONDS = 4 * HEARTBEAT_SECONDS
 
@@ -69,10 +82,12 @@ class Pipes:
     def __init__(self, agent: bytes) -> None:
         self._agent = agent
         self._pipes: list[_Pipe] = []
-        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._inbox = _Inbox()
 
     def start(self, argv: Sequence[str]) -> None:
-        self._pipes.append(_Pipe(len(self._pipes), argv, self._agent, self._events))
+        if self._agent and len(self._pipes) >= STARTING_AT_ONCE:
+            self._pipes[-STARTING_AT_ONCE].has_answered.wait(_UNREACHABLE_SECONDS)
+        self._pipes.append(_Pipe(len(self._pipes), argv, self._agent, self._inbox))
 
     def send(self, node: int, command: Command) -> None:
         self._pipes[node].outbox.put(_line(command))
@@ -81,10 +96,7 @@ class Pipes:
         self._pipes[node].outbox.put(files)
 
     def receive(self, timeout: float) -> Event | None:
-        try:
-            return self._events.get(timeout=timeout)
-        except Empty:
-            return None
+        return self._inbox.get(timeout)
 
     def diagnose(self, node: int) -> Diagnosis | None:
         """A pipe's last words come with the loss of its node."""
@@ -95,6 +107,7 @@ class Pipes:
 
     def close(self) -> None:
         """End the agents by ending their input, and wait for those that can still be heard."""
+        self._inbox.close()
         for pipe in self._pipes:
             pipe.end_input()
         deadline = time.monotonic() + 2 * STOP_SECONDS
@@ -102,11 +115,39 @@ class Pipes:
             pipe.wait(deadline)
 
 
+class _Inbox:
+    """The events of all agents. Only a few long ones are held, so that many talkative nodes cannot fill the memory."""
+
+    def __init__(self) -> None:
+        self._events: SimpleQueue[tuple[Event, bool]] = SimpleQueue()
+        self._room = threading.Semaphore(_LONG_EVENTS)
+        self._closed = False
+
+    def put(self, event: Event, *, is_long: bool = False) -> None:
+        while is_long and not self._closed and not self._room.acquire(timeout=0.5):
+            pass
+        if not self._closed:
+            self._events.put((event, is_long))
+
+    def get(self, timeout: float) -> Event | None:
+        try:
+            event, is_long = self._events.get(timeout=timeout)
+        except Empty:
+            return None
+        if is_long:
+            self._room.release()
+        return event
+
+    def close(self) -> None:
+        self._closed = True
+
+
 class _Pipe:
     """One node's command. Writing has a thread of its own, because a node that is lost stops reading."""
 
-    def __init__(self, node: int, argv: Sequence[str], agent: bytes, events: SimpleQueue[Event]) -> None:
-        self._node, self._events, self._is_far = node, events, bool(agent)
+    def __init__(self, node: int, argv: Sequence[str], agent: bytes, inbox: _Inbox) -> None:
+        self._node, self._inbox, self._is_far = node, inbox, bool(agent)
+        self.has_answered = threading.Event()
         self.outbox: SimpleQueue[bytes | Iterable[SentFile] | None] = SimpleQueue()
         self.outbox.put(agent)
         self._ending = False
@@ -120,7 +161,7 @@ class _Pipe:
             threading.Thread(target=task, daemon=True).start()
 
     def end_input(self) -> None:
-        self._ending = True
+        self._ending, self._heard = True, time.monotonic()
         self.outbox.put(None)
 
     def wait(self, deadline: float) -> None:
@@ -162,17 +203,19 @@ class _Pipe:
         with self._process.stdout as lines:
             for line in lines:
                 self._heard = time.monotonic()
+                self.has_answered.set()
                 # A login script may print too, and a line is cut short when the agent dies.
                 if (start := line.find(b'{"')) >= 0:
                     with suppress(ValueError):
                         if {"event", "node"} <= (event := json.loads(line[start:])).keys():
-                            self._events.put(event)
+                            self._inbox.put(event, is_long=len(line) > _LONG_EVENT_BYTES)
+        self.has_answered.set()
         code = self._process.wait()
         with self._errors:
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 2000))
             last_words = [line.strip() for line in self._errors.read().decode(errors="replace").splitlines()]
         said = f" ({'; '.join(filter(None, last_words[-3:]))})" if last_words else ""
-        self._events.put(AgentError(event="error", node=self._node, message=f"its agent ended with {code}{said}"))
+        self._inbox.put(AgentError(event="error", node=self._node, message=f"its agent ended with {code}{said}"))
 
 
 def _line(command: Command) -> bytes:

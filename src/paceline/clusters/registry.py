@@ -3,9 +3,10 @@
 from paceline.clusters.base import Cluster, Scheduler
 from paceline.clusters.local import LocalCluster
 from paceline.clusters.slurm.cluster import SlurmCluster
+from paceline.clusters.ssh import SshCluster
 from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.records.errors import InputError
-from paceline.spec.cluster import SlurmSpec
+from paceline.spec.cluster import SlurmSpec, SshSpec
 from paceline.spec.model import Spec
 
 
@@ -13,6 +14,8 @@ def cluster_of(spec: Spec, timetable: Timetable | None = None) -> Cluster:
     """Return the spec's cluster, without contacting it. By default its time limits follow from the budget."""
     if isinstance(spec.cluster, SlurmSpec):
         return SlurmCluster(spec.cluster, timetable or timetable_of(spec))
+    if isinstance(spec.cluster, SshSpec):
+        return SshCluster(spec.cluster)
     return LocalCluster(spec.cluster.nodes)
 
 

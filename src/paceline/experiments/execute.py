@@ -17,6 +17,9 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
 from paceline.launch.plan import plan_arms
 from paceline.launch.preflight.checks import preflight
+from paceline.launch.sending.project import send_project, with_import_roots
+from paceline.launch.sending.shell import agent_image
+from paceline.launch.sending.stacks import deliver_stacks
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult
@@ -99,12 +102,15 @@ def open_launcher(
 ) -> Iterator[Launcher]:
     """Start the agents, check the nodes, and plan the arms for their GPUs. On leaving, no process is left."""
     spec, stacks, folder = workload
-    with folder.work() as work, start_nodes(cluster_of(spec), lease, work, python=spec.cluster.python) as nodes:
+    cluster, image = cluster_of(spec), agent_image(spec, stacks["baseline"])
+    with folder.work() as work, start_nodes(cluster, lease, work, spec=spec, image=image, say=progress.say) as nodes:
+        send_project(nodes, spec, stacks)
         checks = preflight(nodes, spec, stacks, work=work, say=progress.say)
         if failed := [check for check in checks if check.status == "failed"]:
             reasons = " ".join(f"Node {check.name} is not ready: {check.detail}." for check in failed)
             raise BadNodes(reasons, [check.name for check in failed])
-        plans = plan_arms(spec, stacks, nodes.machines[0].gpus)
+        stacks = deliver_stacks(nodes, spec, stacks, progress.say)
+        plans = with_import_roots(plan_arms(spec, stacks, nodes.machines[0].gpus))
         planned = {arm: plan.stack for arm, plan in plans.items()}
         folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))
         yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)

@@ -113,6 +113,7 @@ def launch_pytest(launcher: Launcher, request: PytestRequest, runs: SuiteRuns, s
     private = str(source.private) if source else ""
     asked = {"known": own.collected or runs.baseline.collected, "wanted": request.wanted, "private": private}
     write_atomically(launcher.output_of(REQUEST_FILE), json.dumps(asked))
+    launcher.nodes.send_tree(launcher.output_of(REQUEST_FILE))
     live = launcher.start(request.arm, len(own.launches))
     events = launcher.output_of(live.name) / EVENTS_FILE
     mask = Masker([*spec.baseline.secrets, *spec.candidate.secrets])

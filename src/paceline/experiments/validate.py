@@ -12,6 +12,7 @@ from paceline.frameworks.base import Framework, OptionError
 from paceline.frameworks.function import check_defined
 from paceline.frameworks.registry import framework as framework_named
 from paceline.launch.plan import arm_workload
+from paceline.launch.sending.project import check_project
 from paceline.records.base import Arm
 from paceline.records.errors import InputError
 from paceline.records.run import ARMS_OF, RunKind
@@ -40,6 +41,7 @@ def validate_spec(loaded: LoadedSpec, kind: RunKind) -> None:
         raise loaded.document.error(("workload",), f"this takes one workload, not a suite. {remedy}")
     for each in loaded.suite or (loaded,):
         framework = validate_workload(each, ARMS_OF[kind])
+        check_project(each.spec)
         if kind == "profile" and not (framework.hook or each.spec.workload.hook or each.spec.workload.watched):
             remedy = "Add 'hook: true' to a workload that is written in JAX, or give a trace that it wrote."
             if not framework.has_steps:
@@ -76,7 +78,7 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
         raise document.error(("gate", "turns"), f"a {framework.name} workload cannot take turns. {remedy}")
     for arm in arms:
         try:
-            check_stack(spec.stack(arm), folder=spec.folder)
+            check_stack(spec.stack(arm), folder=spec.folder, shares_files=spec.cluster.shares_files)
         except InputError as error:
             raise document.error((arm, getattr(error, "key", "")), str(error)) from None
         try:
@@ -89,12 +91,23 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
             framework.check(own, spec.cluster)
             if framework.name == "function" and spec.stack(arm).ref is None and not spec.stack(arm).image:
                 check_defined(own, spec.folder)
-            if spec.stack(arm).image:
-                _check_mounted(spec, arm, {name: own.options.get(name) for name in framework.solo_options})
+            outputs = {name: own.options.get(name) for name in framework.solo_options}
+            if not spec.cluster.shares_files:
+                _check_kept(spec, outputs)
+            if spec.stack(arm).image and not spec.cluster.starts_images:
+                _check_mounted(spec, arm, outputs)
         except OptionError as error:
             owner = arm if error.option in spec.stack(arm).options else "workload"
             raise document.error((owner, "options", error.option) if error.option else (owner,), str(error)) from None
     return framework
+
+
+def _check_kept(spec: Spec, options: Mapping[str, object]) -> None:
+    """Check that the paths in these options are not in the nodes' copy of the project, which ends with the run."""
+    for name, path in options.items():
+        if isinstance(path, str) and path.startswith("/") and Path(os.path.normpath(path)).is_relative_to(spec.folder):
+            remedy = "Give an absolute path on storage that the nodes keep."
+            raise OptionError(f"the nodes' copies of {spec.folder} are removed after the run. {remedy}", option=name)
 
 
 def _check_mounted(spec: Spec, arm: Arm, options: Mapping[str, object]) -> None:

@@ -14,6 +14,9 @@ from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.containers import pick_runtime
 from paceline.launch.nodes import lease_nodes, start_nodes
 from paceline.launch.preflight.checks import Check, CheckStatus, preflight
+from paceline.launch.sending.project import send_project
+from paceline.launch.sending.shell import agent_image
+from paceline.launch.sending.stacks import deliver_stacks
 from paceline.records.base import ARMS, Record
 from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
@@ -48,12 +51,17 @@ def check_nodes(spec: Spec, progress: Progress) -> Checkup:
     stacks = prepare_arms(spec, ARMS, progress.say)
     cluster = cluster_of(spec, Timetable(60 * timetable_of(spec).minutes + _QUEUE_SECONDS, _QUEUE_SECONDS))
     with (
-        # Run folders are made here too, so the nodes must share it.
+        # Run folders are made here too, so nodes that share files must see it.
         tempfile.TemporaryDirectory(prefix=".paceline-", dir=Path.cwd()) as work,
         lease_nodes(cluster, progress) as lease,
-        start_nodes(cluster, lease, Path(work), python=spec.cluster.python) as nodes,
+        start_nodes(
+            cluster, lease, Path(work), spec=spec, image=agent_image(spec, stacks["baseline"]), say=progress.say
+        ) as nodes,
     ):
+        send_project(nodes, spec, stacks)
         checks = preflight(nodes, spec, stacks, work=Path(work), say=QUIET.say)
+        if all(check.status != "failed" for check in checks):
+            deliver_stacks(nodes, spec, stacks, progress.say)
     return Checkup(ok=all(check.status != "failed" for check in checks), checks=checks)
 
 

@@ -12,6 +12,8 @@ from paceline.launch.nodes import FELL_SILENT, Nodes
 from paceline.launch.plan import ArmPlan, placement, plan_rank
 from paceline.launch.profiling.keeping import keep_files
 from paceline.launch.ranks.slot import RankSlot
+from paceline.launch.sending.launches import LaunchFiles
+from paceline.launch.sending.shell import agent_image
 from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
 from paceline.launch.watching.choice import has_seen_enough
@@ -23,6 +25,8 @@ from paceline.store.folder import RunFolder
 # After one rank fails, the others get this long to say what they saw.
 _CRASH_GRACE_SECONDS = 0.5
 _POLL_SECONDS = 0.25
+# Of those that failed first. The rest fail in their wake.
+_ASKED_NODES = 4
 # An agent is given up after this long, or sooner if steps have stopped too.
 _SILENCE_SECONDS = 60
 _SILENCE_IN_A_HANG = 5 * HEARTBEAT_SECONDS
@@ -45,9 +49,15 @@ class Launcher:
         self.nodes, self.plans, self.folder, self.deadline = nodes, plans, folder, deadline
         self._work, self._status = work, status
         self._watchdog = Watchdog(gate)
-        self._working_folders = WorkingFolders(folder)
+        self._working_folders = WorkingFolders(folder, nodes)
+        self._launch_files = LaunchFiles(nodes)
         self._live: list[LiveLaunch] = []
         self._started = folder.launch_count()
+
+    @property
+    def switches_images(self) -> bool:
+        """Whether the nodes must change their image between the arms, which then cannot be resident together."""
+        return len({agent_image(plan.spec, plan.stack) for plan in self.plans.values()}) > 1
 
     def run(self, arm: Arm, pair: int) -> Launch:
         """Run one arm from start to end."""
@@ -57,6 +67,7 @@ class Launcher:
         """Start an arm on all nodes. Given `steps`, it parks after that many. One that is profiled is never scored."""
         self._started += 1
         name, plan = f"{self._started:03}-{arm}", self.plans[arm]
+        self.nodes.use_image(agent_image(plan.spec, plan.stack))
         cluster, port = plan.spec.cluster, self.nodes.free_port()
         sharers = cluster.ranks if self.nodes.one_machine else cluster.processes
         slots = []
@@ -75,7 +86,8 @@ class Launcher:
         keeps = plan.framework.has_steps and not self.folder.programs(arm)
         ranks = [plan_rank(plan, slot, steps=steps, keeps_programs=keeps, profiling=profiling) for slot in slots]
         self.folder.launch_folder(name).mkdir()
-        launch = LiveLaunch(name, plan, pair, slots)
+        self._launch_files.send(place, slots)
+        launch = LiveLaunch(name, plan, pair, slots, ranks)
         launch.profiled = bool(profiling)
         self._live.append(launch)
         self.nodes.listeners[name] = launch.handle
@@ -114,12 +126,25 @@ class Launcher:
         self._watchdog.learn(launch)
         self._live.remove(launch)
         del self.nodes.listeners[launch.name]
+        self._launch_files.fetch(launch)
+        self._ask_cluster_why(launch)
         record = collect(launch)
         self._working_folders.release(launch.plan)
         keep_files(launch, self.folder)
         if not launch.profiled:
             self.folder.save_launch(record)
         return record
+
+    def _ask_cluster_why(self, launch: LiveLaunch) -> None:
+        """Take the cluster's own account of a failed rank's node, if it has one, before a diagnosis of the logs."""
+        if not launch.failure or launch.failure.kind == "stopped":
+            return
+        failed = [rank for rank in launch.ranks if rank.exit and rank.exit["code"] and not rank.exit["stopped"]]
+        first = [rank.exit["node"] for rank in sorted(failed, key=lambda rank: rank.ended) if rank.exit]
+        for node in list(dict.fromkeys([*self.nodes.lost, *first]))[:_ASKED_NODES]:
+            if diagnosis := self.nodes.diagnose(node):
+                launch.failure = Failure(kind=launch.failure.kind, detail=launch.failure.detail, diagnosis=diagnosis)
+                return
 
     def _supervise(self, launch: LiveLaunch, now: float) -> None:
         """Check one launch for a hang and for the deadline, and end its ranks once it has failed."""

@@ -3,11 +3,12 @@
 import time
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 
-from paceline.agent.protocol import Exit, Lap, Parked, ProcessInfo, RankEvent, Surveyed, Tick, Usage
+from paceline.agent.protocol import Appended, Exit, Lap, Parked, ProcessInfo, RankEvent, RankPlan, Surveyed, Tick, Usage
 from paceline.agent.sources import merge_sources
 from paceline.launch.plan import ArmPlan
 from paceline.launch.ranks.slot import RankSlot
@@ -84,6 +85,8 @@ class RankState:
     exit: Exit | None = None
     ended: float = 0
     evidence: Evidence | None = None
+    # Why lines that its node passed on could not be written here.
+    write_error: str | None = None
 
     @property
     def name(self) -> str:
@@ -112,9 +115,10 @@ class RankState:
 class LiveLaunch:
     """The state of a launch from its start until it is collected."""
 
-    def __init__(self, name: str, plan: ArmPlan, pair: int, slots: list[RankSlot]) -> None:
+    def __init__(self, name: str, plan: ArmPlan, pair: int, slots: list[RankSlot], ranks: Sequence[RankPlan]) -> None:
         self.name, self.plan, self.pair = name, plan, pair
         self.ranks = [RankState(slot) for slot in slots]
+        self._followed = [rank["followed"] for rank in ranks]
         self.running = self.alive = len(slots)
         self.started = self.last_progress = time.monotonic()
         self.ended: float | None = None
@@ -167,6 +171,8 @@ class LiveLaunch:
             self._add_survey(rank, event)
         elif event["event"] == "usage":
             rank.usage = _merge_usage(rank.usage, event) if rank.usage else event
+        elif event["event"] == "appended":
+            self._append(rank, event)
         elif event["event"] == "busy":
             rank.last_busy = time.monotonic()
         elif event["event"] == "parked":
@@ -195,6 +201,13 @@ class LiveLaunch:
         ends = (rank.steps > last or (rank.counts_anew and not self.plan.surveying) for rank in logging)
         return bool(logging) and all(ends)
 
+    def _append(self, rank: RankState, event: Appended) -> None:
+        try:
+            with Path(self._followed[event["rank"]][event["file"]]).open("ab") as file:
+                file.write(event["text"].encode(errors="replace"))
+        except OSError as error:
+            rank.write_error = error.strerror
+
     def _add_lap(self, rank: RankState, lap: Lap) -> None:
         rank.laps.setdefault(lap["process"], []).append(lap)
         if rank.startup is None:
@@ -215,6 +228,7 @@ class LiveLaunch:
         )
         # Only the record is kept, as it shares what a thousand ranks have in common.
         event["evidence"] = ProcessInfo()
+        event["log_error"] = event["log_error"] or rank.write_error
         rank.exit, rank.ended = event, time.monotonic()
         self.alive -= 1
         self.ended = None if self.alive else time.monotonic()

@@ -1,18 +1,26 @@
 """The leased nodes: starts their agents, sends them commands and receives their events."""
 
+import os
+import secrets
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 from paceline.agent.protocol import CARRIED, Ask, Command, Event, FindPort, NodeEvent, RankEvent, Request, Response
-from paceline.clusters.base import Allocation, Cluster, Lease
+from paceline.agent.sent.messages import OpenRequest
+from paceline.clusters.base import Cluster, FileAllocation, Lease, SentFile
 from paceline.containers.host import ContainerHost
+from paceline.launch.sending.sender import Sender
+from paceline.records.base import Say
+from paceline.records.diagnosis import Diagnosis
 from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
-from paceline.records.progress import Progress
+from paceline.records.progress import QUIET, Progress
+from paceline.spec.model import Spec
 
 SILENCE_SECONDS = 20
 FELL_SILENT = "its agent fell silent"
@@ -39,24 +47,22 @@ def lease_nodes(cluster: Cluster, progress: Progress) -> AbstractContextManager[
 
 
 @contextmanager
-def start_nodes(cluster: Cluster, lease: Lease, work: Path, *, python: str | None = None) -> Iterator["Nodes"]:
-    """Start an agent on each leased node, and wait until all have answered. `python` is the spec's, for an error."""
-    with cluster.agents(lease, copy_agent(work), None) as allocation:
-        try:
-            nodes = Nodes(allocation, lease, remote=cluster.remote)
-        except NodeLost as loss:
-            if not cluster.remote:
-                raise
-            # Until their agents have spoken, nodes have only numbers.
-            hosts = [lease.hosts[int(number)] for number in loss.hosts]
-            why = str(loss).partition(":")[2]
-            needs = f"Each node needs {python or sys.executable} (cluster.python) and the run folder."
-            raise BadNodes(f"No agent started on {', '.join(hosts)}:{why} {needs}", hosts) from None
-        yield nodes
+def start_nodes(
+    cluster: Cluster,
+    lease: Lease,
+    work: Path,
+    *,
+    spec: Spec | None = None,
+    image: str | None = None,
+    say: Say = QUIET.say,
+) -> Iterator["Nodes"]:
+    """Start an agent on each leased node, in `image` if the cluster starts images, and wait until all have answered."""
+    with ExitStack() as agents:
+        yield Nodes(cluster, lease, work, agents, spec=spec, image=image, say=say)
 
 
 def copy_agent(work: Path) -> Path:
-    """Copy the packages that run on the nodes to a folder that they share. Returns the agent's."""
+    """Copy the packages that run on the nodes to the work folder. Returns the agent's folder."""
     package = work / "carried" / "paceline"
     for name in ("agent", *CARRIED):
         source = Path(__file__).parent.parent / name
@@ -66,30 +72,98 @@ def copy_agent(work: Path) -> Path:
 
 
 class Nodes:
-    """The running agents, one on each node."""
+    """The running agents, one on each node. Closing `agents` ends them."""
 
-    def __init__(self, allocation: Allocation, lease: Lease, *, remote: bool) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        lease: Lease,
+        work: Path,
+        agents: ExitStack,
+        *,
+        spec: Spec | None,
+        image: str | None,
+        say: Say,
+    ) -> None:
         count = len(lease.hosts)
-        self._allocation = allocation
-        self.coordinator_host, self.remote = lease.coordinator_host, remote
+        self._cluster, self._lease, self._work, self._agents, self._spec = cluster, lease, work, agents, spec
+        self.agent, self._run = copy_agent(work), secrets.token_hex(4)
+        self.coordinator_host, self.remote = lease.coordinator_host, cluster.remote
+        self.one_machine = len(set(lease.hosts)) == 1
+        self._hosts = [f"{host}-{i}" if self.one_machine and count > 1 else host for i, host in enumerate(lease.hosts)]
         # By launch.
         self.listeners: dict[str, Callable[[RankEvent], None]] = {}
-        self.machines: tuple[Node, ...] = ()
         # Why each node that was given up on can run nothing more.
         self.lost: dict[int, str] = {}
-        # Only time spent listening counts as silence, so a busy or suspended controller blames nobody.
-        self._listened = 0.0
-        self._heard = [0.0] * count
-        self._last_request = 0
-        hellos = [event for event in self._await("hello", range(count)) if event["event"] == "hello"]
-        machines = [Node.model_validate(hello["machine"]) for hello in hellos]
-        self.one_machine = len({machine.host for machine in machines}) == 1
-        if self.one_machine and count > 1:
-            machines = [node.model_copy(update={"host": f"{node.host}-{i}"}) for i, node in enumerate(machines)]
-        self.machines = tuple(machines)
         # Filled in by preflight, for the nodes that will start containers.
         self.container_hosts: dict[int, ContainerHost] = {}
+        # None where the nodes see this machine's files.
+        self.sender = Sender(count, self.require, self._send_files, work, say) if lease.scratch else None
+        # What processes inherit on the first node, if it is sent its files.
+        self.env: dict[str, str] = {}
+        # Only time spent listening counts as silence, so a busy or suspended controller blames nobody.
+        self._listened = 0.0
+        self._last_request = 0
+        self.machines = self._start_agents(image)
+
+    def use_image(self, image: str | None) -> None:
+        """Start the agents anew in another image, unless they are in it. No launch may be running."""
+        if image != self._image:
+            assert not self.listeners
+            self._agents.close()
+            self._start_agents(image)
+
+    def _start_agents(self, image: str | None) -> tuple[Node, ...]:
+        self._image, everyone = image, range(len(self._hosts))
+        self._allocation = self._agents.enter_context(self._cluster.agents(self._lease, self.agent, image))
+        self._heard = [self._listened for _ in everyone]
+        try:
+            hellos = [event for event in self._await("hello", everyone) if event["event"] == "hello"]
+        except NodeLost as loss:
+            if not self.remote:
+                raise
+            python = self._spec and self._spec.cluster.python
+            needs = f"{python or sys.executable} (cluster.python) and the run folder"
+            if self.sender:
+                needs = f"{python or 'python3'} (cluster.python), 3.10 or newer"
+            why = str(loss).partition(" was lost:")[2]
+            raise BadNodes(
+                f"No agent started on {', '.join(loss.hosts)}:{why} Each node needs {needs}.", loss.hosts
+            ) from None
         self.folders = tuple(Path(hello["folder"]) for hello in hellos)
+        if self.sender:
+            self._open_scratch(self.sender)
+        return tuple(Node.model_validate({**hello["machine"], "host": self._hosts[hello["node"]]}) for hello in hellos)
+
+    def _open_scratch(self, sender: Sender) -> None:
+        assert self._spec
+        names = (*self._spec.baseline.secrets, *self._spec.candidate.secrets)
+        request = OpenRequest(
+            kind="open",
+            scratch=str(self._lease.scratch),
+            run=self._run,
+            keep=self._spec.cluster.starts_images,
+            work=str(self._work),
+            placed=sender.placed,
+            secrets={name: os.environ[name] for name in names if name in os.environ},
+        )
+        requests = dict.fromkeys(range(len(self._hosts)), request)
+        self.env = self.require("make a folder for the run", requests, seconds=_FIRST_ANSWER_SECONDS)[0]["env"]
+
+    def image_id(self) -> str | None:
+        return self._allocation.image_id()
+
+    def diagnose(self, node: int) -> Diagnosis | None:
+        """Return what the cluster knows of a failure on this node."""
+        return self._allocation.diagnose(node)
+
+    def send_tree(self, path: Path, nodes: Sequence[int] | None = None) -> None:
+        """See that these nodes, or all, have a file or folder of this machine."""
+        if self.sender:
+            self.sender.send_tree(path, nodes)
+
+    def _send_files(self, node: int, files: Iterable[SentFile]) -> None:
+        cast(FileAllocation, self._allocation).send_files(node, files)
 
     def send(self, node: int, command: Command) -> None:
         if node not in self.lost:
@@ -126,6 +200,8 @@ class Nodes:
                 self.lost[event["node"]], next_check = event["message"], 0
             elif event and event["event"] == "response" and event["id"] == id:
                 responses.setdefault(event["node"], event)
+            elif event:
+                self._hand_to_launch(event)
             if self._listened >= next_check:
                 next_check = self._listened + 0.5
                 self.lost = dict.fromkeys(self.silent(SILENCE_SECONDS), FELL_SILENT) | self.lost
@@ -135,14 +211,26 @@ class Nodes:
                         responses[node] = Response(event="response", node=node, id=id, reply=None, failure=failure)
         return responses
 
+    def require(self, doing: str, requests: Mapping[int, Request], *, seconds: float) -> dict[int, Any]:
+        """Return every node's reply. Raises NodeLost if one is lost, and BadNodes if one fails at `doing` this."""
+        responses = self.ask(requests, seconds=seconds)
+        if lost := sorted(responses.keys() & self.lost.keys()):
+            raise self._loss(lost, self.lost[lost[0]])
+        if failed := {self._hosts[node]: each["failure"] for node, each in responses.items() if each["failure"]}:
+            raise BadNodes(f"{', '.join(failed)} cannot {doing}: {next(iter(failed.values()))}.", list(failed))
+        return {node: response["reply"] for node, response in responses.items()}
+
     def dispatch(self, timeout: float) -> NodeEvent | None:
         """Hand the next event to its launch. One that belongs to no launch is returned."""
         if not (event := self._receive(timeout)):
             return None
         if event["event"] == "error" and event["node"] not in self.lost:
             raise self._loss([event["node"]], event["message"])
+        return self._hand_to_launch(event)
+
+    def _hand_to_launch(self, event: Event) -> NodeEvent | None:
         match event["event"]:
-            case "line" | "tick" | "lap" | "survey" | "usage" | "busy" | "parked" | "still" | "exit":
+            case "line" | "tick" | "lap" | "survey" | "usage" | "appended" | "busy" | "parked" | "still" | "exit":
                 if listener := self.listeners.get(event["launch"]):
                     listener(event)
                 return None
@@ -169,5 +257,5 @@ class Nodes:
         return [events[node] for node in nodes]
 
     def _loss(self, nodes: Sequence[int], why: str) -> NodeLost:
-        hosts = [self.machines[node].host if self.machines else str(node) for node in nodes]
+        hosts = [self._hosts[node] for node in nodes]
         return NodeLost(f"Node {', '.join(hosts)} was lost: {why}.", hosts)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from paceline.agent.protocol import Profiling, RankPlan, Watch
 from paceline.agent.tree import MARKER
 from paceline.frameworks.base import Framework, LogFormat, Placement
+from paceline.frameworks.pytest import EVENTS_FILE
 from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
 from paceline.launch.ranks.container import in_container
@@ -40,6 +41,8 @@ class ArmPlan:
     lengthened: bool = False
     # How a watched workload is timed. None until its survey has shown that.
     timing: TimingPlan | None = None
+    # The project's folders that are put on its path, where an editable install would not lead to their copies.
+    import_roots: tuple[str, ...] = ()
 
     @property
     def formats(self) -> tuple[LogFormat, ...]:
@@ -140,16 +143,20 @@ def plan_rank(
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
     env: dict[str, str | None] = {**rank_variables(slot, place, plan.env), **invocation.env, **environment(plan.stack)}
     cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
+    is_sent = not plan.spec.cluster.shares_files
     env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
     if source:
         env_names.append("PYTHONPATH")
         env |= private_variables(source, folder, {**plan.stack.inherited, **env})
         cwd = working_folder(source, folder)
         trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
-        mounts += private_mounts(source, folder, plan.workload) if plan.stack.image else []
+        if plan.stack.image:
+            mounts = private_mounts(source, folder, plan.workload, is_sent=is_sent)
     carried = ["hook", "lib"] if plan.framework.carried else ["hook"]
     own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
-    env["PYTHONPATH"] = ":".join(filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path]))
+    env["PYTHONPATH"] = ":".join(
+        filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path, *plan.import_roots])
+    )
     env[MARKER] = str(marker)
     argv, cleanup = list(invocation.argv), []
     limits = {str(name): value for name, value in plan.workload.limits.items()}
@@ -168,6 +175,8 @@ def plan_rank(
         env=env,
         cwd=str(cwd),
         log=str(slot.log),
+        folders=[str(place.output), str(place.compile_cache)],
+        followed=[str(slot.log), str(place.output / EVENTS_FILE)] if is_sent else [],
         marker=str(marker),
         cleanup=cleanup,
         limits=limits,

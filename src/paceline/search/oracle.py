@@ -134,7 +134,7 @@ class Oracle:
                 )
                 build_commit(self.state.repository, commit, place, command=self.state.build, log=log, secrets=secrets)
             spec = self.loaded.spec.model_copy(update={"baseline": target.stack})
-            check_stack(target.stack, folder=spec.folder)
+            check_stack(target.stack, folder=spec.folder, shares_files=spec.cluster.shares_files)
             prepare_arms(spec, ["baseline"], self._progress.status)
         except PacelineError as error:
             return str(error)

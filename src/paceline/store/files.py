@@ -1,10 +1,13 @@
-"""Files that appear whole or not at all, and folders that go whatever was done to them."""
+"""Files that appear whole or not at all."""
 
 import os
 import secrets
-import shutil
 from contextlib import suppress
 from pathlib import Path
+
+from paceline.agent.folders import remove_tree
+
+__all__ = ["remove_tree", "write_atomically"]
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -21,14 +24,3 @@ def write_atomically(path: Path, text: str) -> None:
     finally:
         with suppress(OSError):  # It was renamed, or never made.
             partial.unlink()
-
-
-def remove_tree(path: Path) -> None:
-    """Remove a folder as far as can be done, even if parts of it were made read-only. Links are not followed."""
-    shutil.rmtree(path, ignore_errors=True)
-    if path.is_dir() and not path.is_symlink():
-        with suppress(OSError):
-            path.chmod(0o700)
-            for child in path.iterdir():
-                remove_tree(child)
-        shutil.rmtree(path, ignore_errors=True)

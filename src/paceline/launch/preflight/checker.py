@@ -46,7 +46,13 @@ class NodeChecker:
         self, argv: Sequence[str], *, seconds: float, env: Mapping[str, str | None] | None = None
     ) -> RunRequest:
         return RunRequest(
-            kind="run", argv=list(argv), env=dict(env or {}), cwd=self._cwd, seconds=seconds, secrets=self._secrets
+            kind="run",
+            argv=list(argv),
+            env=dict(env or {}),
+            cwd=self._cwd,
+            seconds=seconds,
+            secrets=self._secrets,
+            whole=False,
         )
 
     def run(

@@ -43,7 +43,8 @@ def preflight(
     """
     checker = NodeChecker(nodes, spec)
     # A local run's images have just been prepared, by this machine's own runtime.
-    images = {stack.image.id: stack.image for stack in stacks.values() if stack.image and nodes.remote}
+    has_runtime = nodes.remote and not spec.cluster.starts_images
+    images = {stack.image.id: stack.image for stack in stacks.values() if stack.image and has_runtime}
     for command in spec.cluster.setup:
         checker.run(f"its setup command '{command}' failed", ["/bin/sh", "-c", command], seconds=SETUP_SECONDS)
     facts = _survey(checker, spec, stacks, work)
@@ -94,7 +95,12 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
             checker.add(node, *problems.low_limits(survey, spec.workload.limits, together=not nodes.one_machine))
         for path, found in survey["fingerprints"].items():
             if found is None:
-                checker.add(node, NodeProblem(f"it has no {path}, which must be on a file system that the nodes share"))
+                need = (
+                    "be on a file system that the nodes share"
+                    if spec.cluster.shares_files
+                    else "be there to be mounted"
+                )
+                checker.add(node, NodeProblem(f"it has no {path}, which must {need}"))
             elif paths[path] not in (None, found):
                 checker.add(node, NodeProblem(f"its {path} is not the image that was prepared"))
     nodes.machines = tuple(machines)
@@ -105,13 +111,16 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
 
 def _needed_paths(spec: Spec, stacks: Mapping[Arm, PreparedStack]) -> Iterator[tuple[str, str | None]]:
     """Yield the paths that every node must have, each with its fingerprint if its content matters."""
-    yield str(spec.folder), None
     for arm, stack in stacks.items():
+        if stack.image and not spec.cluster.starts_images:
+            yield from ((str(mount.source), None) for mount in parse_mounts(spec.stack(arm).mounts, spec.folder))
+    if not spec.cluster.shares_files:
+        return
+    yield str(spec.folder), None
+    for stack in stacks.values():
         if not (image := stack.image):
             yield stack.python, None
-            continue
-        yield from ((str(mount.source), None) for mount in parse_mounts(spec.stack(arm).mounts, spec.folder))
-        if image.runtime not in ENGINES:
+        elif image.runtime not in ENGINES:
             yield from ((path, fingerprint(Path(path))) for path in (str(image.file), *image.overlays))
 
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceline.agent.masking import Masker
+from paceline.agent.masking import Masker, overwrite_secrets
 from paceline.agent.profiling.files import PROGRAMS_SUFFIX, SAMPLES_SUFFIX, SOURCES_SUFFIX, ProgramIndex, SourceIndex
 from paceline.explain.code import CodeFile
 from paceline.launch.live import LiveLaunch
-from paceline.launch.profiling.secrets import hide_secrets, overwrite_secrets
+from paceline.launch.profiling.secrets import hide_secrets
 from paceline.stacks.sources.inventory import may_hold_credentials
 from paceline.store.files import remove_tree
 from paceline.store.folder import RunFolder
@@ -63,7 +63,10 @@ def _keep_programs(index: ProgramIndex, made: Path, target: Path, mask: Masker) 
 
 def _keep_code(sources: SourceIndex, launch: LiveLaunch, target: Path, mask: Masker) -> None:
     source, cwd = launch.plan.stack.source, Path(sources["cwd"])
-    top = source.private if source and source.private else cwd
+    top = cwd
+    if source:
+        # A node that shares no files has the private copy under a root of its own.
+        top = Path(f"{str(cwd).partition(str(source.private))[0]}{source.private}")
     files = []
     for file in sources["files"]:
         path = cwd / file["path"]

@@ -27,7 +27,7 @@ def run_profiled(
         return launcher.start(waiting.pop(0), 0, steps=schedule.before or None, profiling=profiling)
 
     while waiting:
-        live = [start() for _ in range(len(waiting) if start_together else 1)]
+        live = [start() for _ in range(len(waiting) if start_together and not launcher.switches_images else 1)]
         _wait(launcher, live)
         if waiting and _has_room_beside(launcher, live[0]):
             live.append(start())
@@ -51,4 +51,4 @@ def _wait(launcher: Launcher, live: Sequence[LiveLaunch]) -> None:
 def _has_room_beside(launcher: Launcher, first: LiveLaunch) -> bool:
     if first.plan.spec.gate.turns == "off" or not all(rank.parked and not rank.exit for rank in first.ranks):
         return False
-    return not first.failure and not lack_of_memory(launcher.nodes, [first, first])
+    return not first.failure and not launcher.switches_images and not lack_of_memory(launcher.nodes, [first, first])

@@ -1,12 +1,8 @@
-"""Takes secrets out of the source and the traces that a run keeps."""
+"""Takes secrets out of the source that a run keeps."""
 
-import mmap
-import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
 
-from paceline.agent.masking import HIDDEN, Masker, secret_values
+from paceline.agent.masking import HIDDEN, Masker
 
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----")
 _STRING_OR_COMMENT = re.compile(r"""#.*|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
@@ -41,16 +37,3 @@ def _hide_whole(found: re.Match[str]) -> str:
 
 def _hide_words(found: re.Match[str]) -> str:
     return _MIXED_WORD.sub(HIDDEN, found[0])
-
-
-def overwrite_secrets(trace: Path, names: Iterable[str]) -> None:
-    """Overwrite the environment's secrets in a binary file, with as many bytes so that it stays readable."""
-    secrets = [os.fsencode(secret) for secret in secret_values(names)]
-    if not (secrets and trace.stat().st_size):
-        return
-    with trace.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-        for secret in secrets:
-            at = content.find(secret)
-            while at >= 0:
-                content[at : at + len(secret)] = b"*" * len(secret)
-                at = content.find(secret, at + len(secret))

@@ -43,9 +43,11 @@ def private_variables(source: Source, folder: Path, env: Mapping[str, str | None
     return variables
 
 
-def private_mounts(source: Source, folder: Path, workload: Workload) -> list[str]:
-    """List what a container needs besides its copy: that by its real path, git's objects, and scripts elsewhere."""
+def private_mounts(source: Source, folder: Path, workload: Workload, *, is_sent: bool) -> list[str]:
+    """List what a container needs: its copy, scripts elsewhere, and the spec's folder and git's objects if shared."""
     assert source.private
     scripts = [script for script in scripts_of(workload, folder) if not place_in(str(script), str(source.root))]
-    read_only = [*scripts, *([source.git_folder / "objects"] if source.git_folder else [])]
-    return [str(source.private.parent), *(f"{path}:ro" for path in read_only)]
+    mounts = [str(source.private.parent), *(f"{script}:ro" for script in scripts)]
+    if is_sent:
+        return mounts
+    return [str(folder), *mounts, *([f"{source.git_folder / 'objects'}:ro"] if source.git_folder else [])]

@@ -58,6 +58,13 @@ def source_statements(stacks: Mapping[Arm, PreparedStack], launches: Sequence[La
             yield f"The {arm} started in its own source, and no Python process reported what it imported."
 
 
+def built_files(plan: ArmPlan) -> list[str]:
+    """List the files of an arm's copy whose dates show whether a launch built them for itself."""
+    if not (source := plan.stack.source):
+        return []
+    return [private_path(source, source.root / path) for path in _source_map(source)["stale_builds"]]
+
+
 def _source_map(source: Source) -> SourceMap:
     source_map: SourceMap = json.loads(source_map_file(source).read_text())
     return source_map

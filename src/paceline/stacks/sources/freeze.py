@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.agent.sources import SourceMap, in_project
+from paceline.clusters.registry import cluster_of
 from paceline.records.base import Arm, Say
 from paceline.records.counts import count
 from paceline.records.errors import InputError
@@ -65,7 +66,7 @@ def freeze_sources(
                 )
     large = [entry for each in files.values() for entry in each.entries.values() if entry.large]
     # Neither another node nor a container would see the mounts.
-    on_this_host = spec.cluster.kind == "local" and not any(spec.stack(arm).image for arm in arms)
+    on_this_host = not cluster_of(spec).remote and not any(spec.stack(arm).image for arm in arms)
     overlays = overlay_folders(large, store / "trial") if on_this_host else ()
     if size := bytes_to_copy([entry for entry in large if needs_copy(entry.origin, overlays)], store):
         say(f"Large files are copied once for each arm, {size / 1e9:,.2f} GB in all.")

@@ -50,7 +50,16 @@ def file_entry(path: str | Path) -> FileEntry:
 class Scanner:
     """Lists folders, up to a limit on all of them together. It passes over none of the paths in `tracked`."""
 
-    def __init__(self, *, limit: int, remedy: str, tracked: Collection[str] = (), skip: Collection[Path] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        limit: int,
+        remedy: str,
+        tracked: Collection[str] = (),
+        skip: Collection[Path] = (),
+        what: str = "Each launch works in",
+    ) -> None:
+        self._what = what
         self._limit, self._remedy, self._skip = limit, remedy, {str(path) for path in skip}
         self._keep = set(tracked)
         self._keep |= {
@@ -116,7 +125,5 @@ class Scanner:
         counts = Counter(Path(path).relative_to(start).parts[:1] for path in entries)
         (name, files), *_ = counts.most_common(1)
         most = f" Most are in {start.joinpath(*name)}." if 2 * files > len(entries) else ""
-        rule = (
-            f"Each launch works in a private copy of {start}, which takes more than {self._limit:,} files, the limit."
-        )
+        rule = f"{self._what} a private copy of {start}, which takes more than {self._limit:,} files, the limit."
         return f"{rule}{most} {self._remedy}"

@@ -1,0 +1,1 @@
+"""What an agent does on a node that shares no files with the controller."""

@@ -1,0 +1,105 @@
+"""Gets a Python environment of this machine to work on the nodes."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from paceline.agent.sent.messages import BorrowRequest, CompareRequest, PythonRequest
+from paceline.agent.sent.pythons import ASK_ABI, fingerprint_folders
+from paceline.launch.nodes import BadNodes, Nodes
+from paceline.launch.sending.listing import Listing, list_paths, list_tree, walk
+from paceline.launch.sending.sender import TRANSFER_SECONDS, Sender
+from paceline.records.stack import PreparedStack
+from paceline.stacks.interpreters import run_captured
+
+_ASK_FOLDERS = "import sys, sysconfig; print(sys.base_prefix); print(sysconfig.get_path('stdlib'))"
+_SYSTEM_PREFIXES = ("/usr", "/usr/local")
+
+
+def environment_of(stack: PreparedStack) -> Path | None:
+    """Return the virtual environment of this machine that a stack runs in, if it does."""
+    return None if stack.image or stack.on_nodes else environment_with(Path(stack.python))
+
+
+def environment_with(program: Path) -> Path | None:
+    folder = program.parent.parent
+    return folder if (folder / "pyvenv.cfg").is_file() else None
+
+
+def editable_roots(environment: Path) -> list[Path]:
+    """List the folders and files outside an environment that its editable installs import."""
+    paths: list[str] = []
+    for site in environment.glob("lib/*/site-packages"):
+        for file in site.glob("*.pth"):
+            paths += [line.strip() for line in file.read_text(errors="replace").splitlines() if line.startswith("/")]
+        for file in site.glob("__editable__*_finder.py"):
+            paths += re.findall(r"'(/[^']+)'", file.read_text(errors="replace"))
+    found = (each for path in paths for each in (Path(path), Path(f"{path}.py")) if each.exists())
+    return sorted({path for path in found if not path.is_relative_to(environment)})
+
+
+def interpreter_of(environment: Path) -> tuple[str, Path]:
+    """Return the ABI and the real path of the interpreter that an environment is based on."""
+    abi, _, python = run_captured([environment / "bin/python", "-I", "-S", "-c", ASK_ABI]).stdout.strip().partition(" ")
+    return abi, Path(python)
+
+
+class EnvironmentSender:
+    """Sends environments, unless all nodes have the very same files, as in a shared home folder."""
+
+    def __init__(self, nodes: Nodes, sender: Sender, *, project: Path, list_root: Callable[[Path], Listing]) -> None:
+        self._nodes, self._sender, self._project, self._list_root = nodes, sender, project, list_root
+        self._all = range(len(nodes.machines))
+
+    def send(self, environment: Path, *, exact: bool) -> None:
+        """Make an environment run on every node. If `exact`, no other interpreter may stand in for its own."""
+        roots = [root for root in editable_roots(environment) if not root.is_relative_to(self._project)]
+        is_sent = any(environment.is_relative_to(top) for top, kind in self._sender.placed.items() if kind == "fixed")
+        if not is_sent and self._is_shared([str(folder) for folder in (environment, *roots)]):
+            request = BorrowRequest(kind="borrow", folder=str(environment))
+            self._nodes.require(f"use {environment}", dict.fromkeys(self._all, request), seconds=TRANSFER_SECONDS)
+            return
+        for root in roots:
+            self._sender.place(self._list_root(root), "plain")
+        if not is_sent:
+            self._sender.place(list_tree(environment), "fixed")
+        self._find_interpreter(environment, exact=exact)
+
+    def _is_shared(self, folders: list[str]) -> bool:
+        request = CompareRequest(kind="compare", folders=folders)
+        replies = self._nodes.require("list its files", dict.fromkeys(self._all, request), seconds=TRANSFER_SECONDS)
+        return set(replies.values()) == {fingerprint_folders(folders)}
+
+    def _find_interpreter(self, environment: Path, *, exact: bool) -> None:
+        """Base the nodes' copies on a Python of theirs of the same version, or else on a copy of this machine's."""
+        abi, python = interpreter_of(environment)
+        own = [str(python), python.name, "python3", "python"]
+        lacking = list(self._all) if exact else self._base_on(environment, abi, own, list(self._all))
+        if not lacking:
+            return
+        for listing in _interpreter_files(python):
+            self._sender.place(listing, "fixed", lacking)
+        if lacking := self._base_on(environment, abi, [str(python)], lacking):
+            hosts = [self._nodes.machines[node].host for node in lacking]
+            raise BadNodes(
+                f"{environment} is built for {python} ({abi}). {', '.join(hosts)} has no Python like it, and cannot "
+                "run a copy. Install that version there, name a Python of theirs as baseline.python, or use an image.",
+                hosts,
+            )
+
+    def _base_on(self, environment: Path, abi: str, candidates: list[str], nodes: list[int]) -> list[int]:
+        """Return the nodes on which none of the candidates will do."""
+        request = PythonRequest(kind="python", environment=str(environment), abi=abi, candidates=candidates)
+        replies = self._nodes.require(f"use {environment}", dict.fromkeys(nodes, request), seconds=TRANSFER_SECONDS)
+        return [node for node in nodes if not replies[node]]
+
+
+def _interpreter_files(python: Path) -> Iterator[Listing]:
+    """List an interpreter, its standard library, and the libraries that came with it."""
+    prefix, library = map(Path, run_captured([python, "-I", "-S", "-c", _ASK_FOLDERS]).stdout.splitlines())
+    paths = list(walk(library, without=("site-packages", "test")))
+    if str(prefix) in _SYSTEM_PREFIXES:
+        yield list_paths(library, paths)
+    else:
+        yield list_paths(library.parent, [*paths, *map(str, library.parent.glob("*.so*"))])
+    yield list_tree(python)
