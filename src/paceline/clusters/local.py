@@ -25,7 +25,7 @@ class LocalCluster:
     def check(self, *, detach: bool = False) -> None:
         if detach:
             raise InputError(
-                "--detach leaves a job to run on Slurm or Kubernetes, and the cluster is local. Leave it out, or use nohup."
+                "--detach leaves a job to run on Slurm or Kubernetes, and the cluster is local. Use nohup instead."
             )
 
     def lease(self, progress: Progress = QUIET) -> AbstractContextManager[Lease]:

@@ -81,7 +81,7 @@ class SshCluster:
     def check(self, *, detach: bool = False) -> None:
         if detach:
             raise InputError(
-                "--detach leaves a job to run on Slurm or Kubernetes, and the cluster is ssh. Leave it out, or use nohup."
+                "--detach leaves a job to run on Slurm or Kubernetes, and the cluster is ssh. Use nohup instead."
             )
         self._probe_all(self._hosts)
 

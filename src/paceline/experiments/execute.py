@@ -11,8 +11,17 @@ from paceline.experiments.benchmark import run_benchmark
 from paceline.experiments.explain import add_findings
 from paceline.experiments.gate_loop import GateLoop
 from paceline.experiments.prepare import Experiment, PreparedWorkload
-from paceline.experiments.publish import aborted_result, publish_experiment, publish_interrupted, publish_workload
+from paceline.experiments.proofs import check_same_stacks
+from paceline.experiments.publish import (
+    aborted_result,
+    lost_result,
+    publish_experiment,
+    publish_interrupted,
+    publish_workload,
+)
 from paceline.experiments.pytest_loop import PytestLoop
+from paceline.experiments.self_comparison import self_comparison
+from paceline.launch.commands import save_agent_commands
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
 from paceline.launch.plan import plan_arms
@@ -26,9 +35,11 @@ from paceline.records.result import GateResult, Result, RunResult
 from paceline.records.run import RunKind
 from paceline.spec.model import Spec
 from paceline.spec.units import format_duration
+from paceline.stacks.sources.freeze import add_installed
 from paceline.store.folder import RunFolder
+from paceline.verdict.failures import faulty_node
 
-# Is given the hosts that failed their checks. It raises Resubmitted, or returns the reasons why it does not.
+# Is given the hosts that failed. It raises Resubmitted, or returns the reasons why it does not.
 ReplaceNodes = Callable[[Sequence[str]], Sequence[str]]
 
 
@@ -63,6 +74,8 @@ def execute(
                 workload = _without_setup(workload)
             try:
                 result = _run_workload(workload, experiment.kind, nodes, share, progress, replace_nodes)
+                if (host := faulty_node(result)) and host in nodes.hosts:
+                    result = result.model_copy(update={"reasons": (*result.reasons, *replace_nodes([host]))})
             except Exception as error:
                 if not suite or isinstance(error, Resubmitted):
                     raise
@@ -104,14 +117,19 @@ def open_launcher(
     spec, stacks, folder = workload
     cluster, image = cluster_of(spec), agent_image(spec, stacks["baseline"])
     with folder.work() as work, start_nodes(cluster, lease, work, spec=spec, image=image, say=progress.say) as nodes:
+        save_agent_commands(folder, cluster.agent_commands(lease, nodes.agent))
         send_project(nodes, spec, stacks)
         checks = preflight(nodes, spec, stacks, work=work, say=progress.say)
         if failed := [check for check in checks if check.status == "failed"]:
             reasons = " ".join(f"Node {check.name} is not ready: {check.detail}." for check in failed)
             raise BadNodes(reasons, [check.name for check in failed])
         stacks = deliver_stacks(nodes, spec, stacks, progress.say)
+        for arm, stack in stacks.items():
+            if stack.on_nodes and stack.source:
+                stacks[arm] = add_installed(stack, folder.frozen, arm)
         plans = with_import_roots(plan_arms(spec, stacks, nodes.machines[0].gpus))
         planned = {arm: plan.stack for arm, plan in plans.items()}
+        check_same_stacks(folder, planned)
         folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))
         yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
 
@@ -130,6 +148,14 @@ def _run_workload(
     result = None
     try:
         with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=of_launcher) as launcher:
+            # Only now are stacks known that exist on the nodes alone.
+            stacks = {arm: plan.stack for arm, plan in launcher.plans.items()}
+            if (
+                kind == "gate"
+                and not workload.spec.cluster.shares_files
+                and (same := self_comparison(workload.spec, stacks))
+            ):
+                return same
             if is_pytest:
                 loop = PytestLoop(launcher, progress, earlier=workload.folder.load().launches)
                 return loop.run() if kind == "run" else loop.gate()
@@ -140,7 +166,7 @@ def _run_workload(
     except BadNodes as bad:
         return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
     except NodeLost as loss:
-        return result or aborted_result(kind, "a node was lost", [str(loss)])
+        return result or lost_result(kind, loss)
     except (KeyboardInterrupt, SystemExit):
         if result:
             notes = (*result.notes, "The run was interrupted after its verdict, before that was explained.")

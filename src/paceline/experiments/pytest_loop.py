@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paceline.experiments.gate_loop import how_to_go_on
 from paceline.experiments.proofs import check_resumed_versions, check_swaps, proof_notes
+from paceline.experiments.publish import lost_gate
 from paceline.experiments.pytest_launch import Ended, launch_pytest
 from paceline.launch.differences import find_differences
 from paceline.launch.launcher import Launcher
@@ -44,7 +45,7 @@ class PytestLoop:
         try:
             result = self._compare()
         except NodeLost as error:
-            result = invalid("a node was lost", str(error), resumable=True)
+            result = lost_gate(error)
         if result.verdict == Verdict.INCONCLUSIVE:
             result = with_reason(result, how_to_go_on(self._launcher.folder, 2 * self._spec.gate.budget))
         context = {

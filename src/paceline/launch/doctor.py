@@ -8,18 +8,20 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from paceline.agent.gpus import read_gpus
 from paceline.clusters.local import LocalCluster
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.containers import pick_runtime
 from paceline.launch.nodes import lease_nodes, start_nodes
 from paceline.launch.preflight.checks import Check, CheckStatus, preflight
+from paceline.launch.preflight.problems import gpu_tally
 from paceline.launch.sending.project import send_project
 from paceline.launch.sending.shell import agent_image
 from paceline.launch.sending.stacks import deliver_stacks
 from paceline.records.base import ARMS, Record
 from paceline.records.errors import PacelineError
-from paceline.records.evidence import Node
+from paceline.records.evidence import Gpu, Node
 from paceline.records.progress import QUIET, Progress
 from paceline.spec.model import Spec
 from paceline.stacks.interpreters import failure_reason
@@ -80,8 +82,13 @@ def _checks() -> Iterator[tuple[str, CheckStatus, str]]:
     except (PacelineError, OSError) as error:
         yield "agent", "failed", str(error)
         return
-    gpus = f"{len(node.gpus)} x {node.gpus[0].name}" if node.gpus else "no GPU"
-    yield "node", "ok", f"{node.host}: {node.cores} cores, {node.available_bytes / _GIB:.1f} GiB free, {gpus}"
+    reading = read_gpus()
+    node = node.model_copy(update={"gpus": tuple(Gpu.model_validate(gpu.as_record()) for gpu in reading.gpus)})
+    has = f"{node.host}: {node.cores} cores, {node.available_bytes / _GIB:.1f} GiB free"
+    if reading.error:
+        yield "node", "failed", f"{has}. {reading.error}. Mend its GPU driver."
+    else:
+        yield "node", "ok", f"{has}, {gpu_tally(node.gpus)}"
     yield "jax", *_jax(node)
     yield "run folder", *_disk()
     try:
@@ -92,7 +99,9 @@ def _checks() -> Iterator[tuple[str, CheckStatus, str]]:
 
 def _jax(node: Node) -> tuple[CheckStatus, str]:
     try:
-        probe = subprocess.run([sys.executable, "-c", _JAX_PROBE], capture_output=True, text=True, timeout=120)
+        probe = subprocess.run(
+            [sys.executable, "-c", _JAX_PROBE], capture_output=True, text=True, errors="replace", timeout=120
+        )
     except subprocess.TimeoutExpired:
         return "failed", "JAX did not finish a small product within 120 s. Check the GPU and its driver."
     if probe.returncode:

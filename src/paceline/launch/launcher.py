@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paceline.agent.protocol import HEARTBEAT_SECONDS, STOP_SECONDS, Allow, Profiling, Start, Stepping, Stop
 from paceline.launch.collect import collect
+from paceline.launch.commands import save_commands
 from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
@@ -86,6 +87,7 @@ class Launcher:
         keeps = plan.framework.has_steps and not self.folder.programs(arm)
         ranks = [plan_rank(plan, slot, steps=steps, keeps_programs=keeps, profiling=profiling) for slot in slots]
         self.folder.launch_folder(name).mkdir()
+        save_commands(self.folder, ranks)
         self._launch_files.send(place, slots)
         launch = LiveLaunch(name, plan, pair, slots, ranks)
         launch.profiled = bool(profiling)

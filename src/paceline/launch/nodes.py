@@ -30,9 +30,9 @@ _FIRST_ANSWER_SECONDS = 60
 class NodeLost(PacelineError):
     """An agent died or fell silent."""
 
-    def __init__(self, message: str, hosts: Sequence[str] = ()) -> None:
+    def __init__(self, message: str, hosts: Sequence[str] = (), diagnosis: Diagnosis | None = None) -> None:
         super().__init__(message)
-        self.hosts = tuple(hosts)
+        self.hosts, self.diagnosis = tuple(hosts), diagnosis
 
 
 class BadNodes(NodeLost):
@@ -104,6 +104,7 @@ class Nodes:
         # Only time spent listening counts as silence, so a busy or suspended controller blames nobody.
         self._listened = 0.0
         self._last_request = 0
+        self._image_ids: dict[str | None, str | None] = {}
         self.machines = self._start_agents(image)
 
     def use_image(self, image: str | None) -> None:
@@ -130,6 +131,10 @@ class Nodes:
             raise BadNodes(
                 f"No agent started on {', '.join(loss.hosts)}:{why} Each node needs {needs}.", loss.hosts
             ) from None
+        if (running := self.image_id()) != self._image_ids.setdefault(image, running):
+            raise PacelineError(
+                f"{image} was {self._image_ids[image]} when the run began, and now is {running}. Name it by its digest."
+            )
         self.folders = tuple(Path(hello["folder"]) for hello in hellos)
         if self.sender:
             self._open_scratch(self.sender)
@@ -258,4 +263,4 @@ class Nodes:
 
     def _loss(self, nodes: Sequence[int], why: str) -> NodeLost:
         hosts = [self._hosts[node] for node in nodes]
-        return NodeLost(f"Node {', '.join(hosts)} was lost: {why}.", hosts)
+        return NodeLost(f"Node {', '.join(hosts)} was lost: {why}.", hosts, self.diagnose(nodes[0]))

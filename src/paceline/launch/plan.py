@@ -11,7 +11,7 @@ from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
 from paceline.launch.ranks.container import in_container
 from paceline.launch.ranks.slot import RankSlot
-from paceline.launch.ranks.variables import rank_variables
+from paceline.launch.ranks.variables import gpus_left_by, rank_variables
 from paceline.launch.sources.layout import overlay_scratch, private_mounts, private_variables, working_folder
 from paceline.records.base import Arm
 from paceline.records.evidence import Gpu
@@ -113,7 +113,7 @@ def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
     return Placement(
         python=plan.stack.python,
         cluster=plan.spec.cluster,
-        gpus=slot.machine.gpus,
+        gpus=gpus_left_by(environment(plan.stack), slot.machine.gpus),
         rank=slot.rank,
         coordinator_host=slot.coordinator_host,
         coordinator_port=slot.coordinator_port,
@@ -141,7 +141,11 @@ def plan_rank(
     workload = private_workload(plan.workload, source, folder) if source else plan.workload
     invocation = plan.framework.invoke(workload, place)
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
-    env: dict[str, str | None] = {**rank_variables(slot, place, plan.env), **invocation.env, **environment(plan.stack)}
+    env: dict[str, str | None] = {
+        **rank_variables(slot, place, invocation.argv),
+        **invocation.env,
+        **environment(plan.stack),
+    }
     cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
     is_sent = not plan.spec.cluster.shares_files
     env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from paceline.agent import protocol
+from paceline.agent.gpus.nvidia import ANSWER_SECONDS
 from paceline.agent.node import SurveyReply, fingerprint
 from paceline.agent.requests import CONNECT_SECONDS
 from paceline.containers.mounts import parse_mounts
@@ -80,7 +81,7 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
     paths = dict(_needed_paths(spec, stacks)) if remote else {}
     request = protocol.SurveyRequest(kind="survey", work=str(work), paths=list(paths))
     surveys: dict[int, SurveyReply] = checker.ask_all(
-        "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS
+        "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS + ANSWER_SECONDS
     )
     # Docker's engine sets a container's limits, whatever the user's are.
     user_limits_apply = any(not s.image or s.image.runtime != "docker" or s.image.rootless for s in stacks.values())
@@ -104,7 +105,7 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
             elif paths[path] not in (None, found):
                 checker.add(node, NodeProblem(f"its {path} is not the image that was prepared"))
     nodes.machines = tuple(machines)
-    for node, problem in problems.gpu_mismatches(machines, spec.cluster.gpus if remote else None):
+    for node, problem in problems.gpu_problems(machines, surveys, spec):
         checker.add(node, problem)
     return facts
 

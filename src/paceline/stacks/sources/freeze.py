@@ -150,13 +150,12 @@ def attach_sources(
     for arm, stack in stacks.items():
         source, files = frozen.sources[arm], frozen.files[arm]
         root, excluded = str(source.root), [*map(str, source.excluded)]
-        installed = find_installed(stack, source, all_modules)
         entries = filter(None, stack.inherited.get("PYTHONPATH", "").split(":"))
         on_path = filter(None, (in_project(str(spec.folder / entry), root, excluded) for entry in entries))
         env = stack.inherited | spec.workload.env | spec.stack(arm).env
         source = source.model_copy(
             update={
-                "import_roots": tuple(map(Path, [*on_path, *installed.roots])),
+                "import_roots": tuple(map(Path, on_path)),
                 "path_variables": _naming_changes(env, source, changed),
             }
         )
@@ -165,13 +164,27 @@ def attach_sources(
             root=root,
             excluded=excluded,
             changed=changed,
-            modules=copied_modules(installed.copies, changed) | modules,
-            installed=installed.modules,
+            modules=modules,
+            installed={},
             stale_builds=_stale_builds(files, source, changed, modules),
         )
-        (store / f"{arm}.json").write_text(json.dumps([source_map, files.entries]))
-        attached[arm] = stack.model_copy(update={"source": source, "notes": (*stack.notes, *frozen.notes)})
+        (store / f"{arm}.json").write_text(json.dumps([source_map, files.entries, all_modules]))
+        stack = stack.model_copy(update={"source": source, "notes": (*stack.notes, *frozen.notes)})
+        attached[arm] = stack if stack.on_nodes else add_installed(stack, store, arm)
     return attached
+
+
+def add_installed(stack: PreparedStack, store: Path, arm: Arm) -> PreparedStack:
+    """Ask a stack's Python what it has installed of the project, and add that to its source and to what is stored."""
+    assert stack.source
+    file = store / f"{arm}.json"
+    source_map, entries, all_modules = json.loads(file.read_text())
+    installed = find_installed(stack, stack.source, all_modules)
+    source_map["modules"] = copied_modules(installed.copies, source_map["changed"]) | source_map["modules"]
+    source_map["installed"] = installed.modules
+    file.write_text(json.dumps([source_map, entries, all_modules]))
+    roots = (*stack.source.import_roots, *map(Path, installed.roots))
+    return stack.model_copy(update={"source": stack.source.model_copy(update={"import_roots": roots})})
 
 
 def _naming_changes(env: Mapping[str, str | None], source: Source, changed: Sequence[str]) -> tuple[str, ...]:
@@ -201,5 +214,5 @@ def _stale_builds(
 
 def read_frozen(store: Path, arm: Arm) -> tuple[SourceMap, Entries]:
     """Read what `attach_sources` stored of an arm."""
-    source_map, entries = json.loads((store / f"{arm}.json").read_text())
+    source_map, entries, _ = json.loads((store / f"{arm}.json").read_text())
     return source_map, {path: FileEntry(*entry) for path, entry in entries.items()}
