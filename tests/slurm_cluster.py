@@ -16,6 +16,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import fake_gpus
 import pytest
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -46,7 +47,7 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=10
 GresTypes=gpu
-NodeName=n[1-4] NodeAddr=10.77.0.[1-4] CPUs=8 RealMemory=4000 Gres=gpu:2
+NodeName=n[1-4] CPUs=8 RealMemory=4000 Gres=gpu:h100:2
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE
 PartitionName=short Nodes=ALL MaxTime=10 MaxNodes=2
 PartitionName=closed Nodes=ALL State=DOWN
@@ -69,6 +70,12 @@ def _sh(*argv):
     return done.stdout.strip()
 
 
+def _hosts_file(own):
+    """As on Debian and Ubuntu, a host knows its own name only as 127.0.1.1."""
+    addresses = {"localhost": "127.0.0.1"} | ADDRESSES | {own: "127.0.1.1"}
+    return "".join(f"{address} {host}\n" for host, address in addresses.items())
+
+
 class Slurm:
     def __init__(self, folder):
         self.folder = folder
@@ -80,7 +87,7 @@ class Slurm:
     def on(self, host, *argv):
         """The command line that runs `argv` on a host."""
         enter = ["nsenter", f"--net=/run/netns/{self.namespace(host)}", "unshare", "--uts", "--mount"]
-        enter += ["sh", "-c", _ENTER, host, self.folder / "hosts", "env", "--default-signal=HUP"]
+        enter += ["sh", "-c", _ENTER, host, self.folder / f"hosts-{host}", "env", "--default-signal=HUP"]
         enter.append(f"SLURM_CONF={self.folder}/slurm.conf")
         return list(map(str, [*enter, *argv]))
 
@@ -120,6 +127,12 @@ class Slurm:
     def set_env(self, node, **variables):
         """Give every task on a node these variables, such as a PATH or an image store of its own."""
         (self.folder / f"{node}.env").write_text("".join(f"export {key}={value}\n" for key, value in variables.items()))
+
+    def show_gpus(self):
+        """Give the nodes an nvidia-smi that shows a step the GPUs that Slurm gave it. JAX cannot use them."""
+        fake_gpus.install(self.folder / "bin", [fake_gpus.H100] * 2)
+        for node in NODES:
+            self.set_env(node, PATH=f"{self.folder / 'bin'}:{os.environ['PATH']}")
 
     def throttle_command(self, node, rate="100mbit"):
         """The command line, good on any host, that slows a node's link or, given None, restores it."""
@@ -188,9 +201,9 @@ class Slurm:
     def up(self):
         folder = self.folder
         files = {
-            "hosts": "127.0.0.1 localhost\n" + "".join(f"{address} {host}\n" for host, address in ADDRESSES.items()),
+            **{f"hosts-{host}": _hosts_file(host) for host in ADDRESSES},
             "slurm.conf": _CONFIG.format(folder=folder, head=HEAD_ADDRESS),
-            "gres.conf": f"Name=gpu File={folder}/gpu[0-1]\n",
+            "gres.conf": f"Name=gpu Type=h100 File={folder}/gpu[0-1]\n",
             "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
             "task-prolog": f'#!/bin/sh\n/bin/cat "{folder}/$SLURMD_NODENAME.env" 2>/dev/null\nexit 0\n',
         }

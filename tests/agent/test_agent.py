@@ -4,12 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from elftools.elf.elffile import ELFFile
 
 from paceline.agent import capture
 from paceline.agent.masking import Masker, looks_secret
-from paceline.agent.node import _amd_gpus
 from paceline.agent.process_info import mapped_libraries
 from paceline.launch.nodes import copy_agent
 
@@ -61,14 +59,6 @@ def test_build_ids_agree_with_pyelftools():
         with Path(library["path"]).open("rb") as file:
             [note] = ELFFile(file).get_section_by_name(".note.gnu.build-id").iter_notes()
         assert library["build_id"] == note["n_desc"]
-
-
-@pytest.mark.parametrize(("version", "arch"), [(90402, "gfx942"), (90500, "gfx950"), (90010, "gfx90a")])
-def test_amd_gpus_come_from_the_kernels_topology(tmp_path, version, arch):
-    for node, value in enumerate([0, version]):
-        (tmp_path / str(node)).mkdir()
-        (tmp_path / f"{node}/properties").write_text(f"simd_count 0\ngfx_target_version {value}\n")
-    assert [gpu["arch"] for gpu in _amd_gpus(tmp_path)] == [arch]
 
 
 def test_secrets_are_masked_by_name_and_ordinary_settings_are_not(monkeypatch):

@@ -2,12 +2,13 @@ import pytest
 import yaml
 from support import paceline, paceline_json
 
-from paceline.frameworks.peaks import peak_flops
+from paceline.frameworks.peaks import gpu_named, peak_flops
 from paceline.frameworks.registry import framework
+from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
 from paceline.spec.catalog import workload_catalog
 from paceline.spec.cluster import ClusterSpec
-from paceline.spec.load import load_spec
+from paceline.spec.load import load_resolved, load_spec
 
 MI300X = Gpu(vendor="rocm", name="AMD Instinct MI300X", arch="gfx942")
 MI325X = Gpu(vendor="rocm", name="AMD Instinct MI325X", arch="gfx942")
@@ -23,6 +24,7 @@ def workload(given):
 def test_every_entry_is_accepted_by_its_framework(name):
     entry = workload(name)
     assert entry.description
+    assert not entry.gpu or (entry.gpus and gpu_named(entry.gpu))
     assert entry.source or "tiny" in name or "nano" in name or entry.framework in ("builtin", "jax-collectives")
     for gpus in ((), (MI300X,), (MI355X,), (H100,)):
         framework(entry.framework).check(entry.on(gpus), ClusterSpec(nodes=entry.nodes))
@@ -80,13 +82,59 @@ def test_an_unknown_shape_has_no_count(options):
         ("llama-2-7b-levanter", "NVIDIA A100-SXM4-80GB", 312),
         ("llama-3-8b-fp8-maxtext", "NVIDIA A100-SXM4-80GB", None),
         ("llama-3-8b-maxtext", "NVIDIA H100 PCIe", None),
-        ("llama-3-8b-maxtext", "NVIDIA GB200", None),
+        ("llama-3-8b-maxtext", "NVIDIA GB200", 2450),
+        ("llama-3-8b-maxtext", "NVIDIA GH200 480GB", 989),
+        ("llama-3-8b-maxtext", "NVIDIA B300 SXM6 AC", 2250),
+        ("llama-3-8b-maxtext", "AMD Instinct MI350 OAM", 2307),
+        ("llama-3-8b-maxtext", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
+        ("llama-3-8b-maxtext", "AMD Instinct MI300X partition", None),
         ("llama-3-8b-maxtext", "cpu", None),
         ({"options": {"dtype": "float32"}}, "NVIDIA B200", None),
     ],
 )
 def test_peaks(given, device, teraflops):
     assert peak_flops(workload(given), device) == (teraflops and teraflops * 1e12)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "gibibytes"),
+    [
+        ("mi355x", "gfx950", 288),
+        ("AMD Instinct MI325 OAM", "gfx942", 256),
+        ("NVIDIA A100-SXM4-40GB", "sm_80", 40),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "sm_80", 10),
+        ("NVIDIA GH200 480GB", "sm_90", 96),
+        ("GB300", "sm_103", 279),
+    ],
+)
+def test_a_gpu_is_found_by_any_of_its_names(name, arch, gibibytes):
+    assert (gpu_named(name).arch, gpu_named(name).memory_bytes) == (arch, gibibytes << 30)
+
+
+def test_an_unknown_gpu_is_refused_with_the_known_ones():
+    with pytest.raises(InputError, match=r"'V100' is not in the table.*H100.*MI355X"):
+        gpu_named("V100")
+
+
+@pytest.mark.parametrize(
+    ("assignment", "gpus"),
+    [
+        ("cluster.kind=slurm", 8),
+        ("cluster.kind=kubernetes", 8),
+        ("cluster={kind: ssh, hosts: [a]}", 8),
+        ("cluster.gpus=4", 4),
+        ("cluster.gpus=null", None),
+        ("cluster.options=[--gpus-per-node=4]", None),
+        ("cluster.kind=local", None),
+        ("baseline.env.JAX_PLATFORMS=cpu", None),
+        ("candidate.env.JAX_PLATFORMS=cpu", 8),
+        ("workload=llama-tiny", None),
+    ],
+)
+def test_a_workload_that_is_made_for_gpus_asks_for_them(monkeypatch, assignment, gpus):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    spec = load_spec({"workload": "llama-3.1-405b-maxtext", "cluster": {"kind": "slurm"}}, [assignment]).spec
+    assert spec.cluster.gpus == load_resolved(spec.model_dump(mode="json")).spec.cluster.gpus == gpus
 
 
 def test_the_command_lists_filters_and_suggests():

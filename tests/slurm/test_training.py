@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from plain_jax import PLAIN_JAX
 from support import SMALL
 
 from paceline.store.folder import RunFolder
@@ -27,6 +28,13 @@ def test_four_nodes_and_plain_launchers_all_reach_the_same_loss(slurm, tmp_path)
         plain = json.loads(slurm.sh(*launcher, *train, *SETTINGS, "--json"))
         assert plain["last_loss"] == pytest.approx(result["last_loss"], abs=3e-4)
     assert not list(tmp_path.glob(".paceline*"))
+
+
+def test_a_plain_initialize_joins_two_processes_on_each_of_two_nodes(slurm, write_spec, tmp_path):
+    workload = {"command": [sys.executable, "-c", PLAIN_JAX]}
+    spec = write_spec(cluster={"nodes": 2, "processes": 2}, workload=workload)
+    code, result = slurm.paceline_json("run", spec, cwd=tmp_path)
+    assert (code, result["last_loss"]) == (0, 1 + 2 + 3 + 4), result
 
 
 def test_a_throttled_link_is_a_regression_and_is_blamed_on_communication(slurm, write_spec, tmp_path):

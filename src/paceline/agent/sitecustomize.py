@@ -21,3 +21,4 @@ if __name__ == "sitecustomize":
         if sys.version_info >= (3, 10):  # noqa: UP036 - a wrapper may run on an older system Python.
             import_module("_paceline_agent.sources").redirect_imports()
             import_module("_paceline_agent.hook").install()
+            import_module("_paceline_agent.watch.joining").install()

@@ -1,4 +1,4 @@
-"""Finds this process's place among the tasks that the user's own srun or mpirun started."""
+"""A process's place among tasks, in the variables of srun and mpirun: read from the user's, and written for ranks."""
 
 import os
 import re
@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.agent.node import find_gpus, free_port
+from paceline.agent.node import free_port
 from paceline.records.errors import InputError, PacelineError
+from paceline.spec.cluster import ClusterSpec
 
 _WAIT_SECONDS = 120
+# What a rank inherits from its agent and needs inside a container too, for JAX to know that it is under Slurm.
+JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST", "SLURMD_NODENAME")
 
 
 class LauncherTask(NamedTuple):
@@ -44,17 +47,52 @@ def this_task() -> LauncherTask | None:
     return LauncherTask(int(env["SLURM_PROCID"]), ranks, int(env["SLURM_LOCALID"]), local_ranks, key)
 
 
+def launcher_variables(cluster: ClusterSpec, rank: int) -> dict[str, str | None]:
+    """Correct what a rank would inherit of Slurm's and Open MPI's variables, which describe its agent."""
+    if not cluster.shares_files:
+        return {}
+    variables: dict[str, str | None] = dict.fromkeys(os.environ.keys() & {"OMPI_MCA_orte_hnp_uri"})
+    # A lone local rank keeps the shell's, as its command may call srun.
+    if cluster.kind != "slurm" and (cluster.ranks == 1 or "SLURM_PROCID" not in os.environ):
+        return variables
+    node, local_rank = divmod(rank, cluster.processes)
+    per_node = f"{cluster.processes}(x{cluster.nodes})" if cluster.nodes > 1 else cluster.processes
+    values = {
+        "PROCID": rank,
+        "LOCALID": local_rank,
+        "NODEID": node,
+        "NTASKS_PER_NODE": cluster.processes,
+        **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), cluster.ranks),
+        **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), cluster.nodes),
+        **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), per_node),
+    }
+    return variables | {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+def device_ids(gpus: int, index: int, sharers: int) -> str:
+    """Write JAX_LOCAL_DEVICE_IDS for one of the processes that share so many GPUs."""
+    each = gpus // sharers
+    return ",".join(map(str, range(index * each, (index + 1) * each))) or str(index % gpus)
+
+
+def _has_own_gpus() -> bool:
+    """Tell whether srun has given each task its own GPUs, so that it sees no other's."""
+    env = os.environ
+    if binding := re.search(r"gpu:([^+]+)", env.get("SLURM_TRES_BIND") or f"gpu:{env.get('SLURM_GPU_BIND', '')}"):
+        return "none" not in binding[1]
+    return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+
+
 @contextmanager
-def rank_variables(task: LauncherTask) -> Iterator[dict[str, str]]:
-    """Give the variables with which this task joins the others.
+def rank_variables(task: LauncherTask, gpus: int) -> Iterator[dict[str, str]]:
+    """Give the variables with which this task, which sees so many GPUs, joins the others.
 
     The first task names itself the coordinator in a file, in the working directory that all share.
     """
     variables = {"RANK": str(task.rank), "WORLD_SIZE": str(task.ranks)}
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
-    each = (len(visible.split(",")) if visible else len(find_gpus())) // task.local_ranks
-    if task.local_ranks > 1 and each:
-        variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(str(task.local_rank * each + index) for index in range(each))
+    if gpus:
+        share = (0, 1) if _has_own_gpus() else (task.local_rank, task.local_ranks)
+        variables["JAX_LOCAL_DEVICE_IDS"] = device_ids(gpus, *share)
     if "JAX_COORDINATOR_ADDRESS" in os.environ:
         yield variables
         return

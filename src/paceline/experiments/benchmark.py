@@ -6,6 +6,7 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.plan import ArmPlan
 from paceline.launch.watching.refusals import NoStep
 from paceline.records.base import Say
+from paceline.records.evidence import Node
 from paceline.records.launch import Launch
 from paceline.records.result import RunResult
 from paceline.stacks.swap import prove
@@ -54,7 +55,7 @@ def run_benchmark(launcher: Launcher, say: Say) -> RunResult:
         last_loss=values[-1] if values else None,
         first_eval_loss=held_out[0] if held_out else None,
         last_eval_loss=held_out[-1] if held_out else None,
-        mfu=_mfu(summary.tokens_per_s_per_device, launch, plan),
+        mfu=_mfu(summary.tokens_per_s_per_device, launch, plan, launcher.nodes.machines[0]),
         sizes=tuple({size.bytes: size for size in launch.sizes}.values()),
         reasons=tuple(reasons),
         diagnosis=diagnosis_of(launch),
@@ -62,8 +63,11 @@ def run_benchmark(launcher: Launcher, say: Say) -> RunResult:
     )
 
 
-def _mfu(tokens_per_s: float | None, launch: Launch, plan: ArmPlan) -> float | None:
+def _mfu(tokens_per_s: float | None, launch: Launch, plan: ArmPlan, node: Node) -> float | None:
     devices = launch.evidence[0].devices
+    # ROCm's name for a device may be only "AMD Radeon Graphics". The node's comes from its PCI id.
+    if launch.evidence[0].platform not in (None, "cpu") and node.gpus and node.gpus[0].vendor == "rocm":
+        devices = (node.gpus[0].name,)
     peak = peak_flops(plan.workload, devices[0]) if devices else None
     flops = plan.framework.flops_per_token(plan.workload)
     return tokens_per_s * flops / peak if tokens_per_s and flops and peak else None

@@ -11,6 +11,7 @@ from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch, TimingPlan
 from paceline.records.phrases import ranges
 from paceline.records.stack import Setting
+from paceline.spec.gpus import chooses_cpu
 from paceline.spec.values import normalise_flags, package_name
 from paceline.spec.xla_flags import parse_flags, split_flags
 
@@ -81,13 +82,15 @@ def _missing_calls(launch: Launch, timing: TimingPlan, laps: Sequence[int]) -> I
 def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
     """Yield a problem if the packages that went over a copy of the user's environment are not what the program had."""
     stack = plan.spec.stack(plan.arm)
-    if stack.image or not (stack.keep_packages and stack.packages):
+    over_a_copy = stack.keep_packages and stack.packages and not (stack.image or plan.stack.on_nodes)
+    if not (over_a_copy or plan.stack.added_packages):
         return
     pins = {package_name(each): pin[1] for each in stack.packages if (pin := _PIN.search(each))}
     scripts = Path(plan.stack.python).parent.resolve()
     for evidence in launch.evidence:
-        if evidence.witness == "hook" and evidence.executable and Path(evidence.executable).parent.resolve() != scripts:
-            yield other_python_problem(plan, evidence.executable)
+        executable = evidence.executable if over_a_copy and evidence.witness == "hook" else None
+        if executable and Path(executable).parent.resolve() != scripts:
+            yield other_python_problem(plan, executable)
             return
         for name, version in pins.items():
             if not (found := evidence.versions.get(name, version)).startswith(version):
@@ -100,7 +103,7 @@ def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:
     platforms = live.plan.env.get("JAX_PLATFORMS", live.plan.env.get("JAX_PLATFORM_NAME", ""))
-    on_purpose = platforms.startswith("cpu") or live.plan.workload.options.get("hardware") == "cpu"
+    on_purpose = chooses_cpu(live.plan.env, live.plan.workload.options)
     for rank, evidence in zip(live.ranks, launch.evidence, strict=True):
         gpus = rank.slot.machine.gpus
         warning = rank.exit["cpu_fallback"] if rank.exit else None
@@ -126,7 +129,7 @@ def _never_arrived(setting: Setting, launch: Launch, plan: ArmPlan) -> str | Non
     """Describe the first rank that did not have this setting, if there is one."""
     for evidence in launch.evidence:
         # Of a container that was never seen into, only its runtime's environment is known.
-        if evidence.witness == "start" and plan.stack.image:
+        if evidence.witness == "start" and plan.stack.image and not plan.stack.on_nodes:
             continue
         found = _value(setting, evidence)
         # Wrappers extend search paths, and so does Paceline.

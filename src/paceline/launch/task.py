@@ -6,9 +6,10 @@ import os
 import subprocess
 import sys
 
-from paceline.agent.node import find_gpus
+from paceline.agent.gpus import read_gpus
 from paceline.clusters.tasks import LauncherTask, rank_variables
 from paceline.launch.plan import plan_arms
+from paceline.launch.preflight.problems import missing_gpus
 from paceline.logs.steps import parse_lines
 from paceline.records.base import Say
 from paceline.records.evidence import Gpu
@@ -33,12 +34,17 @@ def spec_for_task(loaded: LoadedSpec, task: LauncherTask) -> LoadedSpec:
 
 def train_as_task(spec: Spec, task: LauncherTask, say: Say) -> RunResult:
     """Run this task's rank of the trainer. Rank 0 passes its output on."""
-    gpus = tuple(map(Gpu.model_validate, find_gpus()))
+    reading = read_gpus()
+    gpus = tuple(Gpu.model_validate(gpu.as_record()) for gpu in reading.gpus)
+    if (problem := missing_gpus(gpus, spec, error=reading.error, hidden_by=reading.hidden_by)) and problem.fatal:
+        return RunResult(ok=False, reasons=(f"Rank {task.rank}'s node is not ready: {problem.text}.",))
     plan = plan_arms(spec, {"baseline": host_stack(sys.executable)}, gpus)["baseline"]
     argv, lines = [sys.executable, "-m", "paceline.train", json.dumps(plan.workload.options)], []
     with (
-        rank_variables(task) as variables,
-        subprocess.Popen(argv, env=os.environ | plan.env | variables, stdout=subprocess.PIPE, text=True) as trainer,
+        rank_variables(task, len(gpus)) as variables,
+        subprocess.Popen(
+            argv, env=os.environ | plan.env | variables, stdout=subprocess.PIPE, text=True, errors="replace"
+        ) as trainer,
     ):
         try:
             assert trainer.stdout

@@ -39,6 +39,8 @@ class PairRunner:
             self._turn_steps = (timing.turn, timing.turn + 1) if timing.by_lines else (timing.turn,)
         self._failures = 0
         self._retry_alone = False
+        if launcher.switches_images:
+            self._stop_sharing("the arms have different images, and a pod runs one at a time")
         self._start_together = self._sharing and _surely_fit_on_cpus(launcher)
 
     def run(self, pair: int, order: Sequence[Arm]) -> Iterator[list[Launch]]:
@@ -119,10 +121,13 @@ def lack_of_memory(nodes: Nodes, arms: list[LiveLaunch]) -> str | None:
     """Say why parked arms do not fit in memory together, if they do not."""
     device = sum(max(rank.parked["device_share"] for rank in arm.ranks if rank.parked) for arm in arms)
     if device > MEMORY_SHARE:
+        held = f"together the arms would hold {device:.0%} of a GPU's memory"
+        if arms[0].plan.env.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+            return held
+        # It is never turned off unasked: a program that then allocates as it goes is not the one that the user runs.
         return (
-            f"together the arms would hold {device:.0%} of a GPU's memory. JAX reserves most of a GPU "
-            "whatever the model needs; to let small ones share, set XLA_PYTHON_CLIENT_PREALLOCATE: false "
-            "in baseline.env"
+            f"{held}. JAX reserves most of a GPU whatever the model needs; to let small ones share, add "
+            "--set baseline.env.XLA_PYTHON_CLIENT_PREALLOCATE=false"
         )
     needed: Counter[str] = Counter()
     for rank in (rank for arm in arms for rank in arm.ranks if rank.parked):

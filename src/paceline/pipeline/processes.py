@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from paceline.pipeline.network import bind_address, own_address, prepare_network
 from paceline.pipeline.schedules import PipelineError
 
 OLDEST_JAX = (0, 8)
@@ -24,9 +25,9 @@ def check_jax_version() -> None:
 
 def connect(address: str, processes: int, process: int, **options: Any) -> None:
     """Start JAX's distributed runtime, which by default would probe for a cloud and listen on every interface."""
-    jax.distributed.initialize(
-        address, processes, process, cluster_detection_method="deactivate", coordinator_bind_address=address, **options
-    )
+    prepare_network(address)
+    options |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind_address(address)}
+    jax.distributed.initialize(address, processes, process, **options)
 
 
 def initialize(coordinator: str | None = None, processes: int | None = None, process: int | None = None) -> None:
@@ -41,14 +42,14 @@ def initialize(coordinator: str | None = None, processes: int | None = None, pro
     if not (coordinator := coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")):
         raise PipelineError(f"{processes} processes need a coordinator. Give the first one's HOST:PORT.")
     _keep_a_thread_for_sends()
-    host = _address_towards(coordinator.rpartition(":")[0])
+    process = int(os.environ.get("RANK", 0)) if process is None else process
+    connect(coordinator, processes, process, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+    host = own_address()
     with socket.create_server((host, 0)) as probe:
         port = probe.getsockname()[1]
     # For platforms whose runtime cannot send by itself. The first hangs on port 0, and the second aborts on any other.
     jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")  # type: ignore[no-untyped-call, unused-ignore]
     jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")  # type: ignore[no-untyped-call, unused-ignore]
-    process = int(os.environ.get("RANK", 0)) if process is None else process
-    connect(coordinator, processes, process, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
     previous_hook = sys.excepthook
 
     def exit_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -72,9 +73,3 @@ def _keep_a_thread_for_sends() -> None:
     threads = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or len(os.sched_getaffinity(0))
     if int(threads) <= devices:
         os.environ["PJRT_NPROC"] = str(devices + 1)
-
-
-def _address_towards(host: str) -> str:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
-        route.connect((host, 9))  # Sends nothing: it only picks the interface.
-        return str(route.getsockname()[0])

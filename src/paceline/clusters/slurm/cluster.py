@@ -10,7 +10,7 @@ from paceline.clusters.base import Allocation, Lease
 from paceline.clusters.slurm.queue import lease_of, surrounding_job
 from paceline.clusters.slurm.request import allocate
 from paceline.clusters.slurm.scheduler import SlurmScheduler
-from paceline.clusters.slurm.step import start_agents
+from paceline.clusters.slurm.step import srun_command, start_agents
 from paceline.clusters.tasks import this_task
 from paceline.clusters.timetable import Timetable
 from paceline.records.errors import InputError
@@ -51,4 +51,9 @@ class SlurmCluster:
                 yield lease_of(job, self._spec)
 
     def agents(self, lease: Lease, agent: Path, image: str | None) -> AbstractContextManager[Allocation]:
-        return start_agents(lease, agent, python=self._spec.python or sys.executable)
+        return start_agents(lease, agent, python=self._spec.python or sys.executable, gpus=self._spec.gpus)
+
+    def agent_commands(self, lease: Lease, agent: Path) -> list[list[str]]:
+        # Without a job there is only the spec to say which GPUs it would hold.
+        gres = [f"--gres=gpu:{self._spec.gpus}"] if self._spec.gpus else []
+        return [srun_command(lease, agent, python=self._spec.python or sys.executable, gres=gres)]

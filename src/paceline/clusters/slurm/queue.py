@@ -19,6 +19,7 @@ class QueuedJob(NamedTuple):
     id: str
     state: str
     nodes: str
+    batch_host: str
     reason: str
 
     @property
@@ -30,11 +31,18 @@ class QueuedJob(NamedTuple):
         """Whether it may still do work. A job on a dead node can stay COMPLETING for hours, so that does not count."""
         return not self.ended and self.state != "COMPLETING"
 
+    @property
+    def lost_its_controller(self) -> bool:
+        """Whether the node that ran its script has failed. With --no-kill, Slurm only takes it out of the job."""
+        if self.state not in ("RUNNING", "FAILED") or not self.nodes:
+            return self.state == "NODE_FAIL"
+        return self.batch_host not in expand_hosts(self.nodes)
+
 
 def list_jobs(name: str, user: int) -> list[QueuedJob]:
     """List a user's jobs of this name, oldest first. Slurm remembers an ended job for a few minutes."""
-    query = (f"--name={name}", f"--user={user}", "--all", "--states=all", "--sort=i", "--format=%i|%T|%N|%r")
-    return [QueuedJob(*row.split("|", 3)) for row in slurm("squeue", "--noheader", *query).splitlines() if "|" in row]
+    query = (f"--name={name}", f"--user={user}", "--all", "--states=all", "--sort=i", "--format=%i|%T|%N|%B|%r")
+    return [QueuedJob(*row.split("|", 4)) for row in slurm("squeue", "--noheader", *query).splitlines() if "|" in row]
 
 
 def await_end(name: str, user: int, *, cancel: bool = False) -> list[QueuedJob]:
@@ -69,8 +77,8 @@ def lease_of(job: str, cluster: SlurmSpec) -> Lease:
     if not (row := next((row for row in map(str.split, rows.splitlines()) if row[0] == job), None)):
         raise InputError(f"SLURM_JOB_ID is {job}, and that job is not running. Unset it to submit a new one.")
     _, left, nodes = row
-    excluded = _hosts(",".join(cluster.exclude)) if cluster.exclude else []
-    hosts = [host for host in _hosts(nodes) if host not in excluded]
+    excluded = expand_hosts(",".join(cluster.exclude)) if cluster.exclude else []
+    hosts = [host for host in expand_hosts(nodes) if host not in excluded]
     if len(hosts) < cluster.nodes:
         raise InputError(
             f"cluster.nodes is {cluster.nodes}, and job {job}, which this is running in, has {len(hosts)} to use "
@@ -80,5 +88,5 @@ def lease_of(job: str, cluster: SlurmSpec) -> Lease:
     return Lease(tuple(hosts[: cluster.nodes]), address, deadline=time.monotonic() + parse_time(left), job=job)
 
 
-def _hosts(expression: str) -> list[str]:
+def expand_hosts(expression: str) -> list[str]:
     return slurm("scontrol", "--", "show", "hostnames", expression).split()

@@ -7,6 +7,7 @@ This file runs on the nodes, with the standard library alone.
 
 import base64
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -42,6 +43,9 @@ def main(agent: str, hosts: str) -> None:
     # Slurm's name for a node is the one that excludes it.
     host = os.environ["SLURMD_NODENAME"]
     node = hosts.split(",").index(host)
+    # Slurm hands down the login node's soft limit, which is seldom enough for RDMA.
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     process = subprocess.Popen(
         [sys.executable, "-I", "-S", "-B", agent, str(node), host], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )

@@ -12,6 +12,7 @@ from paceline.clusters.slurm.queue import cancel_jobs, list_jobs
 from paceline.clusters.timetable import Timetable
 from paceline.records.errors import InputError, PacelineError
 from paceline.spec.cluster import SlurmSpec
+from paceline.spec.gpus import asks_for_gpus
 from paceline.spec.units import format_duration
 
 # What tells Slurm's commands how to reach it. Its other variables describe the job that we may be in.
@@ -24,20 +25,28 @@ def request_options(cluster: SlurmSpec, timetable: Timetable) -> list[str]:
         "partition": cluster.partition,
         "account": cluster.account,
         "qos": cluster.qos,
-        "gres": f"gpu:{cluster.gpus}" if cluster.gpus else None,
         "exclude": ",".join(cluster.exclude),
         # An exclusive job gets all of a node's cores, but not all of its memory.
         "mem": None if any(option.startswith("--mem") for option in cluster.options) else "0",
     }
     return [
         *(f"--{name}={value}" for name, value in named.items() if value),
-        *cluster.options,
+        *_with_gpus(cluster.options, cluster.gpus),
         f"--nodes={cluster.nodes}",
         "--exclusive",
         f"--time={timetable.minutes}",
         # Slurm itself drops a job that can no longer end by then, so it never pends for ever, watched or not.
         f"--deadline=now+{math.ceil(timetable.queue) + 60 * timetable.minutes}",
     ]
+
+
+def _with_gpus(options: Sequence[str], gpus: int | None) -> list[str]:
+    """Add the GPUs to the user's options, unless those ask for some. Of two --gres, Slurm would keep only the last."""
+    if not gpus or asks_for_gpus(options):
+        return list(options)
+    gres = [option.removeprefix("--gres=") for option in options if option.startswith("--gres=")]
+    others = [option for option in options if not option.startswith("--gres=")]
+    return ["--gres=" + ",".join([f"gpu:{gpus}", *gres[-1:]]), *others]
 
 
 def check_request(cluster: SlurmSpec, timetable: Timetable) -> None:
@@ -47,9 +56,12 @@ def check_request(cluster: SlurmSpec, timetable: Timetable) -> None:
         slurm("sbatch", "--test-only", *options, script="#!/bin/sh\n", env=_outside_any_job())
     except SlurmRefusal as refusal:
         partitions = slurm("sinfo", "--noheader", "--summarize", "--format=%P (%D nodes, time limit %l)").splitlines()
+        remedy = "Change the cluster section."
+        if cluster.gpus:
+            remedy += f" It asks for {cluster.gpus} GPUs a node: set cluster.gpus to the nodes' number, or to null."
         raise InputError(
             f"Slurm refuses the job: {refusal}\nIt was asked for {shlex.join(options)}\n"
-            f"{_obstacles(cluster, timetable) or 'Change the cluster section.'} "
+            f"{_obstacles(cluster, timetable) or remedy} "
             f"The partitions are: {', '.join(partitions)}."
         ) from None
     # By default Slurm accepts a job beyond its partition's limits, and lets it pend.

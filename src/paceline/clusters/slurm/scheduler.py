@@ -14,7 +14,6 @@ from paceline.spec.cluster import SlurmSpec
 _EXPLANATIONS = {
     "DEADLINE": "It was still queued when the budget's share for the queue ran out. "
     "Set cluster.queue_wait, and raise gate.budget by as much.",
-    "NODE_FAIL": "A node failed.",
     "PREEMPTED": "It was preempted.",
     "TIMEOUT": "It reached its time limit.",
 }
@@ -57,6 +56,9 @@ def _state_of_latest(jobs: Sequence[QueuedJob]) -> JobState | None:
     if not jobs:
         return None
     job = max(jobs, key=lambda each: (each.active, int(each.id)))
+    if job.lost_its_controller:
+        why = f"Node {job.batch_host}, which ran its controller, failed."
+        return JobState(job.id, "ended" if job.ended else "ending", "NODE_FAIL", why, lost_host=job.batch_host)
     if job.state == "PENDING":
         return JobState(job.id, "queued", "waiting for Slurm" if job.reason == "None" else f"waiting ({job.reason})")
     if job.active:

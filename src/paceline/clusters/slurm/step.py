@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -16,11 +16,18 @@ from queue import Empty, SimpleQueue
 from paceline.agent.protocol import AgentError, Command, Event
 from paceline.clusters.base import Allocation, Lease
 from paceline.clusters.slurm import relay
+from paceline.clusters.slurm.gres import gres_options
 
 _FRAME = re.compile(rb"@(\d+) (.) (.*)\n")
 _LOSS = re.compile(r"srun: error: (?:Node failure on (\S+)|(\S+): tasks? [\d,-]+: )")
-# These would change the streams, or the number of tasks.
-_UNWANTED = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STD", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_DISTRIBUTION")
+# srun takes options from these, which sbatch and salloc set from the job's own. They would change the streams or the
+# number of tasks, or leave the agent with one task's share of the node.
+_UNWANTED = (
+    *("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STD", "SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR", "SLURM_DEBUG"),
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_DISTRIBUTION", "SLURM_EXACT", "SLURM_EXCLUSIVE"),
+    *("SLURM_CPUS_PER_", "SRUN_CPUS_PER_", "SLURM_CPU_BIND", "SLURM_HINT", "SLURM_THREADS", "SLURM_MEM_"),
+    *("SLURM_GPUS", "SLURM_GPU_BIND", "SLURM_GRES", "SLURM_STEP_GRES", "SLURM_TRES_"),
+)
 # How long the first agent has to clean up, and each other after the one before.
 _FIRST_SECONDS, _NEXT_SECONDS = 60, 15
 
@@ -110,9 +117,8 @@ class _JobStep:
         self._events.put(AgentError(event="error", node=node, message=how + remarks))
 
 
-@contextmanager
-def start_agents(lease: Lease, agent: Path, *, python: str) -> Iterator[Allocation]:
-    """Start an agent on each node. `agent` is in a folder that the nodes share."""
+def srun_command(lease: Lease, agent: Path, *, python: str, gres: Sequence[str]) -> list[str]:
+    """Write the command that starts an agent on each node."""
     hosts, count = ",".join(lease.hosts), len(lease.hosts)
     options = [
         *(
@@ -124,11 +130,20 @@ def start_agents(lease: Lease, agent: Path, *, python: str) -> Iterator[Allocati
         ),
         # With all of each node, even if another step, such as the user's shell, holds its GPUs.
         *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all"),
+        *gres,
         # When one agent ends, the others still have their ranks to clean up.
         *("--kill-on-bad-exit=0", "--wait=0", "--no-kill"),
     ]
-    program = str(shutil.copy(relay.__file__, agent.parent))
-    step = _JobStep(lease.hosts, ["srun", *options, python, "-I", "-S", "-B", program, str(agent), hosts])
+    return ["srun", *options, python, "-I", "-S", "-B", str(agent.parent / "relay.py"), str(agent), hosts]
+
+
+@contextmanager
+def start_agents(lease: Lease, agent: Path, *, python: str, gpus: int | None) -> Iterator[Allocation]:
+    """Start an agent on each node, with `gpus` of the job's GPUs or else all. `agent` is in a shared folder."""
+    assert lease.job
+    shutil.copy(relay.__file__, agent.parent)
+    gres = gres_options(lease.job, lease.hosts, gpus)
+    step = _JobStep(lease.hosts, srun_command(lease, agent, python=python, gres=gres))
     try:
         yield step
     finally:

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paceline.agent.node import SurveyReply
-from paceline.records.evidence import Node
+from paceline.records.evidence import Gpu, Node
+from paceline.spec.gpus import meant_for_cpu
+from paceline.spec.model import Spec
 
 _GIB = 2**30
 # NCCL and RCCL keep their buffers in /dev/shm. A run folder that fills up loses its logs.
 _ENOUGH_BYTES = _GIB
-_PLACES = {"shm": "/dev/shm", "temporary": "its temporary folder", "work": "the run folder"}
+_PLACES = {"shm": "/dev/shm", "temporary": "its temporary folder", "work": "the folder that it works in"}
 _LIMITS = {"nofile": "open files", "nproc": "processes", "memlock": "locked memory", "stack": "stack size"}
+_USE_CPU = "set JAX_PLATFORMS=cpu in baseline.env if the CPU is meant"
 
 
 class NodeProblem(NamedTuple):
@@ -22,32 +25,49 @@ class NodeProblem(NamedTuple):
 def describe_survey(machine: Node, survey: SurveyReply) -> str:
     free = {name: f"{size / _GIB:.0f} GiB" for name, size in survey["free_bytes"].items()}
     return (
-        f"{gpu_tally(machine)}, {machine.cores} cores, nofile {_limit(survey['limits']['nofile'][1])}, "
+        f"{gpu_tally(machine.gpus)}, {machine.cores} cores, nofile {_limit(survey['limits']['nofile'][1])}, "
         f"memlock {_limit(survey['limits']['memlock'][0])}, /dev/shm {free['shm']}, disk {free['temporary']}"
     )
 
 
-def gpu_tally(machine: Node) -> str:
-    return ", ".join(f"{count} x {name}" for name, count in Counter(g.name for g in machine.gpus).items()) or "no GPU"
+def gpu_tally(gpus: Sequence[Gpu]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in Counter(g.name for g in gpus).items()) or "no GPU"
+
+
+def gpu_problems(
+    machines: Sequence[Node], surveys: Mapping[int, SurveyReply], spec: Spec
+) -> Iterator[tuple[int, NodeProblem]]:
+    """Find the surveyed nodes that lack GPUs, or whose GPUs are unlike the rest's: tuning is chosen once for all."""
+    tallies = {node: gpu_tally(machines[node].gpus) for node in sorted(surveys)}
+    counts = Counter(tallies.values())
+    # A GPU may go missing, but never appears.
+    usual = max(tallies, key=lambda n: (bool(machines[n].gpus), counts[tallies[n]], len(machines[n].gpus)), default=0)
+    for node, tally in tallies.items():
+        error, hidden_by = surveys[node]["gpu_error"], surveys[node]["gpus_hidden_by"]
+        if problem := missing_gpus(machines[node].gpus, spec, error=error, hidden_by=hidden_by):
+            yield node, problem
+        elif tally != tallies[usual]:
+            yield node, NodeProblem(f"it has {tally}, and {machines[usual].host} has {tallies[usual]}")
+
+
+def missing_gpus(gpus: Sequence[Gpu], spec: Spec, *, error: str | None, hidden_by: str) -> NodeProblem | None:
+    """Say why a node does not have the GPUs that the spec needs, if it does not."""
+    wanted, on_cpu = spec.cluster.gpus, meant_for_cpu(spec)
+    has = f"it has {gpu_tally(gpus)}" + (f" under {hidden_by}" if hidden_by else "")
+    if error and on_cpu and not wanted:
+        return NodeProblem(error, fatal=False)
+    if error:
+        return NodeProblem(f"{error}. Mend its GPU driver" + ("" if wanted else f", or {_USE_CPU}"))
+    if wanted and len(gpus) < wanted:
+        fewer = f"set it to {len(gpus)}" if gpus else f"set it to null and {_USE_CPU}"
+        return NodeProblem(f"{has}, and cluster.gpus is {wanted}. Use nodes with so many, or {fewer}")
+    if spec.workload.gpus and not (gpus or on_cpu):
+        return NodeProblem(f"{has}, and {spec.workload.name} is made for GPUs. Use nodes with some, or {_USE_CPU}")
+    return None
 
 
 def gpu_mismatches(machines: Sequence[Node], wanted: int | None) -> Iterator[tuple[int, NodeProblem]]:
-    """Find the nodes whose GPUs are not like the rest's: tuning and batch sizes are chosen once for all nodes."""
-    tallies = Counter(map(gpu_tally, machines))
-    # A GPU may go missing, but never appears.
-    usual = max(machines, key=lambda each: (bool(each.gpus), tallies[gpu_tally(each)], len(each.gpus)))
-    for node, machine in enumerate(machines):
-        if wanted and not usual.gpus:
-            yield (
-                node,
-                NodeProblem(
-                    f"cluster.gpus is {wanted}, but neither nvidia-smi nor /sys/class/kfd shows one", fatal=False
-                ),
-            )
-        elif len(machine.gpus) < (wanted or 0):
-            yield node, NodeProblem(f"it has {gpu_tally(machine)}, and cluster.gpus is {wanted}")
-        elif gpu_tally(machine) != gpu_tally(usual):
-            yield node, NodeProblem(f"it has {gpu_tally(machine)}, and {usual.host} has {gpu_tally(usual)}")
+    yield from ()
 
 
 def resource_shortages(machine: Node, survey: SurveyReply, *, exclusive: bool) -> Iterator[NodeProblem]:
@@ -68,12 +88,19 @@ def low_limits(survey: SurveyReply, wanted: Mapping[Any, int], *, together: bool
         if 0 <= (hard := survey["limits"][name][1]) < least:
             yield NodeProblem(
                 f"its hard limit on {_LIMITS[name]} is {hard}, and the workload needs {name}={least}. "
-                f"Raise it in limits.conf, or with Limit{name.upper()} in slurmd's unit"
+                f"{_how_to_raise(name)}"
             )
     if together and survey["rdma"] and "memlock" not in wanted and (soft := survey["limits"]["memlock"][0]) >= 0:
-        yield NodeProblem(
-            f"locked memory is limited to {soft} bytes, and RDMA may need 'ulimit -l unlimited'", fatal=False
-        )
+        limited = f"locked memory is limited to {soft} bytes, and RDMA may need it unlimited"
+        yield NodeProblem(f"{limited}. {_how_to_raise('memlock')}", fatal=False)
+
+
+def _how_to_raise(limit: str) -> str:
+    # A pod has no setting for it, and inherits the container runtime's.
+    return (
+        f"Raise it on the node: in limits.conf for a login, or with Limit{limit.upper()} in the unit of the service "
+        "that starts jobs or pods"
+    )
 
 
 def peers_of(node: int, nodes: Sequence[int]) -> list[int]:

@@ -1,13 +1,20 @@
 """The variables that tell a rank who it is, where the others are, and which GPUs are its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
 
+from paceline.agent.gpus.devices import VISIBILITY
+from paceline.clusters.tasks import device_ids, launcher_variables
 from paceline.frameworks.base import Placement
 from paceline.launch.ranks.slot import RankSlot
+from paceline.records.evidence import Gpu
+
+# JAX gives one GPU to each process that these start.
+_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 
 
-def rank_variables(slot: RankSlot, place: Placement, given: Mapping[str, str]) -> Mapping[str, str | None]:
-    """Return a rank's variables. `given` are those that its stack has, and None unsets one."""
+def rank_variables(slot: RankSlot, place: Placement, argv: Iterable[str]) -> Mapping[str, str | None]:
+    """Return the variables of a rank with this command. None unsets one."""
     cluster = place.cluster
     node, local_rank = divmod(slot.rank, cluster.processes)
     variables = {
@@ -27,7 +34,16 @@ def rank_variables(slot: RankSlot, place: Placement, given: Mapping[str, str]) -
         # Steps held back in a buffer would look like a hang.
         "PYTHONUNBUFFERED": 1,
     }
-    index, sharers = slot.share
-    if sharers > 1 and (each := len(slot.machine.gpus) // sharers):
-        variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(index * each, (index + 1) * each)))
-    return {name: str(value) for name, value in variables.items()}
+    if place.gpus and not any(PurePosixPath(word).name in _LAUNCHERS for word in argv):
+        variables["JAX_LOCAL_DEVICE_IDS"] = device_ids(len(place.gpus), *slot.share)
+    return {**launcher_variables(cluster, slot.rank), **{name: str(value) for name, value in variables.items()}}
+
+
+def gpus_left_by(env: Mapping[str, str | None], gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Return as many of a node's GPUs as an arm's own *_VISIBLE_DEVICES list."""
+    count = len(gpus)
+    for name in VISIBILITY[gpus[0].vendor] if gpus else ():
+        if (value := env.get(name)) is not None:
+            entries = [entry.strip() for entry in value.split(",")]
+            count = min(count, next((at for at, entry in enumerate(entries) if entry in ("", "-1")), len(entries)))
+    return tuple(gpus[:count])
