@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
+from pathlib import Path
 
 from pydantic import JsonValue
 
@@ -19,9 +21,16 @@ def base_command(workload: Workload, placement: Placement, *usual: str) -> tuple
     return (placement.python if first in ("python", "python3") else first, *rest)
 
 
+@cache
 def script_args(name: str) -> tuple[str, str]:
     """The arguments that make Python run one of scripts/."""
     return "-c", files(__package__).joinpath("scripts", f"{name}.py").read_text(encoding="utf-8")
+
+
+def script_file(text: str) -> Path | None:
+    """Find the file of scripts/ that holds this text."""
+    scripts = Path(__file__).with_name("scripts").glob("*.py")
+    return next((file for file in scripts if script_args(file.stem)[1] == text), None)
 
 
 def jax_invocation(argv: Sequence[str], placement: Placement, env: Mapping[str, str]) -> Invocation:

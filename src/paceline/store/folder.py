@@ -26,7 +26,7 @@ DEFAULT_PARENT = Path("paceline-runs")
 
 _RESERVED_NAMES = (
     *("run.json", "launches", "result.json", "report.html", ".work", "workloads", "job.json", "job.log"),
-    *("bisect.json", "tune.json", "runs", ".sources"),
+    *("bisect.json", "tune.json", "runs", ".sources", "request.txt"),
 )
 _TRIAL_BYTES = 1 << 20
 Stored = TypeVar("Stored", bound=Record)
@@ -45,6 +45,7 @@ class RunFolder:
         self.perf_csv = self.path / "perf.csv"
         self.results_csv = self.path / "results.csv"
         self.job_log = self.path / "job.log"
+        self.request = self.path / "request.txt"
         self.lock = self.path / ".lock"
         self.images = self.path / ".images"
         # The arms' files while the run lasts, and what is kept of them for a bundle.
@@ -140,6 +141,14 @@ class RunFolder:
     def save_launch(self, launch: Launch) -> None:
         write_atomically(self.launch_folder(launch.name) / "launch.json", launch.model_dump_json())
 
+    def save_commands(self, launch: str, script: str) -> None:
+        (self.launch_folder(launch) / "commands.sh").write_bytes(os.fsencode(script))
+
+    def add_request(self, text: str) -> None:
+        """Append to what the cluster was asked for, as a run may be submitted again or resumed."""
+        with self.request.open("ab") as file:
+            file.write(os.fsencode(f"{text}\n\n"))
+
     def save_result(self, result: Result) -> None:
         write_atomically(self.path / "result.json", result.model_dump_json(indent=1))
 
@@ -165,7 +174,7 @@ class RunFolder:
             remove_tree(self.frozen)
         for name in ("launches", "workloads", self.images.name):
             remove_tree(self.path / name)
-        for name in ("run.json", self.lock.name):
+        for name in ("run.json", self.lock.name, self.request.name):
             (self.path / name).unlink(missing_ok=True)
         if self.path.parent.name == DEFAULT_PARENT.name:
             (self.path / ".gitignore").unlink(missing_ok=True)
