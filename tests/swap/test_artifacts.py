@@ -20,7 +20,7 @@ from paceline.records.errors import InputError
 from paceline.spec.load import load_spec
 from paceline.spec.stack import Artifact
 from paceline.stacks.swap.artifacts import open_artifact
-from paceline.stacks.swap.elf import quick_soname
+from paceline.stacks.swap.scan import quick_soname
 
 LIBRARY = min((Path(np.__file__).parents[1] / "numpy.libs").iterdir(), key=lambda file: file.stat().st_size)
 DATA = LIBRARY.read_bytes()

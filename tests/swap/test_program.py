@@ -3,13 +3,13 @@
 import shutil
 import subprocess
 import venv
-from pathlib import Path
 
 import pytest
 from libraries import PROGRAM, Swapped, artifact, cc, contents, rccl, search, smi, write
 
 from paceline.records.errors import PacelineError
 from paceline.stacks.swap.loader import Loader
+from paceline.stacks.swap.trees import LocalTree
 
 pytestmark = pytest.mark.full
 
@@ -67,7 +67,7 @@ def test_python_that_loads_a_path_maps_only_the_new_build(tmp_path, old, python,
 def test_a_library_in_the_system_cache(tmp_path, python):
     known = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, check=True).stdout
     zlib = next(line.split()[-1] for line in known.splitlines() if line.split()[0] == "libz.so.1")
-    assert zlib in Loader(Path("/"), {}, "/")._cache["libz.so.1"]
+    assert zlib in Loader(LocalTree(), {}, "/")._cache["libz.so.1"]
     source = '#include <stdio.h>\nchar *zlibVersion(void); int main(void) { printf("%d", *zlibVersion()); }'
     cc(tmp_path / "perf", source, zlib)
     script = write(tmp_path / "map", "ZLIB_1.2.0 { global: other; };")

@@ -71,6 +71,8 @@ class PreparedStack(Record, frozen=True):
     # Of one that is on the nodes: a key of what they had installed, and the folder of the packages that go before it.
     installed: str | None = None
     added_packages: Path | None = None
+    # Of an unfinished one: the SHA-256 of what each artifact's URL served, so that it is not fetched again.
+    downloads: dict[str, str] = {}
     # What nodes that share no files need of this machine, besides its Python's environment and its image.
     sent: tuple[Path, ...] = ()
     # What processes get besides the settings: the image's environment, or the shell's. Never stored.
@@ -81,6 +83,11 @@ class PreparedStack(Record, frozen=True):
     run_on_node: SkipJsonSchema[Callable[..., CompletedProcess[str]] | None] = Field(
         default=None, exclude=True, repr=False
     )
+
+    @property
+    def in_container(self) -> bool:
+        """Whether Paceline starts a container for each rank."""
+        return bool(self.image) and not self.on_nodes
 
     @property
     def identity(self) -> str | None:

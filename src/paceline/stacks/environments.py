@@ -20,6 +20,7 @@ from paceline.agent.masking import Masker
 from paceline.records.base import Arm, Say
 from paceline.spec.values import package_name
 from paceline.stacks.cache import cache_folder, locked, make_once
+from paceline.stacks.diff import diff_stacks
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.installation import (
     Installation,
@@ -47,6 +48,8 @@ class Environment:
     packages: tuple[Package, ...]
     # The packages go over a copy of this. Its Python is `base`, unless they need another.
     original: Installation | None = None
+    # uv's options for a node's Python and platform. Then `original` is only the metadata of what the node has.
+    target: tuple[str, ...] = ()
 
     @cached_property
     def folder(self) -> Path:
@@ -57,7 +60,7 @@ class Environment:
         inputs: tuple[object, ...]
         inputs = os.path.realpath(self.base.path), self.base.version, packages, [*map(os.getenv, _SOURCES)]
         if self.original:
-            inputs += (self.original.key,)
+            inputs += (self.original.key, *self.target)
         # Not key_of, which would escape a non-ASCII path: run folders store this name.
         return cache_folder("environments") / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
@@ -66,7 +69,7 @@ class Environment:
         return self.folder / "bin" / "python"
 
     @property
-    def _site(self) -> Path:
+    def site(self) -> Path:
         return next(self.folder.glob("lib/*/site-packages"))
 
     @property
@@ -86,6 +89,11 @@ class Environment:
     def versions(self) -> dict[str, str]:
         pins = (line.partition("==") for line in self._freeze.read_text().splitlines())
         return {package_name(name): version for name, equals, version in pins if equals}
+
+    def added_programs(self) -> list[Path]:
+        """List the scripts and programs that its own packages put in `bin`."""
+        files = (Path(os.path.normpath(self.site / file)) for each in installed_in(self.site) for file in each.files)
+        return sorted({file for file in files if file.parent == self.python.parent and file.is_file()})
 
     def conflicts(self) -> list[str]:
         """List a copy's other packages whose requirements its own no longer meet, each with the first of those."""
@@ -115,7 +123,7 @@ class Environment:
         """Install the packages, unless this run or another has done so."""
         if self.built:
             return
-        if self.original and self.packages:
+        if self.original and self.packages and not self.target:
             self.plain_copy.build(say)
         waiting = f"Waiting for another run that is building {self.folder}."
         with locked(self.folder.with_suffix(".lock"), on_wait=lambda: say(waiting)) as lock:
@@ -123,6 +131,8 @@ class Environment:
                 return
             if self.original and not self.packages:
                 say(f"Copying the environment of {self.original.python}.")
+            elif self.original and self.target:
+                say(f"Installing {', '.join(map(str, self.packages))} for the nodes' {self.original.python}.")
             else:
                 say(f"Building an environment with {', '.join(map(str, self.packages))} on {self.base}.")
             try:
@@ -162,12 +172,12 @@ class Environment:
                 self._pip_install(text, *options, lock=lock)
 
     def _pip_install(self, requirements: str, *options: str, lock: int) -> None:
-        target = "--python", str(self.python)
+        target = "--python", str(self.python), *self.target
         # uv inherits the lock: if this process is killed, the next build waits for its orphan.
         _uv("pip", "install", *target, "--compile-bytecode", *options, "-r", "-", stdin=requirements, keep=[lock])
 
     def _versions_so_far(self) -> dict[str, str]:
-        return {each.name: each.version for each in installed_in(self._site)}
+        return {each.name: each.version for each in installed_in(self.site)}
 
     def _copy(self, original: Installation, lock: int) -> None:
         """Link the original's packages. On another Python, those compiled for its own are installed again."""
@@ -177,10 +187,10 @@ class Environment:
             pins = [f"{each.name}=={each.version}" for each in compiled if each.is_from_index]
             self._install_available(pins, lock)
         left_out = {each.name for each in compiled}
-        link_packages(original, self._site, without=left_out)
+        link_packages(original, self.site, without=left_out)
         link_programs(original, self.folder, without=left_out)
         # As uv compiles what it installs. A file that does not compile is no error.
-        run_captured([self.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", self._site], pass_fds=[lock])
+        run_captured([self.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", self.site], pass_fds=[lock])
 
     def _install_available(self, pins: Sequence[str], lock: int) -> None:
         """Install those of some pins that have a wheel for this Python."""
@@ -196,19 +206,24 @@ class Environment:
                 self._install_available(pins[len(pins) // 2 :], lock)
 
     def _install_over_copy(self, original: Installation, lock: int) -> None:
-        plain = Installation(self.base._replace(path=str(self.plain_copy.python)), (self.plain_copy._site,))
+        plain = original
+        if not self.target:
+            plain = Installation(self.base._replace(path=str(self.plain_copy.python)), (self.plain_copy.site,))
         pinned = {each.name for each in self.packages if "==" in each.requirement}
         # An editable checkout that calls itself 1.0 is not the release 1.0.
         usable = (each for each in plain.packages.values() if each.is_from_index or each.name not in pinned)
-        write_placeholders(usable, self._site)
+        write_placeholders(usable, self.site)
         known = self._unmet_requirements()
         self._install_packages(lock)
         stale = self._match_jax(original, lock)
         unmet = dict(sorted(self._unmet_requirements() - known, reverse=True))
         (self.folder / "conflicts.txt").write_text("".join(f"{name} ({unmet[name]})\n" for name in sorted(unmet)))
-        remove_placeholders(self._site)
+        if self.target:
+            # The placeholders stay, and stand for what the node has.
+            return
+        remove_placeholders(self.site)
         replaced = stale | self._versions_so_far().keys()
-        link_packages(plain, self._site, without=replaced)
+        link_packages(plain, self.site, without=replaced)
         link_programs(plain, self.folder, without=replaced)
 
     def _unmet_requirements(self) -> set[tuple[str, str]]:
@@ -240,9 +255,10 @@ class Environment:
             if wanted:
                 self._pip_install("\n".join(wanted), lock=lock)
         except StackError as error:
+            other = "choose a stack that has one" if self.target else "set 'keep_packages: false'"
             raise StackError(
                 f"jaxlib {now['jaxlib']} cannot use the GPU plugin that {original.python.path} has, and would run on "
-                f"the CPU. List a plugin for it, as in jax[cuda12]=={release}, or set 'keep_packages: false'.\n{error}",
+                f"the CPU. List a plugin for it, as in jax[cuda12]=={release}, or {other}.\n{error}",
                 key="packages",
             ) from None
         return set()
@@ -259,6 +275,30 @@ class Environment:
                     copy_project(project, local)
                 lines[package.no_deps] += f"{local.as_uri() if local else ''}{package.requirement}\n"
             yield [(["--no-deps"] if no_deps else [], text) for no_deps, text in lines.items() if text]
+
+
+def conflict_notes(environment: Environment) -> Iterator[str]:
+    if conflicts := environment.conflicts():
+        yield f"These ask for other versions: {', '.join(conflicts)}. If one is used, add a release that fits."
+
+
+def unpinned_notes(environment: Environment) -> Iterator[str]:
+    versions = environment.versions()
+    if unpinned := [f"{each.name} {versions.get(each.name, '')}" for each in environment.packages if each.unpinned]:
+        yield f"Not pinned, so never updated: {', '.join(unpinned)}. Delete {environment.folder} to renew."
+
+
+def dependency_notes(before: Mapping[str, str], asked: Iterable[Package], candidate: Environment) -> Iterator[str]:
+    """Name the packages that differ though nobody asked to change them, as a regression may come from one.
+
+    `before` are the baseline's versions, and `asked` its packages.
+    """
+    named = {package.name for package in set(asked) ^ set(candidate.packages)}
+    changes = diff_stacks({"packages": before}, {"packages": candidate.versions()})
+    if changed := [
+        f"{name} {old or 'none'} -> {new or 'none'}" for _, name, old, new in sorted(changes) if name not in named
+    ]:
+        yield f"Dependencies that differ from the baseline's too: {', '.join(changed)}."
 
 
 def plan_environments(

@@ -224,8 +224,9 @@ def link_programs(source: Installation, environment: Path, *, without: Collectio
             new = scripts / program.name
             if program.name in stale or os.path.lexists(new) or not program.is_file():
                 continue
-            if not _move_script(program, new, source.python) and program.parent.samefile(
-                Path(source.python.path).parent
+            old = Path(source.python.path)
+            if not move_script(program, new, old=old, python=scripts / "python") and program.parent.samefile(
+                old.parent
             ):
                 new.symlink_to(program)
         # Compiled modules find conda's libraries by relative paths, and packages their data under sys.prefix.
@@ -239,17 +240,17 @@ def _children(folder: Path) -> list[Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-def _move_script(script: Path, new: Path, python: Interpreter) -> bool:
-    """Write a script of `python` again for the Python beside `new`. False if the file is no such script."""
+def move_script(script: Path, new: Path, *, old: Path, python: Path) -> bool:
+    """Write a script of the interpreter `old` again for `python`. False if the file is no such script."""
     try:
         with script.open("rb") as file:
             found = _SHEBANG.match(file.read(8192))
     except PermissionError:
         return False
-    if not found or os.path.realpath(os.fsdecode(found["python"] or found["quoted"])) != os.path.realpath(python.path):
+    if not found or os.path.realpath(os.fsdecode(found["python"] or found["quoted"])) != os.path.realpath(old):
         return False
     # The shell runs the second line, and to Python it starts a string. Unlike a first line, it takes any path.
-    start = shlex.quote(str(new.with_name("python"))) + os.fsdecode(found["options"] or b"")
+    start = shlex.quote(str(python)) + os.fsdecode(found["options"] or b"")
     header = f"#!/bin/sh\n'''exec' {start} \"$0\" \"$@\"\n' '''\n"
     if re.fullmatch(r"[\w/.+-]{1,100}( -\w+)?", start):
         header = f"#!{start}\n"

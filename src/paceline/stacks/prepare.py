@@ -11,8 +11,13 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 from paceline.spec.stack import Stack
 from paceline.stacks.catalog import find_release, nearest_name, pinned_reference
-from paceline.stacks.diff import diff_stacks
-from paceline.stacks.environments import Environment, plan_environments
+from paceline.stacks.environments import (
+    Environment,
+    conflict_notes,
+    dependency_notes,
+    plan_environments,
+    unpinned_notes,
+)
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.images.prepare import ImageLookups, prepare_image
 from paceline.stacks.installation import Installation, installation_of
@@ -63,7 +68,7 @@ def prepare_arms(spec: Spec, arms: Sequence[Arm], say: Say, *, dry_run: bool = F
 
 def _for_remote_nodes(stack: PreparedStack) -> PreparedStack:
     """Mark a stack as one for nodes that share no files. Without a container, it needs their environment."""
-    if stack.image and not stack.on_nodes:
+    if stack.in_container:
         return stack.model_copy(update={"remote": True})
     return stack.model_copy(update={"remote": True, "inherited": {}})
 
@@ -133,8 +138,9 @@ def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> P
     if arm in environments:
         python = str(environments[arm].python)
         notes += _environment_notes(stack, environments[arm])
-        if arm == "candidate" and "baseline" in environments:
-            notes += _dependency_notes(environments["baseline"], environments[arm])
+        baseline = environments.get("baseline")
+        if arm == "candidate" and baseline and baseline.built and environments[arm].built:
+            notes += dependency_notes(baseline.versions(), baseline.packages, environments[arm])
     else:
         python = _python_of(spec, arm).path
     return host_stack(python).model_copy(update={"notes": tuple(notes)})
@@ -165,9 +171,7 @@ def _environment_notes(stack: Stack, environment: Environment) -> Iterator[str]:
     elif not stack.python and environment.base != this_python():
         own = ".".join(map(str, this_python().version[:2]))
         yield f"Runs on {environment.base}, as the spec's packages cannot all be installed on Python {own}."
-    versions = environment.versions()
-    if unpinned := [f"{each.name} {versions.get(each.name, '')}" for each in environment.packages if each.unpinned]:
-        yield f"Not pinned, so never updated: {', '.join(unpinned)}. Delete {environment.folder} to renew."
+    yield from unpinned_notes(environment)
 
 
 def _copy_notes(environment: Environment, original: Installation) -> Iterator[str]:
@@ -178,19 +182,4 @@ def _copy_notes(environment: Environment, original: Installation) -> Iterator[st
         )
         if missing := sorted(original.packages.keys() - environment.versions().keys()):
             yield f"Left out, for want of a build for that Python: {', '.join(missing)}."
-    if conflicts := environment.conflicts():
-        yield f"These ask for other versions: {', '.join(conflicts)}. If one is used, add a release that fits."
-
-
-def _dependency_notes(baseline: Environment, candidate: Environment) -> Iterator[str]:
-    """Name the packages that differ though nobody asked to change them, as a regression may come from one."""
-    if not (baseline.built and candidate.built):
-        return
-    asked = {package.name for package in set(baseline.packages) ^ set(candidate.packages)}
-    changes = diff_stacks({"packages": baseline.versions()}, {"packages": candidate.versions()})
-    if changed := [
-        f"{name} {before or 'none'} -> {after or 'none'}"
-        for _, name, before, after in sorted(changes)
-        if name not in asked
-    ]:
-        yield f"Dependencies that differ from the baseline's too: {', '.join(changed)}."
+    yield from conflict_notes(environment)

@@ -1,9 +1,17 @@
 """How the preparing of a stack reaches the first node."""
 
+import inspect
+import json
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
+
+from paceline.records.errors import PacelineError
+from paceline.stacks.interpreters import failure_reason
+
+Answer = TypeVar("Answer")
 
 
 class NodeShell(Protocol):
@@ -27,3 +35,28 @@ class NodeShell(Protocol):
 
     def send(self, tree: Path) -> None:
         """Give every node a copy of this file or folder, at its path under $PACELINE_NODE_ROOT."""
+
+
+class NodeCallError(PacelineError):
+    """A node's Python gave no answer."""
+
+    def __init__(self, python: str, reason: str) -> None:
+        super().__init__(f"{python} does not run on the first node: {reason}")
+        self.reason = reason
+
+
+def call_on_node(
+    shell: NodeShell, python: str, function: Callable[..., Answer], *arguments: object, isolated: bool = True
+) -> Answer:
+    """Call a function there on JSON values. Its module is sent, and may import only the standard library."""
+    # In hexadecimal, as the node's own paths must not be led into what was sent.
+    given = f"json.loads(bytes.fromhex('{json.dumps(arguments).encode().hex()}'))"
+    call = f"import json; print('\\n' + json.dumps({function.__name__}(*{given})))"
+    code = f"{inspect.getsource(sys.modules[function.__module__])}\n{call}"
+    done = shell.run([python, "-B", *(["-I", "-S"] if isolated else []), "-c", code])
+    if done.returncode:
+        raise NodeCallError(python, failure_reason(done))
+    try:
+        return cast(Answer, json.loads(done.stdout.splitlines()[-1]))
+    except (ValueError, IndexError):
+        raise NodeCallError(python, "it does not answer as Python does") from None

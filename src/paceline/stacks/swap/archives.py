@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from paceline.records.errors import InputError
 from paceline.stacks.swap.download import MAX_BYTES
-from paceline.stacks.swap.names import named_like_library
+from paceline.stacks.swap.scan import named_like_library
 
 _FORMAT_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 _UNPACK_ERRORS = (*_FORMAT_ERRORS, KeyError, EOFError, RuntimeError, OSError)

@@ -11,8 +11,8 @@ from paceline.spec.stack import Artifact
 from paceline.stacks.cache import cache_folder, make_once, sha256_of
 from paceline.stacks.swap.archives import is_archive, unpack
 from paceline.stacks.swap.download import download
-from paceline.stacks.swap.elf import MAGIC, Elf, ElfError, read_elf
-from paceline.stacks.swap.loader import library_files
+from paceline.stacks.swap.elf import Elf, ElfError, read_elf
+from paceline.stacks.swap.scan import MAGIC, library_files
 
 _ACCEPTED = "Give a shared library, or a folder, tarball (gzip, bzip2, xz), zip file or wheel that holds one."
 

@@ -1,6 +1,5 @@
 """What the dynamic loader reads in a library or a program."""
 
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,8 @@ from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
 from paceline.records.swap import SearchPath
+from paceline.stacks.swap.scan import MAGIC
 
-MAGIC = b"\x7fELF"
-_PT_LOAD, _PT_DYNAMIC = 1, 2
-_DT_STRTAB, _DT_SONAME = 5, 14
 _STB_GLOBAL = 1
 
 
@@ -89,33 +86,11 @@ def _search_path(tags: dict[str, Any]) -> SearchPath | None:
     return SearchPath(tag="RPATH", text=tags["DT_RPATH"].rpath) if "DT_RPATH" in tags else None
 
 
-# pyelftools takes milliseconds for a file and for every ten symbols. An image holds thousands of libraries,
-# and a library many thousand symbols, so these two read the tables directly (64-bit, little-endian).
-
-
-def quick_soname(path: Path) -> str | None:
-    """Read only a file's soname. None if it declares none, or cannot be read."""
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            if data[:6] != MAGIC + b"\2\1":
-                return None
-            start, count = struct.unpack_from("<32xQ16xH", data)
-            segments = list(struct.iter_unpack("<I4xQQ8xQ16x", data[start : start + 56 * count]))
-            [table] = [data[at : at + size] for kind, at, _, size in segments if kind == _PT_DYNAMIC]
-            tags = dict(struct.iter_unpack("<qQ", table))
-            name = tags[_DT_STRTAB] + tags[_DT_SONAME]
-            [offset] = [
-                at + name - address
-                for kind, at, address, size in segments
-                if kind == _PT_LOAD and address <= name < address + size
-            ]
-            return data[offset : data.find(b"\0", offset)].decode()
-    except (OSError, ValueError, KeyError, struct.error):
-        return None
-
-
 def symbols(path: Path, *, defined: bool) -> set[str]:
-    """Read the dynamic symbols that a file defines, or else those that it cannot do without."""
+    """Read the dynamic symbols that a file defines, or else those that it cannot do without.
+
+    pyelftools takes milliseconds for every ten symbols, so this reads the table directly (64-bit, little-endian).
+    """
     with path.open("rb") as file:
         elf: Any = ELFFile(file)
         table = elf.get_section_by_name(".dynsym")

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +13,17 @@ from paceline.records.stack import PreparedStack
 from paceline.records.swap import Copy
 from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.swap.clone import clone, fingerprint, link_or_copy, relocation
+from paceline.stacks.swap.elf import read_elf
 from paceline.stacks.swap.names import family
 from paceline.stacks.swap.plan import Plan
 from paceline.stacks.swap.redirect import build_auditor
 from paceline.stacks.swap.sites import HostSite
+from paceline.stacks.swap.trees import FileTree
 
 
 @dataclass
 class HostSwap:
-    """One arm's swap on this machine. An arm that swaps nothing has an empty plan, and is treated like the other."""
+    """One arm's swap without a layer. An arm that swaps nothing has an empty plan, and is treated like the other."""
 
     site: HostSite
     plan: Plan
@@ -60,8 +61,10 @@ class HostSwap:
         """Make the swapped files and point the stack at them. `plain` is its environment's unchanged clone, if any."""
         files = self.plan.files()
         roots = sorted({_mirror_root(copy) for _, copy in self.copies if copy.path in self.external_copies})
-        listings = [_listing(folder) for folder in self._mirrored_folders(roots)]
+        tree = self.site.loader.tree
+        listings = [tree.names(str(folder)) for folder in self._mirrored_folders(roots)]
         folder = cache_folder("swap/stacks") / key_of(plain, files, self.plan.links, listings)
+        sent = [folder] if roots else []
 
         def moved(path: str, folder: Path = folder) -> Path:
             if plain and (environment := self.site.python.environment) and self.site.can_add_links(path):
@@ -72,13 +75,14 @@ class HostSwap:
             if plain:
                 clone(plain / "env", new / "env", relocation([str(plain / "env")], folder / "env"))
             for root in roots:
-                if not (mirror := new / "root" / root[1:]).exists():
+                if not any(Path(other) in Path(root).parents for other in roots):
+                    mirror = new / "root" / root[1:]
                     mirror.parent.mkdir(parents=True, exist_ok=True)
                     mirror.symlink_to(root)
             for path, file in files.items():
-                link_or_copy(file, _make_room(moved(path, new), new))
+                link_or_copy(file, _make_room(moved(path, new), new, tree))
             for path, name in (self.plan.links | dict(self._aliases())).items():
-                _make_room(moved(path, new), new).symlink_to(name)
+                _make_room(moved(path, new), new, tree).symlink_to(name)
 
         if files:
             make_once(folder, make)
@@ -89,9 +93,24 @@ class HostSwap:
         if redirected:
             routes = {asked: str(moved(path)) for asked, path in self._routes()}
             earlier = (stack.inherited | stack.activation).get("LD_AUDIT")
-            audit = {"LD_AUDIT": ":".join(filter(None, [str(build_auditor(routes)), earlier]))}
+            auditor = build_auditor(routes)
+            audit = {"LD_AUDIT": ":".join(filter(None, [str(auditor), earlier]))}
             stack = stack.model_copy(update={"activation": stack.activation | audit})
+            sent.append(auditor)
+        if stack.remote:
+            # The nodes get each arm's own copy of the project, and the mirrors link to the user's.
+            linked = self._linked_to(roots, within=stack.source.root) if stack.source else []
+            stack = stack.model_copy(update={"sent": (*stack.sent, *linked, *sent)})
         return stack
+
+    def _linked_to(self, roots: list[str], *, within: Path) -> list[Path]:
+        """List what the mirrors link to `within` a folder, as far as a new library finds others through it."""
+        mirrored, loader, linked = self._mirrored_folders(roots), self.site.loader, set()
+        for path, patch in self.plan.libraries.items():
+            for found in loader.load(path, read_elf(patch.file())).paths.values():
+                for place in map(Path, (os.path.normpath(found), loader.real(found))):
+                    linked |= {each for each in (place, *place.parents) if each.parent in mirrored}
+        return sorted(path for path in linked.difference(mirrored) if within in path.parents and path.exists())
 
     def plain_clone(self, environment: Path, *, say: Say) -> Path:
         """Clone an environment unchanged. Swaps link to this, so one on another file system is copied only once."""
@@ -124,10 +143,12 @@ class HostSwap:
 
     def _aliases(self) -> Iterator[tuple[str, str]]:
         """Yield each link to a copy, with the copy's name. In a mirror it would still lead to the user's file."""
-        for path in map(Path, self.external_copies):
-            for name in _listing(path.parent):
-                if (other := path.with_name(name)) != path and other.is_symlink() and other.resolve() == path:
-                    yield str(other), path.name
+        loader = self.site.loader
+        for path in self.external_copies:
+            folder, file = posixpath.split(path)
+            for other in (posixpath.join(folder, name) for name in loader.tree.names(folder) if name != file):
+                if loader.real(other) == path:
+                    yield other, file
 
     def _routes(self) -> Iterator[tuple[str, str]]:
         """Yield each name or path to redirect, with its copy. The first copy comes last, to win the bare names."""
@@ -151,25 +172,18 @@ def _mirror_root(copy: Copy) -> str:
     return str(parents[min(max([1, *(entry.count("..") for entry in entries)]), len(parents) - 1)])
 
 
-def _listing(folder: Path) -> list[str]:
-    with suppress(PermissionError):
-        return sorted(child.name for child in folder.iterdir())
-    return []
-
-
-def _make_room(path: Path, top: Path) -> Path:
+def _make_room(path: Path, top: Path, tree: FileTree) -> Path:
     """Make room for a file. A link on the way may lead to the user's files: it becomes a folder of links."""
     for folder in reversed([folder for folder in path.parents if folder.is_relative_to(top)]):
         if folder.is_symlink():
             # The folder is yet to be moved to its place, so a link that stays inside must stay relative.
-            target = folder.resolve()
+            target = folder.readlink() if folder.readlink().is_absolute() else folder.resolve()
             inside = target.is_relative_to(top.resolve())
             start = Path(os.path.relpath(target, folder.parent.resolve() / folder.name)) if inside else target
             folder.unlink()
             folder.mkdir()
-            if target.is_dir():
-                for name in _listing(target):
-                    (folder / name).symlink_to(start / name)
+            for name in tree.names(str(target)):
+                (folder / name).symlink_to(start / name)
         folder.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     return path

@@ -4,14 +4,14 @@ import os
 import posixpath
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
-from paceline.stacks.swap.elf import Elf, ElfError, quick_soname, read_elf
-from paceline.stacks.swap.names import named_like_library
+from paceline.stacks.swap.elf import Elf, ElfError, read_elf
+from paceline.stacks.swap.scan import is_file
+from paceline.stacks.swap.trees import FileTree
 
 ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
 _DEFAULT_FOLDERS = tuple(
@@ -21,19 +21,6 @@ _DEFAULT_FOLDERS = tuple(
 )
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _MAX_LINKS = 40
-
-
-def is_file(path: Path) -> bool:
-    """Like Path.is_file, but False rather than an error below a folder that cannot be searched."""
-    return os.path.isfile(path)  # noqa: PTH113
-
-
-def library_files(top: Path, *, skip: Iterable[Path] = (), max_folders: int | None = None) -> Iterator[str]:
-    """Files and links that are named like a library. Links to folders are not followed."""
-    skipped = set(map(str, skip))
-    for folder, children, names in islice(os.walk(top), max_folders):
-        children[:] = sorted(name for name in children if posixpath.join(folder, name) not in skipped)
-        yield from (posixpath.join(folder, name) for name in sorted(filter(named_like_library, names)))
 
 
 @dataclass
@@ -47,9 +34,9 @@ class Dependencies:
 
 @dataclass
 class Loader:
-    """A model of the loader. Paths in strings are as the workload sees them; its / is `root` on this machine."""
+    """A model of the loader. Paths in strings are as the workload sees them, in `tree`."""
 
-    root: Path
+    tree: FileTree
     env: Mapping[str, str]
     working_folder: str
     # What `soname` has found, by path. An image's are filled in from its index.
@@ -57,12 +44,11 @@ class Loader:
     _read: dict[str, Elf | None] = field(default_factory=dict)
 
     def real(self, path: str) -> str:
-        """Resolve the links in a path. An absolute link starts at `root`."""
+        """Resolve the links in a path."""
         done, pending, links = "/", path.split("/")[::-1], 0
         while pending:
             step = posixpath.normpath(posixpath.join(done, pending.pop()))
-            if links < _MAX_LINKS and os.path.islink(link := self.root / step[1:]):  # noqa: PTH114
-                target = str(link.readlink())
+            if links < _MAX_LINKS and (target := self.tree.link(step)):
                 done, links = "/" if target.startswith("/") else done, links + 1
                 pending += target.split("/")[::-1]
             else:
@@ -70,7 +56,7 @@ class Loader:
         return done
 
     def file(self, path: str) -> Path:
-        return self.root / self.real(path)[1:]
+        return self.tree.file(self.real(path))
 
     def elf(self, path: str) -> Elf | None:
         if (real := self.real(path)) not in self._read:
@@ -83,9 +69,14 @@ class Loader:
     def soname(self, path: str) -> str | None:
         """A file's soname: empty if it has no readable one, and None if it is no file."""
         if path not in self.sonames:
-            file = self.file(path)
-            self.sonames[path] = (quick_soname(file) or "") if is_file(file) else None
+            self.sonames[path] = self.tree.soname(self.real(path))
         return self.sonames[path]
+
+    def library_files(self, top: str, *, skip: Iterable[Path] = (), max_folders: int | None = None) -> list[str]:
+        """List the files and links under a folder that are named like a library, and note their sonames."""
+        found = self.tree.libraries(top, list(map(str, skip)), max_folders)
+        self.sonames.update(found)
+        return list(found)
 
     def matching(self, soname: str, files: Iterable[str]) -> list[str]:
         """Select the files with this soname, or only named after it, as an unreadable copy must not go unnoticed."""

@@ -9,7 +9,7 @@ from paceline.records.errors import InputError
 from paceline.records.swap import Bridge, Copy, Swap
 from paceline.stacks.cache import sha256_of
 from paceline.stacks.swap.artifacts import Build
-from paceline.stacks.swap.elf import Elf, ElfError, quick_soname, read_elf
+from paceline.stacks.swap.elf import Elf, ElfError, read_elf
 from paceline.stacks.swap.names import family
 from paceline.stacks.swap.needs import Replacement, plan_replacement
 from paceline.stacks.swap.patch import Patch, snapshot
@@ -154,7 +154,7 @@ def _no_copy_message(site: Site, builds: Sequence[Build]) -> str:
     for build in builds:
         soname = build.elf.soname
         same_family = [path for path in site.files if family(posixpath.basename(path)) == family(soname)]
-        if others := sorted({quick_soname(site.loader.file(path)) or soname for path in same_family} - {soname}):
+        if others := sorted({site.loader.soname(path) or soname for path in same_family} - {soname}):
             return (
                 f"{build.name} provides {soname}, but this stack loads {others[-1]}. "
                 f"Use a build of {others[-1]}, or choose a stack that loads {soname}."

@@ -68,6 +68,10 @@ def watched_libraries(stacks: Mapping[Arm, PreparedStack]) -> tuple[str, ...]:
 
 def prove(stacks: Mapping[Arm, PreparedStack], launches: Sequence[Launch]) -> Proof:
     """Check that every rank loaded its arm's new builds, and that the arms' builds differ."""
+    if launches and (unfinished := [arm for arm, stack in stacks.items() if stack.unfinished]):
+        return Proof(
+            (f"The {unfinished[0]}'s stack was never finished on the nodes, so it is not what the spec says.",)
+        )
     sonames = dict.fromkeys(swap.soname for stack in stacks.values() for swap in stack.swaps)
     # A launch that died may not have come as far as loading anything.
     launches = [launch for launch in launches if not launch.failure or launch.failure.kind == "stopped"]

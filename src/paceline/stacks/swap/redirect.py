@@ -24,7 +24,8 @@ def build_auditor(routes: Mapping[str, str]) -> Path:
     paths_first = sorted(routes.items(), key=lambda route: not route[0].startswith("/"))
     table = "".join(f"{{{_c_string(asked)}, {_c_string(given)}}}," for asked, given in paths_first)
     swapped_stacks = _c_string(f"{cache_folder('swap/stacks')}/")
-    source = f"#define OURS {swapped_stacks}\n#define ROUTES {table}\n"
+    auditors = _c_string(f"{cache_folder('swap/redirects')}/")
+    source = f"#define OURS {swapped_stacks}\n#define AUDITORS {auditors}\n#define ROUTES {table}\n"
     source += files(__package__).joinpath("redirect.c").read_text()
 
     def build(path: Path) -> None:

@@ -1,8 +1,8 @@
-"""Where a stack keeps its libraries: in an image, or on this machine."""
+"""Where a stack keeps its libraries: in an image, or among the files of this machine or a node."""
 
 import json
+import os
 import posixpath
-import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from typing import NamedTuple, Protocol
 from paceline.records.errors import InputError
 from paceline.stacks.cache import cache_folder, key_of, make_once
 from paceline.stacks.swap.elf import Elf
-from paceline.stacks.swap.loader import ORIGIN, Loader, is_file, library_files
+from paceline.stacks.swap.loader import ORIGIN, Loader
+from paceline.stacks.swap.scan import library_files
 
 # These hold a whole system, not one Python environment.
 _SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
 # A spec may lie in someone's home folder.
 _MAX_FOLDERS = 20_000
-_ASK_PYTHON = "import json, sys; print(json.dumps([sys.executable, sys.prefix, sys.path[1:]]))"
+_MAX_PATH = 4096
+ASK_PYTHON = "import json, sys; print(json.dumps([sys.executable, sys.prefix, sys.path[1:]]))"
 
 
 class Site(Protocol):
@@ -56,7 +58,7 @@ class ImageSite:
 
     def __init__(self, loader: Loader, image_id: str) -> None:
         def index(path: Path) -> None:
-            root = loader.root
+            root = loader.file("/")
             found = library_files(root, skip=[root / name for name in ("proc", "sys", "dev")])
             files = [f"/{Path(file).relative_to(root)}" for file in found]
             path.write_text(json.dumps({file: loader.soname(file) for file in files}))
@@ -87,7 +89,7 @@ class Python(NamedTuple):
 
 @dataclass
 class HostSite:
-    """The files on this machine that a workload without an image may load."""
+    """The files that a workload may load if no container is started for it: this machine's, or a node's."""
 
     loader: Loader
     interpreter: str
@@ -96,19 +98,25 @@ class HostSite:
     hints: Sequence[str]
     # The artifacts, which are no copies of the stack's, wherever they lie.
     artifacts: Sequence[Path]
+    # Given for a node, whose environment cannot be cloned.
+    node_python: Python | None = None
 
     @property
     def searched(self) -> str:
+        if "/" in self.hints:
+            return "the image"
         return (
             f"the command's libraries, the environment of {self.interpreter}, LD_LIBRARY_PATH, "
-            f"the system's libraries or {self.loader.working_folder}"
+            f"the system's libraries or {self.loader.working_folder}{' on the first node' if self.node_python else ''}"
         )
 
     @cached_property
     def python(self) -> Python:
+        if self.node_python:
+            return self.node_python
         env, folder = self.loader.env, self.loader.working_folder
         try:
-            command = [self.interpreter, "-B", "-c", _ASK_PYTHON]
+            command = [self.interpreter, "-B", "-c", ASK_PYTHON]
             answer = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, check=True)
             executable, prefix, path = json.loads(answer.stdout.splitlines()[-1])
         except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
@@ -119,10 +127,15 @@ class HostSite:
     @cached_property
     def programs(self) -> dict[str, Elf]:
         """The ELF programs in the command. Any word may be one, after mpirun, env or numactl."""
-        folder, path = self.loader.working_folder, self.loader.env.get("PATH")
-        words = [posixpath.join(folder, word) if "/" in word else word for word in self.command]
-        found = [self.loader.real(program) for word in words if (program := shutil.which(word, path=path))]
-        return {program: elf for program in found if (elf := self.loader.elf(program))}
+        found = [self.loader.real(path) for word in self.command if (path := self._which(word))]
+        return {path: elf for path in found if (elf := self.loader.elf(path))}
+
+    def _which(self, word: str) -> str | None:
+        if "\0" in word or len(word) > _MAX_PATH:
+            return None
+        folders = [""] if "/" in word else os.get_exec_path(self.loader.env)
+        paths = (posixpath.join(self.loader.working_folder, folder, word) for folder in folders)
+        return next((path for path in paths if self.loader.soname(path) is not None), None)
 
     @cached_property
     def inherited(self) -> list[str]:
@@ -140,12 +153,12 @@ class HostSite:
     @cached_property
     def files(self) -> list[str]:
         environment = self.python.environment
-        folders = [Path(folder).resolve() for folder in self.python.path if Path(folder).is_dir()]
-        others = [folder for folder in folders if not self.can_add_links(str(folder))]
+        folders = [self.loader.real(posixpath.join(self.loader.working_folder, entry)) for entry in self.python.path]
+        search = self.loader.library_files
         return [
-            *(file for folder in self.loader.library_path for file in library_files(Path(folder), max_folders=1)),
-            *(library_files(environment, skip=[cache_folder("swap")]) if environment else ()),
-            *self._library_files_in(others),
+            *(file for folder in self.loader.library_path for file in search(folder, max_folders=1)),
+            *(search(str(environment), skip=[cache_folder("swap")]) if environment else ()),
+            *self._library_files_in(folder for folder in folders if not self.can_add_links(folder)),
         ]
 
     def copies(self, soname: str) -> list[str]:
@@ -177,13 +190,17 @@ class HostSite:
 
     @cached_property
     def _hinted(self) -> list[str]:
-        paths = [Path(self.loader.working_folder, hint).resolve() for hint in self.hints]
-        files = [str(path) for path in paths if is_file(path) and path not in self.artifacts]
+        paths = [self.loader.real(posixpath.join(self.loader.working_folder, hint)) for hint in self.hints]
+        files = [path for path in paths if self.loader.soname(path) is not None and Path(path) not in self.artifacts]
         return [*files, *self._library_files_in(paths)]
 
-    def _library_files_in(self, folders: Iterable[Path]) -> list[str]:
+    def _library_files_in(self, folders: Iterable[str]) -> list[str]:
         skip = [cache_folder(""), *self.artifacts, *map(Path, ("/proc", "/sys", "/dev"))]
-        files = (file for top in folders for file in library_files(top, skip=skip, max_folders=_MAX_FOLDERS))
+        files = (
+            file
+            for top in folders
+            for file in self.loader.library_files(top, skip=skip, max_folders=None if top == "/" else _MAX_FOLDERS)
+        )
         return [file for file in files if not any(map(Path(file).resolve().is_relative_to, self.artifacts))]
 
 
