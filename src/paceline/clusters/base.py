@@ -90,14 +90,8 @@ class Scheduler(Protocol):
     def request(self) -> list[str]:
         """Return what a job asks for, in the scheduler's own words."""
 
-    def check(self) -> None:
-        """Raise InputError if such a job would never start."""
-
     def state(self, job: Job) -> JobState | None:
         """Return the state of the latest job of this name, or None once it has been forgotten."""
-
-    def await_end(self, job: Job) -> JobState | None:
-        """Give a job that is ending a moment to free its nodes, and return its state."""
 
     def cancel(self, job: Job) -> None:
         """End every job of this name, and wait a moment for the nodes to be free."""
@@ -110,6 +104,12 @@ class BatchScheduler(Scheduler, Protocol):
     # The hosts that its jobs stay off, and how many times a run may add bad ones and be submitted again.
     excluded: Sequence[str]
     max_replacements: int
+
+    def check(self) -> None:
+        """Raise InputError if such a job would never start."""
+
+    def await_end(self, job: Job) -> JobState | None:
+        """Give a job that is ending a moment to free its nodes, and return its state."""
 
     def submit(self, argv: Sequence[str], *, name: str, log: Path, env: Mapping[str, str]) -> str:
         """Have a new job's first node run `argv`, in this environment plus `env`. Returns the job's id."""

@@ -16,7 +16,7 @@ _RUN_MARKS = frozenset({"launches", "workloads", "runs"})
 _RUN_FILES = _RUN_MARKS | {
     *(".lock", ".work", ".sources", ".images", "bundle", "bundle.zip", "checkouts", "uncommitted", "profile.yaml"),
     *("run.json", "result.json", "job.json", "job.log", "bisect.json", "tune.json", "sources.json"),
-    *("report.html", "junit.xml", "summary.md", "perf.csv", "results.csv"),
+    *("report.html", "junit.xml", "summary.md", "perf.csv", "results.csv", ".controller", "request.txt"),
 }
 
 
