@@ -228,7 +228,7 @@ runs:
     - name: Upload the run folder
       if: always() && steps.prepare.outcome == 'success' && inputs.artifact != ''
       continue-on-error: true
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}
         path: ${{ steps.prepare.outputs.run }}

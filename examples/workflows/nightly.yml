@@ -24,10 +24,10 @@ jobs:
     runs-on: [self-hosted, linux]
     timeout-minutes: 210
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           repository: ${{ vars.PACELINE_REPOSITORY }}
           ref: ${{ vars.PACELINE_REF }}

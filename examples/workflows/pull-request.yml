@@ -20,11 +20,11 @@ jobs:
     timeout-minutes: 60
     steps:
       # The pull request, merged into its base branch, and both parents of that merge.
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           repository: ${{ vars.PACELINE_REPOSITORY }}
           ref: ${{ vars.PACELINE_REF }}

@@ -25,10 +25,10 @@ jobs:
     # Without this, GitHub ends the job after 360 minutes.
     timeout-minutes: 510
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           repository: ${{ vars.PACELINE_REPOSITORY }}
           ref: ${{ vars.PACELINE_REF }}

@@ -44,6 +44,12 @@ def test_no_expression_is_pasted_into_a_script_and_the_schedules_never_meet():
     assert nightly["concurrency"] == weekly["concurrency"] and not nightly["concurrency"]["cancel-in-progress"]
 
 
+def test_no_action_needs_node_20():
+    first_on_node_24 = {"actions/checkout": 5, "actions/upload-artifact": 6}
+    used = re.findall(r"uses: (\S+)@v(\d+)", "".join(path.read_text() for path in (ROOT / "action.yml", *WORKFLOWS)))
+    assert len(used) == 7 and all(int(version) >= first_on_node_24[action] for action, version in used)
+
+
 @pytest.mark.full
 def test_inputs_stay_data_and_a_regression_is_published_and_bundled(spec_for, project):
     (project / "spec.json").write_text(json.dumps(spec_for()))
