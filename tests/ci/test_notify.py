@@ -18,8 +18,10 @@ from containers import free_port
 from support import paceline_json
 
 import paceline
-from paceline.experiments.publish import publish
+from paceline.experiments.publish import publish, send_unsent
 from paceline.records.errors import InputError
+from paceline.records.run import Job
+from paceline.spec.notify import Notify
 
 TITLE = "[Paceline] llama-8b: Regression: the candidate is 4.8% slower"
 
@@ -184,6 +186,9 @@ def test_a_suite_sends_once_and_only_to_those_who_asked(spec_for, web, monkeypat
         ("HOOK", "nonsense://hunter22@127.0.0.1", "HOOK does not hold a URL that Apprise can use"),
         ("HOOK", "hunter22", "HOOK does not hold a URL that Apprise can use"),
         ("HOOK", "json://[hunter22", "HOOK does not hold a URL that Apprise can use"),
+        ("HOOK", "https://team.webhook.office.com/webhookb2/hunter22", "Microsoft has retired. In Teams, add a"),
+        ("HOOK", "https://outlook.office.com/webhook/hunter22", "Microsoft has retired"),
+        ("HOOK", "msteams://team/hunter22/b/c", "Microsoft has retired"),
         (["json://127.0.0.1/hunter22"], "", "a URL is a secret"),
         ({"url": "json://127.0.0.1/hunter22"}, "", "this needs 'variable'"),
         ({"variable": "HOOK", "when": "failure"}, "json://127.0.0.1", "'pass', 'regression'"),
@@ -195,6 +200,36 @@ def test_what_cannot_be_sent_is_refused_before_anything_runs(spec_for, monkeypat
         paceline.gate(spec_for(notify=notify), out=tmp_path / "run")
     assert "hunter22" not in str(refusal.value)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "https://prod-1.westeurope.logic.azure.com:443",
+        "https://default1a.2b.environment.api.powerplatform.com:443/powerautomate/automations/direct",
+    ],
+)
+def test_a_teams_workflows_address_is_taken_as_it_is_copied(monkeypatch, start):
+    """It is only parsed. Nothing is sent."""
+    monkeypatch.setenv("HOOK", f"{start}/workflows/abc123/triggers/manual/paths/invoke?api-version=1&sv=1.0&sig=x-y_z")
+    assert Notify.model_validate("HOOK", context={}).variable == "HOOK"
+
+
+def test_a_client_sends_only_what_the_job_could_not_and_only_once(store, web, monkeypatch):
+    address, received = web
+    monkeypatch.setenv("REACHED", f"json://{address}/reached")
+    monkeypatch.setenv("BLOCKED", f"json://{address}/refuse")
+    folder = store(run := sample_runs.regression(), notify=["REACHED", "BLOCKED"])
+    folder.save_job(Job(name="toy", user=0, ends=run.manifest.started, id="7"))
+    publish(folder, run.result)
+    monkeypatch.delenv("BLOCKED")
+    (note,) = send_unsent(folder, folder.result()).notes
+    assert note == "The notification to BLOCKED failed: it is not set to a URL."
+    monkeypatch.setenv("BLOCKED", f"json://{address}/late")
+    for _ in range(2):
+        (note,) = send_unsent(folder, folder.result()).notes
+        assert note.startswith("The job could not notify BLOCKED, so ")
+    assert sorted(path for path, _ in received) == ["/late", "/reached", "/refuse"]
 
 
 def test_the_missing_extra_is_named(spec_for, monkeypatch):

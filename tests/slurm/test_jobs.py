@@ -2,17 +2,48 @@
 
 import os
 import signal
+import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from slurm_cluster import NODES, eventually
 
 from paceline.store.folder import RunFolder
+from paceline.verdict.measures import complete_pairs
 
 pytestmark = pytest.mark.full
 
 # Never settles, so it runs until it is ended. A gate that is not told of such noise takes it for a large effect.
 ENDLESS = {"baseline": {"LAUNCH_NOISE": 0.2, "SLEEP": 0.03}, "gate": {"launch_noise": "90%", "tolerance": "0.01%"}}
+XID = "echo 'NVRM: Xid (PCI:0000:3b:00): 79, pid=811, GPU has fallen off the bus.'; exit 1"
+# Prints its port and then each message. It is on the head's loopback, which no node can reach.
+WEBHOOK = """
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        print(self.rfile.read(int(self.headers["Content-Length"])).decode(), flush=True)
+        self.send_response(200)
+        self.end_headers()
+
+server = HTTPServer(("127.0.0.1", 0), Handler)
+print(server.server_port, flush=True)
+server.serve_forever()
+"""
+
+
+@pytest.fixture
+def webhook(slurm):
+    with subprocess.Popen(slurm.on("head", sys.executable, "-c", WEBHOOK), stdout=subprocess.PIPE, text=True) as server:
+        yield server
+        server.kill()
+
+
+def faulty(cases):
+    """A workload that first runs the shell's `case` on HOST:ARM:N, in the host's Nth launch."""
+    count = "echo >>starts.$(hostname); case $(hostname):$ARM:$(wc -l <starts.$(hostname)) in"
+    return {"name": "toy", "command": ["sh", "-c", f"{count} {cases} esac; exec {sys.executable} train.py"]}
 
 
 def training(slurm, node):
@@ -74,6 +105,49 @@ def test_a_detached_job_is_found_watched_cancelled_and_resumed_on_other_nodes(sl
     assert {frozenset(each) for each in hosts.values()} == {frozenset([NODES[:2]]), frozenset([NODES[2:]])}
 
 
+def test_nodes_that_fail_mid_run_are_replaced_and_one_client_notifies(slurm, write_spec, webhook, tmp_path):
+    env = {"HOOK": f"json://127.0.0.1:{int(webhook.stdout.readline())}/hunter22", "no_proxy": "*"}
+    workload = faulty(f"n2:*:4) {XID};; n3:*:3) touch waiting; sleep 600;;")
+    gate, cluster, out = ENDLESS["gate"] | {"max_pairs": 3}, {"nodes": 2, "replace_bad_nodes": 2}, tmp_path / "run"
+    spec = write_spec({"LAUNCH_NOISE": 0.2}, workload=workload, gate=gate, cluster=cluster, notify="HOOK")
+    clients = [slurm.start("gate", spec, "--out", out, env=env)]
+    eventually((out / "job.json").exists)
+    clients.append(slurm.start("attach", out, env=env))
+    eventually((tmp_path / "waiting").exists)
+    # The controller's own node dies.
+    slurm.kill_slurmd("n3", noticed=False)
+    for pid in sorted(slurm.processes("n3")):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    slurm.sh("scontrol", "update", "NodeName=n3", "State=DOWN", "Reason=Not responding")
+    for client in clients:
+        stdout, stderr = client.communicate(timeout=180)
+        assert client.returncode == 4 and "Nodes that failed were replaced: n2, n3." in stdout, stdout + stderr
+        assert stderr.count("Excluded n3 and submitted") == 1 and "The job could not notify HOOK" in stdout
+    whole = complete_pairs(RunFolder(out).load().launches)
+    pairs = [[(launch.name[:3], *(rank.host for rank in launch.evidence)) for launch in pair] for pair in whole]
+    # The candidate finished 003, whose baseline met the fault, and 007 was running when n3 died.
+    assert pairs == [
+        [("001", "n1", "n2"), ("002", "n1", "n2")],
+        [("006", "n3", "n4"), ("005", "n3", "n4")],
+        [("008", "n1", "n4"), ("009", "n1", "n4")],
+    ]
+    result = RunFolder(out).result()
+    assert result.pairs == 3 and not any("failed:" in note for note in result.notes)
+    assert slurm.paceline("attach", out, env=env).returncode == 4 and not slurm.jobs()
+    webhook.terminate()
+    assert webhook.stdout.read().count("[Paceline] toy: Inconclusive") == 1
+    assert not any(b"hunter22" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+def test_a_fault_that_follows_the_candidate_is_not_tried_until_it_passes(slurm, write_spec, tmp_path):
+    workload, cluster = faulty(f"n[12]:candidate:*) {XID};;"), {"nodes": 1, "replace_bad_nodes": 3}
+    spec = write_spec({"ARM": "baseline"}, {"ARM": "candidate"}, workload=workload, cluster=cluster)
+    code, result = slurm.paceline_json("gate", spec, cwd=tmp_path)
+    assert (code, result["diagnosis"]["node"]) == (3, "n2"), result
+    assert "Different nodes failed under the candidate" in result["reasons"][-1] and not slurm.jobs()
+
+
 @pytest.mark.parametrize(("number", "frees"), [(signal.SIGINT, True), (signal.SIGTERM, True), (signal.SIGHUP, False)])
 def test_ctrl_c_frees_the_nodes_and_a_lost_session_does_not(slurm, write_spec, tmp_path, number, frees):
     process = slurm.start("gate", write_spec({"SLEEP": 5}), cwd=tmp_path)
@@ -110,7 +184,9 @@ def test_a_failure_names_its_node_long_before_the_time_limit(slurm, write_spec, 
     if fault == "frozen rank":
         assert result.diagnosis.node == "n3" and "frozen" in result.reasons[0]
         assert 'train.py", line' in log.read_text()
-    assert result.resumable or fault != "killed slurmd"
+    # Only a fault of the node itself asks for another.
+    lost = fault == "killed slurmd"
+    assert ("cluster.exclude=[n3]" in result.reasons[-1]) == lost and (result.resumable or not lost)
     eventually(lambda: not any(training(slurm, node) for node in NODES))
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from paceline.clusters.base import Lease
+from paceline.clusters.base import Lease, NodeScheduler
 from paceline.clusters.registry import cluster_of
 from paceline.experiments.execute import execute
-from paceline.experiments.follow import job_log_size, wait_or_cancel
+from paceline.experiments.follow import exiting_on_sigterm, follow, job_log_size, wait_or_cancel
 from paceline.experiments.prepare import Experiment, prepare
 from paceline.experiments.publish import publish_experiment, resume_hint
-from paceline.experiments.resume import reopen
+from paceline.experiments.resume import prepare_again, reopen
 from paceline.experiments.self_comparison import publish_self_comparisons
-from paceline.experiments.submit import submit
+from paceline.experiments.submit import control_here, submit
 from paceline.experiments.validate import validate
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import QUIET, Progress
@@ -64,6 +64,11 @@ def resume_gate(folder: RunFolder, assignments: Sequence[str], *, progress: Prog
     return _run(reopen(folder, assignments, say=progress.say, detach=detach), progress, detach=detach, lease=None)
 
 
+def attach_run(folder: RunFolder, progress: Progress) -> Result:
+    """Wait for the result of a job that another process submitted."""
+    return follow(folder, progress, lambda: prepare_again(folder, progress.say))
+
+
 def _run(
     preparing: AbstractContextManager[Experiment], progress: Progress, *, detach: bool, lease: Lease | None
 ) -> Result | Status:
@@ -78,12 +83,15 @@ def _run(
         cluster = cluster_of(spec)
         if lease or not cluster.needs_job:
             return _execute_here(experiment, progress, lease)
+        if isinstance(cluster.scheduler, NodeScheduler) and not detach:
+            with exiting_on_sigterm():
+                return control_here(experiment, cluster.scheduler, progress)
         already_logged = job_log_size(folder)
         job = submit(experiment, progress.say)
     # The folder's lock has been given up, for the job to take.
     if detach:
         return Status(state="queued", job=job.id, run=folder.path)
-    return wait_or_cancel(folder, progress, offset=already_logged)
+    return wait_or_cancel(experiment, progress, offset=already_logged)
 
 
 def _execute_here(experiment: Experiment, progress: Progress, lease: Lease | None) -> Result:

@@ -3,19 +3,23 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-from paceline.clusters.base import JobState
+from paceline.clusters.base import BatchScheduler, JobState, NodeScheduler
 from paceline.clusters.registry import scheduler_of
-from paceline.experiments.publish import publish_aborted, publish_interrupted
+from paceline.experiments.execute import Resubmitted
+from paceline.experiments.local_controller import await_controller, logged
+from paceline.experiments.prepare import Experiment
+from paceline.experiments.publish import publish_aborted, publish_interrupted, send_unsent
+from paceline.experiments.submit import resubmit_without
 from paceline.records.errors import InputError, PacelineError
-from paceline.records.progress import Progress
+from paceline.records.progress import QUIET, Progress
 from paceline.records.result import Result
 from paceline.records.run import Job, Status
 from paceline.store.folder import RunFolder
-from paceline.store.lock import is_locked, lock_folder
+from paceline.store.lock import has_controller, is_locked, lock_folder
 
 _POLL_SECONDS = 0.2
 # Between two queries: a fifth of the time so far, within these bounds.
@@ -33,7 +37,7 @@ def find_status(folder: RunFolder) -> Status:
     if result:
         resumable = getattr(result, "resumable", False)
         return Status(state="interrupted" if resumable else "finished", job=id, result=result, run=folder.path)
-    latest = scheduler_of(folder.spec()).state(job) if job else None
+    latest = _state_of(folder, job) if job else None
     state: Literal["queued", "running", "interrupted"]
     if latest and latest.phase == "queued":
         state = "queued"
@@ -53,20 +57,33 @@ def find_status(folder: RunFolder) -> Status:
     )
 
 
+def _state_of(folder: RunFolder, job: Job) -> JobState | None:
+    """Return the job's state. One whose controller is on this machine is at work for just as long as that is."""
+    scheduler = scheduler_of(folder.spec())
+    if not isinstance(scheduler, NodeScheduler):
+        return scheduler.state(job)
+    if not has_controller(folder):
+        return JobState(job.name, "ending", "its controller has ended", "Its controller was stopped.", failed=True)
+    state = scheduler.state(job) or JobState(job.name, "queued", f"waiting for {scheduler.name}")
+    return state if state.active else JobState(job.name, "running", "ending")
+
+
 def is_active(folder: RunFolder, job: Job) -> bool:
     """Tell whether the run's job is queued or running."""
-    state = scheduler_of(folder.spec()).state(job)
+    state = _state_of(folder, job)
     return state is not None and state.active
 
 
 def cancel_run(folder: RunFolder) -> Status:
-    """End the run's job and free its nodes."""
+    """End the run's job and free its nodes, which it may hold though its controller has died."""
     job = _job_of(folder)
-    if is_active(folder, job):
-        # Tells the controller that nobody needs to be notified.
+    if active := is_active(folder, job):
+        # Tells the controller that nobody needs to be notified, and one on this machine to stop.
         with suppress(OSError):
             folder.save_job(job.model_copy(update={"cancelled": True}))
-        scheduler_of(folder.spec()).cancel(job)
+        await_controller(folder)
+    scheduler_of(folder.spec()).cancel(job)
+    if active or not is_locked(folder):
         folder.clear_images()
         folder.clear_frozen()
     # A job that was still queued had no controller to write them.
@@ -75,50 +92,74 @@ def cancel_run(folder: RunFolder) -> Status:
     return find_status(folder)
 
 
-def wait_or_cancel(folder: RunFolder, progress: Progress, *, offset: int) -> Result:
+def wait_or_cancel(experiment: Experiment, progress: Progress, *, offset: int) -> Result:
     """Follow a job that this process submitted. Ctrl-C and SIGTERM cancel it."""
     try:
-        with _exiting_on_sigterm():
-            return follow(folder, progress, offset=offset)
+        with exiting_on_sigterm():
+            return follow(experiment.folder, progress, lambda: experiment, offset=offset)
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, KeyboardInterrupt) or stop.code in _CANCELLING_EXITS:
-            progress.say(f"Cancelled job {cancel_run(folder).job}.")
+            progress.say(f"Cancelled job {cancel_run(experiment.folder).job}.")
         raise
 
 
-def follow(folder: RunFolder, progress: Progress, *, offset: int = 0) -> Result:
-    """Pass on the job's progress, from that byte of its log, until it has a result or has ended without one."""
-    job, scheduler, started = _job_of(folder), scheduler_of(folder.spec()), time.monotonic()
-    next_query, failures, active, state = started + 1, 0, True, None
-    while active and not folder.has_result():
+def follow(folder: RunFolder, progress: Progress, prepared: Callable[[], Experiment], *, offset: int = 0) -> Result:
+    """Pass on the job's progress, from that byte of its log, and do what its controller could not.
+
+    `prepared` gives the experiment, which is submitted again if the controller's own node has to be replaced.
+    """
+    while True:
+        offset = _await_end(folder, progress, offset)
+        # The controller has the lock until its notifications are sent. After it, one client at a time does.
+        with lock_folder(folder, wait=True):
+            offset = _pass_on_log(folder, offset, progress)
+            if result := folder.result():
+                return send_unsent(folder, result)
+            state = _state_of(folder, _job_of(folder))
+            try:
+                if not (state and state.active):  # Or else another client has just submitted it again.
+                    return _end_early(folder, state, prepared, progress)
+            except Resubmitted as news:
+                logged(folder, QUIET).say(str(news))
+
+
+def _await_end(folder: RunFolder, progress: Progress, offset: int) -> int:
+    """Pass on the job's log until the run has a result or the job has ended. Returns how far the log was read."""
+    job, started = _job_of(folder), time.monotonic()
+    next_query, failures, state = started + 1, 0, None
+    while not folder.has_result():
         time.sleep(_POLL_SECONDS)
         offset = _pass_on_log(folder, offset, progress)
         if (now := time.monotonic()) < next_query:
             continue
         next_query = now + min(max((now - started) / 5, _QUERY_SECONDS[0]), _QUERY_SECONDS[1])
         try:
-            state, failures = scheduler.state(job), 0
-            active = state is not None and state.active
+            state, failures = _state_of(folder, job := _job_of(folder)), 0
         except PacelineError as error:
             if (failures := failures + 1) > _MAX_FAILED_QUERIES:
                 raise PacelineError(f"{error} Job {job.id} is left as it is: `paceline attach` finds it.") from None
-        if state:
-            progress.status(f"Job {state.id}: {state.detail if state.phase == 'queued' else 'running'}")
-    with suppress(PacelineError):
-        state = scheduler.await_end(job)
-    # The controller has the lock until its reports are written and its notifications are sent.
-    with lock_folder(folder, wait=True):
-        _pass_on_log(folder, offset, progress)
-        return folder.result() or _publish_early_end(folder, state)
+            continue
+        if not (state and state.active):
+            break
+        progress.status(f"Job {state.id}: {state.detail if state.phase == 'queued' else 'running'}")
+    scheduler = scheduler_of(folder.spec())
+    if isinstance(scheduler, BatchScheduler) and not (state and state.lost_host):
+        with suppress(PacelineError):
+            scheduler.await_end(job)
+    return offset
 
 
 def job_log_size(folder: RunFolder) -> int:
     return folder.job_log.stat().st_size if folder.job_log.exists() else 0
 
 
-def _publish_early_end(folder: RunFolder, state: JobState | None) -> Result:
-    """Give a result to a run whose job ended without one."""
+def _end_early(
+    folder: RunFolder, state: JobState | None, prepared: Callable[[], Experiment], progress: Progress
+) -> Result:
+    """Free what a job that ended without a result still holds. Then submit the run again, or give it a result."""
     job = _job_of(folder)
+    with suppress(PacelineError):
+        scheduler_of(folder.spec()).cancel(job)
     ended = f"ended as {state.detail}" if state and state.phase == "ended" else "ended"
     reasons = [f"Job {job.id} {ended}, before it had a result."]
     if state and state.failed:
@@ -128,6 +169,11 @@ def _publish_early_end(folder: RunFolder, state: JobState | None) -> Result:
             reasons.append("It wrote no log. Is the run folder on a file system that the nodes share?")
     elif state and state.explanation:
         reasons.append(state.explanation)
+    if state and state.lost_host and not job.cancelled:
+        logged(folder, QUIET).say(state.explanation)
+        for member in folder.members() or (folder,):
+            member.clear_work()
+        reasons += resubmit_without(folder, job, [state.lost_host], prepared, progress.say)
     return publish_aborted(folder, "the job was cancelled" if job.cancelled else "the job ended early", reasons)
 
 
@@ -156,7 +202,7 @@ def _read_log(folder: RunFolder, offset: int) -> tuple[list[str], int]:
 
 
 @contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
+def exiting_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM into SystemExit for a Python caller, which has no handler and would die without cancelling."""
 
     def exit_on_signal(number: int, frame: object) -> None:

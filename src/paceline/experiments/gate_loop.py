@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from paceline.experiments.proofs import check_resumed_versions, check_swaps, proof_notes
+from paceline.experiments.publish import lost_gate
 from paceline.experiments.surveys import GateSurveys, step_function
 from paceline.history.database import History
 from paceline.history.entries import platform_of, work_of
@@ -42,7 +43,7 @@ from paceline.verdict.failures import blames_cluster, describe_failure, diagnosi
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Collector, Pair, complete_pairs
 from paceline.verdict.objections import candidate_failures
-from paceline.verdict.results import inconclusive, invalid, with_reason
+from paceline.verdict.results import inconclusive, with_reason
 from paceline.verdict.validity import check_validity
 
 # By how much starting and ending a process may differ from one time to the next.
@@ -86,7 +87,7 @@ class GateLoop:
         try:
             result = self._loop()
         except NodeLost as error:
-            result = invalid("a node was lost", str(error), resumable=True)
+            result = lost_gate(error)
         cluster_failed = result.verdict == Verdict.INVALID and result.diagnosis and result.diagnosis.infrastructure
         context = {
             "resumable": result.resumable or bool(cluster_failed),

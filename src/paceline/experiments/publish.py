@@ -4,17 +4,20 @@ Nothing that goes wrong here changes the verdict: it becomes a note.
 """
 
 import shlex
+import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from paceline.history.database import History
 from paceline.history.entries import entry_of
+from paceline.launch.diagnosis import lost_node
+from paceline.launch.nodes import NodeLost
 from paceline.records.errors import PacelineError, remedy_of
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Run, RunKind
@@ -30,9 +33,10 @@ from paceline.verdict.judge import judge_suite
 from paceline.verdict.results import invalid
 
 WorkloadResult = TypeVar("WorkloadResult", GateResult, RunResult)
-AnyResult = TypeVar("AnyResult", GateResult, RunResult, SuiteResult)
+AnyResult = TypeVar("AnyResult", bound=Result)
 # What renders each file.
 Files = dict[Path, Callable[[], str]]
+_UNSENT = "The notification to {} failed"
 
 
 def publish_workload(folder: RunFolder, result: GateResult | RunResult, *, notify: bool) -> GateResult | RunResult:
@@ -46,13 +50,12 @@ def publish(folder: RunFolder, result: WorkloadResult, *, notify: bool = True) -
     """Store a result with its reports, add it to the history, and send the spec's notifications."""
     result = result.model_copy(update={"run": folder.path, "report": folder.report})
     notes: list[str] = []
-    name, run = "", None
+    run = None
     with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
         folder.save_result(result)
     with _failure_as_note(notes, "The run could not be read back for its reports"):
         run = folder.load().model_copy(update={"result": result})
     if run:
-        name = run.manifest.workload
         notes += _write(_workload_files(folder, run, result) | {folder.report: lambda: render_report(run)})
         with _failure_as_note(notes, "The run could not be added to the history"):
             if entry := entry_of(run):
@@ -60,7 +63,7 @@ def publish(folder: RunFolder, result: WorkloadResult, *, notify: bool = True) -
     if not folder.report.is_file():
         result = result.model_copy(update={"report": None})
     if notify:
-        notes += _notify(folder, name, result)
+        notes += [*_replacement_notes(folder), *_notify(folder, result)]
     return _with_notes(folder, result, notes)
 
 
@@ -123,6 +126,28 @@ def aborted_result(kind: RunKind, headline: str, reasons: Sequence[str]) -> Gate
     return invalid(headline, *reasons, resumable=True)
 
 
+def lost_result(kind: RunKind, loss: NodeLost) -> GateResult | RunResult:
+    """Make the result of a workload that lost a node, with a diagnosis that names it."""
+    gate = lost_gate(loss)
+    return RunResult(ok=False, reasons=gate.reasons, diagnosis=gate.diagnosis) if kind == "run" else gate
+
+
+def lost_gate(loss: NodeLost) -> GateResult:
+    diagnosis = getattr(loss, "diagnosis", None)
+    if loss.hosts and not diagnosis:
+        diagnosis = lost_node(loss.hosts[0], "its agent was lost", None).diagnosis
+    return invalid("a node was lost", str(loss), diagnosis=diagnosis, resumable=True)
+
+
+def send_unsent(folder: RunFolder, result: Result) -> Result:
+    """Send the notifications that a job could not, as its nodes may have no way out. The caller has the lock."""
+    if not (job := folder.job()) or not job.unsent:
+        return result
+    stale = tuple(_UNSENT.format(variable) for variable in job.unsent)
+    result = result.model_copy(update={"notes": tuple(note for note in result.notes if not note.startswith(stale))})
+    return _with_notes(folder, result, _notify(folder, result, again=job.unsent))
+
+
 def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
     """Store a suite's result with its reports, and send the notifications that its workloads left out."""
     suite = suite.model_copy(update={"run": folder.path})
@@ -130,7 +155,7 @@ def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
     with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
         folder.save_result(suite)
     notes += _write(_suite_files(folder, suite))
-    notes += _notify(folder.members()[0], folder.path.name, suite)
+    notes += [*_replacement_notes(folder), *_notify(folder, suite)]
     return _with_notes(folder, suite, notes)
 
 
@@ -190,17 +215,43 @@ def _write(files: Files) -> list[str]:
     return notes
 
 
-def _notify(folder: RunFolder, name: str, result: GateResult | RunResult | SuiteResult) -> list[str]:
+def _replacement_notes(folder: RunFolder) -> list[str]:
+    with suppress(PacelineError, OSError):
+        if (job := folder.job()) and job.replaced:
+            hosts = ", ".join(host for bad in job.replaced for host in bad)
+            cut = f" The candidate was running when one failed ({', '.join(job.cut_short)})." if job.cut_short else ""
+            return [f"Nodes that failed were replaced: {hosts}.{cut} {folder.job_log.name} says how they failed."]
+    return []
+
+
+def _notify(folder: RunFolder, result: Result, *, again: Sequence[str] = ()) -> list[str]:
+    """Send a run's notifications, or only those to send `again`, and return the notes on them."""
     notes: list[str] = []
     with _failure_as_note(notes, "Nobody was notified"):
-        targets = TypeAdapter(list[Notify]).validate_python(folder.manifest().spec.get("notify", []))
-        notes += send(targets, name, result)
+        members = folder.members()
+        manifest = (members[0] if members else folder).manifest()
+        targets = TypeAdapter(list[Notify]).validate_python(manifest.spec.get("notify", []))
+        if again:
+            # First, so that no other client repeats them if this one is stopped, or cannot write here.
+            _save_unsent(folder, ())
+            targets = [target for target in targets if target.variable in again]
+        problems = send(targets, folder.path.name if members else manifest.workload, result)
+        notes += [f"{_UNSENT.format(variable)}: {why}." for variable, why in problems.items()]
+        if sent := [variable for variable in again if variable not in problems]:
+            notes.append(f"The job could not notify {', '.join(sent)}, so {socket.gethostname()} did.")
+        if problems:
+            _save_unsent(folder, tuple(problems))
     return notes
+
+
+def _save_unsent(folder: RunFolder, variables: tuple[str, ...]) -> None:
+    if job := folder.job():
+        folder.save_job(job.model_copy(update={"unsent": variables}))
 
 
 def _with_notes(folder: RunFolder, result: AnyResult, notes: Sequence[str]) -> AnyResult:
     if notes:
-        result = result.model_copy(update={"notes": (*result.notes, *notes)})
+        result = cast(AnyResult, result.model_copy(update={"notes": (*result.notes, *notes)}))
         with suppress(OSError):  # One of the notes already says so.
             folder.save_result(result)
     return result

@@ -2,15 +2,17 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from paceline.clusters.registry import scheduler_of
 from paceline.experiments.follow import is_active
 from paceline.experiments.prepare import Experiment, PreparedWorkload, freeze, keep_inventory, with_sources
+from paceline.experiments.proofs import check_same_stacks
 from paceline.experiments.validate import validate_cluster, validate_spec
-from paceline.records.base import ARMS, Say
-from paceline.records.errors import InputError
+from paceline.records.base import Arm, Say
+from paceline.records.errors import InputError, PacelineError
 from paceline.records.result import GateResult, Result, Verdict
-from paceline.records.stack import PreparedStack
+from paceline.records.run import ARMS_OF
 from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
 from paceline.spec.model import Spec
@@ -40,6 +42,10 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
         loaded = {member: load_resolved(member.manifest().spec, assignments) for member in _unfinished(folder)}
         for each in loaded.values():
             validate_spec(each, "gate")
+        if job:
+            # Its controller may have died and left it holding nodes. A cluster that is gone holds none.
+            with suppress(PacelineError):
+                scheduler_of(folder.spec()).cancel(job)
         validate_cluster(each.spec, detach=detach)
         check_writable(folder)
         try:
@@ -47,7 +53,10 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
             folder.reopen()
             for spec, stacks, member in workloads:
                 member.reopen()
-                changes = {"spec": spec.model_dump(mode="json"), "stacks": dict(stacks)}
+                member.clear_work()
+                # What was measured stays for as long as the stack that is to be held against it is unfinished.
+                known = member.manifest().stacks | {arm: each for arm, each in stacks.items() if not each.unfinished}
+                changes = {"spec": spec.model_dump(mode="json"), "stacks": known}
                 member.save_manifest(member.manifest().model_copy(update=changes))
             yield Experiment("gate", folder, workloads)
         finally:
@@ -71,25 +80,30 @@ def _can_go_on(result: Result | None) -> bool:
     return not isinstance(result, GateResult) or result.resumable or result.verdict == Verdict.INCONCLUSIVE
 
 
+def prepare_again(folder: RunFolder, say: Say) -> Experiment:
+    """Prepare the workloads that have no result, for a client that did not submit the run. It has the lock."""
+    members = [each for each in folder.members() or (folder,) if not each.has_result()]
+    workloads = [_prepare(member, load_resolved(member.manifest().spec), say) for member in members]
+    if not workloads:
+        raise PacelineError("Every workload has its result.")
+    return Experiment(members[0].manifest().kind, folder, workloads)
+
+
 def _prepare(folder: RunFolder, loaded: LoadedSpec, say: Say) -> PreparedWorkload:
     """Prepare a workload's stacks, and refuse any that is not what its earlier launches ran on."""
-    frozen = _freeze_again(folder, loaded.spec, say) if loaded.spec.private_folders else None
-    stacks = prepare_arms(loaded.spec, ARMS, say)
-    measured = folder.manifest().stacks if folder.launch_count() else {}
-    for arm, before in measured.items():
-        if (old := _identity(before)) != (new := _identity(stacks[arm])):
-            raise InputError(
-                f"The {arm} was {old}, and now is {new}. Its earlier pairs measured something else: start a new run."
-            )
+    arms = ARMS_OF[folder.manifest().kind]
+    frozen = _freeze_again(folder, loaded.spec, arms, say) if loaded.spec.private_folders else None
+    stacks = prepare_arms(loaded.spec, arms, say)
+    check_same_stacks(folder, stacks)
     return with_sources(loaded.spec, stacks, folder, frozen)
 
 
-def _freeze_again(folder: RunFolder, spec: Spec, say: Say) -> FrozenSources:
+def _freeze_again(folder: RunFolder, spec: Spec, arms: Sequence[Arm], say: Say) -> FrozenSources:
     """Freeze the commits that the refs named at first, and refuse a working tree that has changed since."""
     before = {arm: stack.source for arm, stack in folder.manifest().stacks.items() if stack.source}
     commits = {arm: source.commit for arm, source in before.items() if source.commit}
     folder.clear_frozen()
-    frozen = freeze(open_project(spec, ARMS, commits=commits), spec, ARMS, folder, say)
+    frozen = freeze(open_project(spec, arms, commits=commits), spec, arms, folder, say)
     for arm, source in before.items():
         if source.digest != frozen.sources[arm].digest:
             raise InputError(
@@ -98,8 +112,3 @@ def _freeze_again(folder: RunFolder, spec: Spec, say: Say) -> FrozenSources:
             )
     keep_inventory(frozen, spec, folder)
     return frozen
-
-
-def _identity(stack: PreparedStack) -> str:
-    swaps = (f"{swap.soname} {swap.origin.sha256}" for swap in stack.swaps)
-    return " with ".join([stack.image.id if stack.image else stack.python, *swaps])

@@ -1,23 +1,27 @@
-"""Between steps 2 and 3, for a run that must queue: submits it as a job, and is the controller inside that job."""
+"""Between steps 2 and 3, for a run that must queue: submits it as a job, and is that job's controller."""
 
 import json
 import os
 import re
 import secrets
+import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from paceline.clusters.base import Scheduler
+from paceline.clusters.base import BatchScheduler, NodeScheduler, Scheduler
 from paceline.clusters.registry import scheduler_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.execute import Resubmitted, execute
+from paceline.experiments.local_controller import Cancelled, logged, start_detached, stopping_if_cancelled
 from paceline.experiments.prepare import Experiment, PreparedWorkload
-from paceline.experiments.publish import publish_aborted
+from paceline.experiments.publish import publish_aborted, publish_interrupted
+from paceline.launch.commands import save_request
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError, describe_error
-from paceline.records.progress import Progress
+from paceline.records.progress import QUIET, Progress
 from paceline.records.result import Result
 from paceline.records.run import Job
 from paceline.records.stack import PreparedStack
@@ -25,7 +29,8 @@ from paceline.spec.load import load_resolved
 from paceline.stacks.images.shipping import pull_command, save_archive
 from paceline.stacks.images.tools import ENGINES
 from paceline.store.folder import RunFolder
-from paceline.store.lock import lock_folder
+from paceline.store.lock import lock_controller, lock_folder
+from paceline.verdict.failures import blames_cluster
 
 # The stacks travel ready-made, so that no tag can move while the job waits and no node needs the network. They
 # travel by environment, like the secrets, because an image's own variables are never stored.
@@ -33,36 +38,36 @@ _STACKS = "PACELINE_STACKS_{}"
 
 
 def submit(experiment: Experiment, say: Say) -> Job:
-    """Submit a job that runs `control` on this experiment's folder."""
-    spec, folder = experiment.spec, experiment.folder
-    experiment = experiment._replace(workloads=[_with_archives(each, folder, say) for each in experiment.workloads])
-    subject = "suite" if folder.members() else re.sub(r"[^A-Za-z0-9.-]+", "-", spec.workload.name)[:40]
-    ends = datetime.now(UTC) + timedelta(seconds=spec.gate.budget)
-    job = Job(name=f"paceline-{subject}-{secrets.token_hex(4)}", user=os.getuid(), ends=ends)
-    scheduler = scheduler_of(spec)
+    """Submit a job, and leave this experiment's folder to a process that runs `control`."""
+    scheduler = scheduler_of(experiment.spec)
+    job = _new_job(experiment, scheduler)
     try:
-        job = _submit_job(experiment, job, scheduler)
+        job = _submit_job(experiment, job, scheduler, say)
     except InputError:
         raise
     except BaseException:  # The scheduler may have the job, though we never heard.
         scheduler.cancel(job)
         raise
-    say(f"Submitted job {job.id}. It has {timetable_of(spec).describe()}.")
+    say(f"Submitted job {job.id}. It has {timetable_of(experiment.spec).describe()}.")
     return job
 
 
 def control(folder: RunFolder, progress: Progress) -> Result:
-    """Execute a submitted experiment. This is what its job runs, on its first node."""
+    """Execute a submitted experiment: on its job's first node, or in a process that was left on this machine."""
     with lock_folder(folder, wait=True):
         if not (job := folder.job()):
             raise InputError(f"{folder.path} was not submitted as a job.")
-        scheduler = scheduler_of(folder.spec())
-        nodes = scheduler.own_nodes()
-        progress.say(f"Job {job.id} has started on {nodes}.")
-        experiment = _unpack_experiment(folder)
-        resubmit = partial(_resubmit_without, experiment, job)
+        experiment, scheduler = _unpack_experiment(folder), scheduler_of(folder.spec())
+        ending = f"A signal ended the controller of job {job.id}, on {socket.gethostname()}."
         try:
-            return execute(experiment, progress, seconds=_seconds_left(job), replace_nodes=resubmit)
+            if isinstance(scheduler, NodeScheduler):
+                return _lease_and_execute(experiment, job, scheduler, progress)
+            assert isinstance(scheduler, BatchScheduler)
+            nodes = scheduler.own_nodes()
+            ending = f"{scheduler.name} ended job {job.id} on {nodes}: it was preempted, cancelled or out of time."
+            progress.say(f"Job {job.id} has started on {nodes}.")
+            replace = partial(_replace_own_nodes, experiment, job, scheduler, progress.say)
+            return execute(experiment, progress, seconds=_seconds_left(job), replace_nodes=replace)
         except Resubmitted:
             raise
         except (PacelineError, OSError) as error:
@@ -70,9 +75,50 @@ def control(folder: RunFolder, progress: Progress) -> Result:
         except SystemExit:
             # Nobody may be watching, so the result and its notifications are made in the scheduler's grace period.
             if not (folder.job() or job).cancelled:
-                why = f"{scheduler.name} ended job {job.id} on {nodes}: it was preempted, cancelled or out of time."
-                publish_aborted(folder, "the job was ended", [why])
+                publish_aborted(folder, "the job was ended", [ending])
             raise
+
+
+def control_here(experiment: Experiment, scheduler: NodeScheduler, progress: Progress) -> Result:
+    """Execute an experiment in this process, on the nodes of a job that other commands can find and cancel."""
+    folder, job = experiment.folder, _new_job(experiment, scheduler)
+    with lock_controller(folder):
+        try:
+            folder.save_job(job)
+            save_request(folder, scheduler.name, scheduler.request())
+            return _lease_and_execute(experiment, job, scheduler, logged(folder, progress))
+        except Cancelled:
+            return publish_aborted(folder, "the job was cancelled", [f"Job {job.id} was ended by `paceline cancel`."])
+        except InputError as error:
+            logged(folder, QUIET).say(f"error: {error}")
+            raise
+        except (PacelineError, OSError) as error:
+            return publish_aborted(folder, "it could not run", [describe_error(error)])
+        finally:
+            folder.clear_frozen()
+
+
+def _lease_and_execute(experiment: Experiment, job: Job, scheduler: NodeScheduler, progress: Progress) -> Result:
+    folder = experiment.folder
+    progress.say(f"Job {job.id} waits for its nodes.")
+    try:
+        with stopping_if_cancelled(folder), scheduler.lease(job, progress) as lease:
+            progress.say(f"Job {job.id} has started on {', '.join(lease.hosts)}.")
+            return execute(experiment, progress, seconds=_seconds_left(job), lease=lease)
+    except BaseException:
+        if not folder.junit.exists():  # It never had its nodes.
+            publish_interrupted(folder)
+        raise
+
+
+def _new_job(experiment: Experiment, scheduler: Scheduler) -> Job:
+    """Describe a job, under a unique name that is also a DNS label with room to spare."""
+    spec = experiment.spec
+    subject = "suite" if experiment.folder.members() else re.sub(r"[^a-z0-9]+", "-", spec.workload.name.lower())[:32]
+    name, ends = f"paceline-{subject}-{secrets.token_hex(4)}", datetime.now(UTC) + timedelta(seconds=spec.gate.budget)
+    if isinstance(scheduler, NodeScheduler):
+        return Job(name=name, user=os.getuid(), ends=ends, id=name, place=scheduler.place())
+    return Job(name=name, user=os.getuid(), ends=ends)
 
 
 def _with_archives(workload: PreparedWorkload, folder: RunFolder, say: Say) -> PreparedWorkload:
@@ -87,45 +133,93 @@ def _with_archives(workload: PreparedWorkload, folder: RunFolder, say: Say) -> P
     return workload._replace(stacks=stacks)
 
 
-def _submit_job(experiment: Experiment, job: Job, scheduler: Scheduler) -> Job:
+def _submit_job(experiment: Experiment, job: Job, scheduler: Scheduler, say: Say) -> Job:
     folder = experiment.folder
-    members = folder.members() or (folder,)
-    env = {_STACKS.format(members.index(each.folder)): _pack_stacks(each) for each in experiment.workloads}
     argv = [sys.executable, "-P", "-m", "paceline", "control", str(folder.path)]
+    save_request(folder, scheduler.name, scheduler.request())
+    if not isinstance(scheduler, BatchScheduler):
+        start_detached(folder, job, argv, _pack_stacks(folder, experiment.workloads))
+        return job
+    env = _pack_stacks(folder, [_with_archives(each, folder, say) for each in experiment.workloads])
     job = job.model_copy(update={"id": scheduler.submit(argv, name=job.name, log=folder.job_log, env=env)})
     folder.save_job(job)
     return job
 
 
-def _resubmit_without(experiment: Experiment, job: Job, hosts: Sequence[str]) -> list[str]:
+def _replace_own_nodes(
+    experiment: Experiment, job: Job, scheduler: BatchScheduler, say: Say, hosts: Sequence[str]
+) -> list[str]:
+    """Resubmit from inside the job, unless the job itself is being ended, which also looks like the loss of a node."""
+    with suppress(PacelineError):  # Submitting will say so, if the scheduler cannot be reached.
+        state = scheduler.state(job)
+        if (experiment.folder.job() or job).cancelled or (state and not state.active and not state.lost_host):
+            return []
+    return resubmit_without(experiment.folder, job, hosts, lambda: experiment, say)
+
+
+def resubmit_without(
+    folder: RunFolder, job: Job, hosts: Sequence[str], prepared: Callable[[], Experiment], say: Say
+) -> list[str]:
     """Submit again without these nodes, in what is left of the budget, and raise Resubmitted. Or else say why not."""
-    replaced = (*job.replaced, tuple(hosts))
-    timetable = timetable_of(experiment.spec).cut_to(max(1, _seconds_left(job)))
-    scheduler = scheduler_of(experiment.spec).excluding([host for bad in replaced for host in bad], timetable)
+    spec, replaced = folder.spec(), (*job.replaced, tuple(hosts))
+    scheduler, timetable = scheduler_of(spec), timetable_of(spec)
+    assert isinstance(scheduler, BatchScheduler)
+    left = timetable.cut_to(max(1, _seconds_left(job)))
+    scheduler = scheduler.excluding([host for bad in replaced for host in bad], left)
+    by_hand = f"To leave these nodes out, add --set 'cluster.exclude=[{', '.join(scheduler.excluded)}]'."
+    cut_short = tuple(dict.fromkeys([*job.cut_short, *_candidate_cut_short(folder)]))
     if len(job.replaced) >= scheduler.max_replacements:
-        allowed = f"cluster.replace_bad_nodes ({scheduler.max_replacements}) allows no new submission"
-        return [f"{allowed}. To leave these nodes out, add --set 'cluster.exclude=[{', '.join(scheduler.excluded)}]'."]
-    unfinished = experiment._replace(workloads=[each for each in experiment.workloads if not each.folder.has_result()])
+        return [f"cluster.replace_bad_nodes ({scheduler.max_replacements}) allows no new submission. {by_hand}"]
+    # Otherwise a candidate that brings nodes down now and then would be tried until it passes.
+    if len(cut_short) > 1:
+        launches = " and ".join(cut_short)
+        return [f"Different nodes failed under the candidate, in {launches}, so it may be the cause. {by_hand}"]
+    if left.budget <= timetable.reporting:
+        return [f"The budget has no time left for other nodes. {by_hand}"]
     try:
         scheduler.check()
-        job = _submit_job(unfinished, job.model_copy(update={"replaced": replaced}), scheduler)
+        experiment = prepared()
+        unfinished = [each for each in experiment.workloads if not each.folder.has_result()]
+        job = job.model_copy(update={"replaced": replaced, "cut_short": cut_short})
+        job = _submit_job(experiment._replace(workloads=unfinished), job, scheduler, say)
     except PacelineError as error:
         return [f"No other nodes can be had. {str(error).splitlines()[0]}"]
     raise Resubmitted(f"Excluded {', '.join(hosts)} and submitted job {job.id} instead.")
+
+
+def _candidate_cut_short(folder: RunFolder) -> Iterator[str]:
+    """Yield the candidate's latest launch in an unfinished workload, if it never ended or a node's fault ended it."""
+    for member in folder.members() or (folder,):
+        started = max(member.launch_folder("").glob("*-candidate"), default=None)
+        if started and not member.has_result():
+            launch = next((each for each in member.load().launches if each.name == started.name), None)
+            if not launch or blames_cluster(launch):
+                yield str(started.relative_to(folder.path))
 
 
 def _seconds_left(job: Job) -> float:
     return (job.ends - datetime.now(UTC)).total_seconds()
 
 
-def _pack_stacks(workload: PreparedWorkload) -> str:
-    return json.dumps(
-        {
-            arm: stack.model_dump(mode="json")
-            | {"activation": stack.activation, "inherited": stack.inherited if stack.image else {}}
-            for arm, stack in workload.stacks.items()
-        }
-    )
+def _pack_stacks(folder: RunFolder, workloads: Sequence[PreparedWorkload]) -> dict[str, str]:
+    """Put each workload's stacks in a variable, with the fields that are never stored."""
+
+    def whole(stack: PreparedStack) -> dict[str, object]:
+        unstored = {name: getattr(stack, name) for name, field in PreparedStack.model_fields.items() if field.exclude}
+        return stack.model_dump(mode="json") | unstored | ({"inherited": {}} if _inherits_from_job(stack) else {})
+
+    members = folder.members() or (folder,)
+    return {
+        _STACKS.format(members.index(each.folder)): json.dumps(
+            {arm: whole(stack) for arm, stack in each.stacks.items()}
+        )
+        for each in workloads
+    }
+
+
+def _inherits_from_job(stack: PreparedStack) -> bool:
+    """Tell whether a stack's processes get the controller's own environment, to which the scheduler adds."""
+    return not (stack.image or stack.on_nodes)
 
 
 def _unpack_experiment(folder: RunFolder) -> Experiment:
@@ -134,10 +228,10 @@ def _unpack_experiment(folder: RunFolder) -> Experiment:
     packed = {member: os.environ.pop(_STACKS.format(index), "") for index, member in enumerate(members)}
     workloads = []
     for member in filter(packed.get, members):
-        stacks = {
-            arm: PreparedStack.model_validate(stack if stack["image"] else stack | {"inherited": dict(os.environ)})
-            for arm, stack in json.loads(packed[member]).items()
-        }
+        stacks = {arm: PreparedStack.model_validate(stack) for arm, stack in json.loads(packed[member]).items()}
+        for arm, stack in stacks.items():
+            if _inherits_from_job(stack):
+                stacks[arm] = stack.model_copy(update={"inherited": dict(os.environ)})
         workloads.append(PreparedWorkload(load_resolved(member.manifest().spec).spec, stacks, member))
     if not workloads:
         raise PacelineError("The job did not get its environment. Does this site's sbatch override --export=ALL?")

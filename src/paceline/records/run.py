@@ -49,7 +49,13 @@ class Job(Record, frozen=True):
     id: str | None = None
     # The bad nodes that each earlier job found.
     replaced: tuple[tuple[str, ...], ...] = ()
+    # The candidate's launches that ended with one of those nodes.
+    cut_short: tuple[str, ...] = ()
     cancelled: bool = False
+    # Where the scheduler keeps it, such as a context and a namespace.
+    place: dict[str, str] = {}
+    # The variables whose notifications failed, which a client that follows the job sends.
+    unsent: tuple[str, ...] = ()
 
 
 class Status(Record, frozen=True):

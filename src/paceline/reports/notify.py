@@ -16,15 +16,15 @@ from paceline.spec.notify import Notify
 TIMEOUT_SECONDS = 10.0
 
 
-def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult | RunResult) -> list[str]:
-    """Notify the targets that want this verdict, and return a note for each that was not reached."""
+def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult | RunResult) -> dict[str, str]:
+    """Notify the targets that want this verdict. Returns why each that failed did, by its variable."""
     variables = dict.fromkeys(target.variable for target in targets if outcome(result) in target.when)
     if not variables:
-        return []
+        return {}
     try:
         from apprise import Apprise, AppriseAsset, NotifyFormat
     except ImportError:
-        return ["Nobody was notified, as Apprise is not installed. Run: pip install 'paceline[notify]'"]
+        return dict.fromkeys(variables, "Apprise is not installed. Run: pip install 'paceline[notify]'")
     title, body = _message(name, result)
     problems = dict.fromkeys(variables, f"its server gave no answer in {TIMEOUT_SECONDS:g} s")
 
@@ -47,7 +47,7 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
         thread.start()
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-    return [f"The notification to {variable} failed: {why}." for variable, why in problems.copy().items()]
+    return problems.copy()
 
 
 def _message(name: str, result: GateResult | SuiteResult | RunResult) -> tuple[str, str]:

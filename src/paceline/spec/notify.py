@@ -9,6 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ValidationInfo, field_validator
 from paceline.records.result import Verdict
 from paceline.spec.values import as_list
 
+_TEAMS_CONNECTOR = re.compile(
+    r"msteams://|https?://([\w.-]+\.webhook|outlook)\.office(365)?\.(com|us)[:/]", re.IGNORECASE
+)
+
 
 class Notify(BaseModel, frozen=True, extra="forbid"):
     """One address to notify, and of which verdicts."""
@@ -47,8 +51,13 @@ def _check_url(name: str) -> None:
         from apprise import Apprise
     except ImportError:
         raise ValueError("notifications need Apprise. Run: pip install 'paceline[notify]'") from None
+    if _TEAMS_CONNECTOR.match(url):
+        raise ValueError(
+            f"{name} holds the address of an Office 365 connector, which Microsoft has retired. In Teams, "
+            "add a workflow that posts to the channel when a webhook request is received, and give its address."
+        )
     if Apprise.instantiate(url) is None:
         raise ValueError(
             f"{name} does not hold a URL that Apprise can use. Give mailtos://USER:PASSWORD@HOST?to=ADDRESS, "
-            "the address of a Slack or Teams webhook, or jsons://HOST/PATH for any other webhook."
+            "the address of a Slack webhook or a Teams workflow, or jsons://HOST/PATH for any other webhook."
         )

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from paceline.records.errors import InputError
 from paceline.store.folder import RunFolder
+
+_CONTROLLER = ".controller"
 
 
 @contextmanager
@@ -19,7 +22,23 @@ def lock_folder(folder: RunFolder, *, wait: bool = False) -> Iterator[None]:
 
 def is_locked(folder: RunFolder) -> bool:
     """Whether a process is working in the folder."""
-    with suppress(FileNotFoundError), folder.lock.open() as file:
+    return _is_held(folder.lock)
+
+
+@contextmanager
+def lock_controller(folder: RunFolder) -> Iterator[IO[str]]:
+    """Show that the run's job has a controller, for as long as any process has the file that this gives open."""
+    with (folder.path / _CONTROLLER).open("a") as file:
+        _take(file, shared=False, wait=True)
+        yield file
+
+
+def has_controller(folder: RunFolder) -> bool:
+    return _is_held(folder.path / _CONTROLLER)
+
+
+def _is_held(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
         return not _take(file, shared=True, wait=False)
     return False
 

@@ -2,6 +2,10 @@
 
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.launch import Launch
+from paceline.records.result import GateResult, RunResult
+
+# The causes that stay with a node. A full disk, a taken port or an image that does not start may follow the run.
+_NODE_FAULTS = ("node-failure", "gpu-hardware-fault")
 
 
 def is_failure(launch: Launch) -> bool:
@@ -24,6 +28,13 @@ def blames_cluster(launch: Launch) -> bool:
     """Tell whether a launch's failure was that of a node or of the scheduler."""
     diagnosis = diagnosis_of(launch)
     return diagnosis is not None and diagnosis.infrastructure
+
+
+def faulty_node(result: GateResult | RunResult) -> str | None:
+    """Return the host whose failure left a run without an answer, which other nodes may give."""
+    unanswered = result.resumable if isinstance(result, GateResult) else not result.ok
+    diagnosis = result.diagnosis
+    return diagnosis.node if unanswered and diagnosis and diagnosis.cause in _NODE_FAULTS else None
 
 
 def ran_out_while_sharing(launch: Launch) -> bool:
