@@ -1,11 +1,14 @@
 """One rank on this node, from its start until nothing of it is left."""
 
 import json
+import marshal
 import os
 import re
 import resource
 import signal
+import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +22,7 @@ from .masking import Masker
 from .process_info import mapped_libraries, relevant_env
 from .protocol import STACK_SIGNAL, TICKS_SUFFIX, Busy, Event, Exit, FromRank, ProcessInfo, RankPlan, StepLine
 
+_KEEPER = Path(__file__).with_name("scripts") / "keeper.py"
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _CPU_FALLBACK = re.compile(r"[Ff]alling back to (?:cpu|CPU)")
 _CONTAINER_TOOLS = re.compile(r"docker|podman|conmon|runc|crun|starter|apptainer|appinit|\w*fuse|enroot|srun")
@@ -54,9 +58,11 @@ class Rank:
         self._banners: set[str] = set()
         self._fallback: str | None = None
         self._stepping = threading.Event()
-        self._stopped = self._frozen = False
+        self._running = threading.Event()
+        self._stopped = self._frozen = self._ended = False
         # Not None once stacks have been asked for.
         self._stack: list[str] | None = None
+        # The keeper, whose child the rank is.
         self._process: subprocess.Popen[bytes] | None = None
         self._host_bytes = 0
         self._seconds = 0.0
@@ -76,29 +82,23 @@ class Rank:
         env = {name: value for name, value in {**os.environ, **plan["env"]}.items() if value is not None}
         self._evidence = ProcessInfo(witness="start", env=relevant_env(env, plan["env_names"]))
         _raise_limits(plan["limits"])
-        try:
-            self._process = subprocess.Popen(
-                plan["argv"],
-                env=env,
-                cwd=plan["cwd"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._finish(127, f"could not start {error.filename or plan['argv'][0]}: {error.strerror}")
-        else:
-            reaper.register(self._marker, self._process.pid, plan["cleanup"])
-            self.thread.start()
+        self._keeper, keepers_end = socket.socketpair()
+        pipe = subprocess.PIPE
+        with keepers_end:
+            argv = [sys.executable, "-I", "-S", str(_KEEPER)]
+            self._process = subprocess.Popen(argv, stdin=keepers_end, stdout=pipe, stderr=pipe, start_new_session=True)
+        reaper.register(self._marker, self._process.pid, plan["cleanup"])
+        self._command = marshal.dumps((plan["argv"], env, plan["cwd"]))
+        self.thread.start()
 
     def stop(self, hang: str | None = None) -> None:
         """End the rank. Given the description of a `hang`, its processes print their stacks first."""
-        if self._process is None or self._process.returncode is not None:
+        if self._process is None or self._ended:
             return
+        self._running.wait(tree.GRACE_SECONDS)
         self._stopped = True
         processes = self._members()
-        frozen = [process for process in processes if process.state in "Tt"]
+        frozen = [process for process in processes if process.state in "Tt" and process.name != tree.FUSE_SHIM]
         if frozen:
             self._frozen = True
         if hang:
@@ -115,7 +115,7 @@ class Rank:
 
     def inspect_once(self) -> None:
         """Gather evidence now: some rank of the launch has stepped, so this one has loaded what it trains with."""
-        if not self._stepping.is_set() and self._process:
+        if self._running.is_set() and not self._stepping.is_set():
             threading.Thread(target=self._inspect, args=(_STEPPING,), daemon=True).start()
 
     def pass_on_ticks(self) -> None:
@@ -152,18 +152,32 @@ class Rank:
         process = self._process
         assert process
         helpers = [threading.Thread(target=task, daemon=True) for task in (self._read, self._inspect_until_first_step)]
-        for helper in helpers:
-            helper.start()
-        _, status, usage = os.wait4(process.pid, 0)
-        self._seconds = time.monotonic() - self._started
-        code = process.returncode = os.waitstatus_to_exitcode(status)
-        self._host_bytes = max(self._host_bytes, usage.ru_maxrss * 1024)
+        error, ending = "", []
+        with suppress(OSError), self._keeper, self._keeper.makefile(errors="replace") as answers:
+            try:
+                self._keeper.sendall(self._command)
+                self._keeper.shutdown(socket.SHUT_WR)
+                error = answers.readline().strip()
+            finally:
+                self._running.set()
+                for helper in helpers:
+                    helper.start()
+            ending = answers.readline().split()
+        self._ended = True
+        if ending:
+            code, self._seconds = int(ending[0]), float(ending[2])
+            self._host_bytes = max(self._host_bytes, int(ending[1]))
+        else:  # The keeper itself was killed.
+            code, self._seconds = process.wait() or 1, time.monotonic() - self._started
         self._stepping.set()
         reaper.end_rank(process.pid, str(self._marker), self.plan["cleanup"])
         reaper.unregister(self._marker)
+        process.poll()
         for helper in helpers:
             helper.join(timeout=10)
-        if self._stopped:
+        if error:
+            self._finish(code, f"could not start {error}")
+        elif self._stopped:
             self._finish(code, "was stopped by Paceline")
         elif code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

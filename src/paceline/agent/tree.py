@@ -13,6 +13,8 @@ from pathlib import Path
 MARKER = "PACELINE_RANK"
 GRACE_SECONDS = 2
 _SCAN_PAUSE = 0.01
+# enroot's helper, which stops itself on purpose and takes the container's root with it if it is woken.
+FUSE_SHIM = "fuse-shim"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,14 @@ def _scan() -> list[Process]:
 
 
 def members(session: int, marker: str, *, max_age: float = 0) -> list[Process]:
-    """Find a rank's processes by session and by descent, and by the marker variable for daemons and containers."""
+    """Find a rank's processes by session and by descent, and by the marker variable for containers.
+
+    The session's leader is the rank's keeper, from which all daemons descend. It is not listed.
+    """
+    return [process for process in _with_keeper(session, marker, max_age) if process.pid != session]
+
+
+def _with_keeper(session: int, marker: str, max_age: float = 0) -> list[Process]:
     processes = _PROCESS_TABLE.since(time.monotonic() - max_age)
     found = {p.pid: p for p in processes if p.session == session or p.marker == marker}
     while children := {p.pid: p for p in processes if p.parent in found and p.pid not in found}:
@@ -76,6 +85,8 @@ def _read(pid: int) -> Process | None:
         fields = rest.split()
         if fields[0] == "Z" and int(fields[17]) <= 1:  # A zombie with threads left is still exiting.
             return None
+        if fields[0] == "T" and Path(f"/proc/{pid}/cmdline").read_bytes() == f"{FUSE_SHIM}\0".encode():
+            name = FUSE_SHIM
         environ = b""
         with suppress(OSError):  # another user's
             environ = Path(f"/proc/{pid}/environ").read_bytes()
@@ -94,12 +105,19 @@ def signal_all(processes: Iterable[Process], number: int) -> None:
 
 def end(session: int, marker: str) -> None:
     """End a rank's processes with SIGTERM and then SIGKILL, as a rank that hangs in a collective survives the first."""
-    remaining = members(session, marker)
-    signal_all(remaining, signal.SIGTERM)
+
+    def send(number: int) -> None:
+        # Both end by themselves: the keeper after its last child, and Podman's conmon once it has tidied up.
+        signal_all((each for each in remaining if each.pid != session and each.name != "conmon"), number)
+
+    remaining = _with_keeper(session, marker)
+    send(signal.SIGTERM)
+    # A stopped process acts on no signal but SIGKILL.
+    signal_all((each for each in remaining if each.state == "T"), signal.SIGCONT)
     asked = time.monotonic()
     # A process stuck in a driver cannot be killed at all, and must not hold the agent for ever.
     while remaining and time.monotonic() < asked + 10 * GRACE_SECONDS:
         time.sleep(0.03)
-        remaining = members(session, marker)
+        remaining = _with_keeper(session, marker)
         if time.monotonic() > asked + GRACE_SECONDS:
-            signal_all(remaining, signal.SIGKILL)
+            send(signal.SIGKILL)
