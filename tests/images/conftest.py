@@ -9,11 +9,10 @@ from paceline.stacks.images.prepare import prepare_image
 
 @pytest.fixture
 def prepare(tmp_path):
-    def prepared(image, *, runtime="podman", requires=(), dry_run=False, resolved=None, say=print, **keys):
-        stack = Stack(image=str(image), **keys)
-        return prepare_image(
-            stack, runtime=runtime, folder=tmp_path, requires=requires, say=say, dry_run=dry_run, resolved=resolved
-        )
+    def prepared(image, **keys):
+        stack = Stack(image=str(image), **{key: keys.pop(key) for key in keys.keys() & Stack.model_fields})
+        defaults = {"runtime": "podman", "requires": (), "dry_run": False, "say": print}
+        return prepare_image(stack, folder=tmp_path, **defaults | keys)
 
     return prepared
 

@@ -1,17 +1,21 @@
 """What cannot run in the tests: GPUs, Docker and enroot."""
 
 import os
-import resource
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from paceline.containers import commands, container_command, pick_runtime
+from paceline.agent import container_host
+from paceline.agent.scripts.image_store import content_of
+from paceline.containers import container_command, pick_runtime
+from paceline.containers.host import ASSUMED_HOST, this_host
 from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
 from paceline.records.image import Image
+from paceline.spec.load import load_spec
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import file_pull_command
 
@@ -20,7 +24,9 @@ H100 = [Gpu(vendor="cuda", name="H100", arch="sm_90")]
 RUNTIMES = ["docker", "podman", "apptainer", "enroot"]
 
 
-def command(runtime, gpus=(), *, env=None, limits=None, argv=("train",), workdir="/job", **fields):
+def command(
+    runtime, gpus=(), *, env=None, limits=None, argv=("train",), workdir="/job", host=ASSUMED_HOST, options=(), **fields
+):
     image = Image(reference="r", runtime=runtime, id="sha256:ab", file="/images/r.file", **fields)
     return container_command(
         image,
@@ -32,31 +38,113 @@ def command(runtime, gpus=(), *, env=None, limits=None, argv=("train",), workdir
         gpus=gpus,
         name="rank-0",
         limits=limits or {},
+        host=host,
+        options=options,
     )
 
 
-def test_docker_on_amd(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "getuid", lambda: 1000)
-    monkeypatch.setattr(os, "getgid", lambda: 100)
-    monkeypatch.setattr(os, "getgroups", lambda: [109])
-    monkeypatch.setattr(commands.grp, "getgrall", list)
-    monkeypatch.setattr(commands, "INFINIBAND", tmp_path)
-    contained = command("docker", MI300X, env={"A": "b c"}, limits={"nofile": 2000000})
+def ulimits(contained):
+    return {flag.removeprefix("--ulimit=") for flag in contained.argv if "ulimit" in flag}
+
+
+def test_docker_on_amd():
+    host = replace(ASSUMED_HOST, user=7, group=8, groups=[9], device_groups=[993], image_ids={"sha256:ab": "sha256:cd"})
+    contained = command("docker", MI300X, env={"A": "b c"}, limits={"nofile": 2000000}, host=host, options=["--init"])
     assert contained.argv == [
-        *("docker", "run", "--rm", "--name=rank-0", "--label=paceline", "--pull=never", "--entrypoint="),
-        *("--no-healthcheck", "--log-driver=none", "--security-opt=label=disable"),
-        *("--network=host", "--ipc=host", "--pid=host", "--uts=host", "--workdir=/job"),
+        *("docker", "run", "--no-healthcheck", "--log-driver=none", "--security-opt=label=disable"),
         *("--ulimit=memlock=-1:-1", "--ulimit=nofile=2000000:2000000", "--ulimit=stack=67108864:67108864"),
-        *("--user=1000:100", "--group-add=109", "--env=HOME=/tmp", "--env=USER=1000"),
+        *("--user=7:8", "--group-add=9", "--group-add=993", "--env=HOME=/tmp", "--env=USER=7"),
         *("--device=/dev/kfd", "--device=/dev/dri", "--security-opt=seccomp=unconfined"),
-        *(f"--device={tmp_path}", "--cap-add=IPC_LOCK"),
+        *("--device=/dev/infiniband", "--cap-add=IPC_LOCK", "--init"),
+        *("--label=paceline", "--rm", "--name=rank-0", "--pull=never", "--entrypoint="),
+        *("--network=host", "--ipc=host", "--pid=host", "--uts=host", "--workdir=/job"),
         "--mount=type=bind,source=/my data,destination=/data,readonly",
         "--mount=type=bind,source=/job,destination=/job",
         *("--env=HF_TOKEN", "--env=CUDA_VISIBLE_DEVICES", "--env=ROCR_VISIBLE_DEVICES"),
-        *("--env=HIP_VISIBLE_DEVICES", "--env=GPU_DEVICE_ORDINAL", "--env=A=b c", "sha256:ab", "train"),
+        *("--env=HIP_VISIBLE_DEVICES", "--env=GPU_DEVICE_ORDINAL", "--env=A=b c", "sha256:cd", "train"),
     ]
-    assert contained.cleanup == ["docker", "rm", "--force", "rank-0"]
-    assert "--user=0:0" in command("docker", rootless=True).argv
+    assert contained.cleanup == ["docker", "rm", "--force", "--volumes", "rank-0"]
+
+
+def test_rootless_docker_is_the_nodes_property_and_keeps_to_its_engines_limits():
+    host = replace(ASSUMED_HOST, docker_limits={"memlock": 8 << 20})
+    rootless = command("docker", H100, host=replace(host, rootless=True))
+    assert "--user=0:0" in rootless.argv
+    assert "memlock=8388608:8388608" in ulimits(rootless)
+    as_root = command("docker", H100, host=host, rootless=True)
+    assert "--user=1000:1000" in as_root.argv
+    assert "memlock=-1:-1" in ulimits(as_root)
+    assert "--user=0:0" in command("docker", host=None, rootless=True).argv
+
+
+def test_a_node_reports_its_own_devices_limits_and_variables(tmp_path, monkeypatch):
+    for name in ("infiniband/uverbs0", "kfd", "gdrdrv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(os.devnull)
+    (tmp_path / "nvidia-caps-imex-channels").mkdir()
+    monkeypatch.setattr(container_host, "_DEVICES", tmp_path)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    monkeypatch.setenv("APPTAINERENV_X", "1")
+    with subprocess.Popen(["sh", "-c", "ulimit -l 8; echo; read _"], stdin=-1, stdout=-1) as engine:
+        engine.stdout.readline()
+        (tmp_path / "docker.pid").write_text(str(engine.pid))
+        host = this_host()
+    assert host.docker_limits["memlock"] == 8192 != host.limits["memlock"]
+    assert host.network_devices == [f"{tmp_path}/infiniband", f"{tmp_path}/gdrdrv"]
+    assert host.driver_devices == {"rocm": f"{tmp_path}/kfd"}
+    assert "APPTAINERENV_X" in command("apptainer", host=host).env
+    assert "APPTAINERENV_X" not in command("apptainer").env
+    monkeypatch.setenv("XDG_RUNTIME_DIR", f"{tmp_path}/of-the-login-node")
+    assert command("enroot", host=this_host()).env["XDG_RUNTIME_DIR"].startswith("/tmp/")
+    assert "XDG_RUNTIME_DIR" not in os.environ
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_sites_options_come_before_the_image(runtime):
+    argv = command(runtime, options=["--own=1"]).argv
+    assert argv.index("--own=1") < argv.index("sha256:ab" if runtime in ("docker", "podman") else "/images/r.file")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--init --name=mine", "--name is Paceline's"),
+        ("--rm=false", "--rm is Paceline's"),
+        ("--detach", "--detach is Paceline's"),
+        ("--root=/other/store", "Clean-up must find"),
+        ("-d", "word 1 is not a long option"),
+        ("--device /dev/gdrdrv", "word 2 is not a long option"),
+        ("--env=X=hunter2-hunter2", "or its 'secrets'"),
+        ("--annotation=HF_TOKEN=hunter2-hunter2", "passes a secret"),
+        ("--mount=type=volume,volume-opt=o=password=hunter2-hunter2", "passes a secret"),
+    ],
+)
+def test_options_can_neither_break_cleanup_nor_carry_a_secret(options, cause):
+    def load(text):
+        return load_spec({"workload": {"command": ["true"]}, "cluster": {"container_options": text}}, ()).spec
+
+    assert load("--root --volume=/a:/b").cluster.container_options == ("--root", "--volume=/a:/b")
+    with pytest.raises(InputError, match=cause) as raised:
+        load(options)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_an_images_content_is_the_same_in_every_store():
+    podman = {"Id": "aa", "Architecture": "amd64", "RootFS": {"Layers": ["x", "y"]}, "Config": {"Env": ["A=1"]}}
+    docker = podman | {"Id": "sha256:bb", "Config": {"Env": ["A=1"], "User": "", "Cmd": None, "Hostname": ""}}
+    others = [podman | {"Config": {"Env": ["A=2"]}}, podman | {"RootFS": {"Layers": ["x"]}}]
+    assert content_of(docker) == content_of(podman) not in map(content_of, others)
+
+
+@pytest.mark.parametrize(("runtime", "assumed"), [("auto", "docker"), ("enroot", "enroot")])
+def test_a_dry_run_assumes_a_runtime_where_there_is_none(prepare, tmp_path, monkeypatch, runtime, assumed):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    keys = {"runtime": runtime, "mounts": ["/only/on/the/hosts"], "shares_files": False}
+    prepared = prepare("registry.invalid/jax:1", packages=["six==1.17.0"], dry_run=True, **keys)
+    assert (prepared.image.runtime, prepared.image.present) == (assumed, False)
+    assert f"This assumes {assumed}" in prepared.notes[0]
+    with pytest.raises(InputError, match="needs a container runtime"):
+        prepare("registry.invalid/jax:1", **keys)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +169,25 @@ def test_apptainer_keeps_the_hosts_rocm_out_and_the_nvidia_driver_in():
     assert seen == "/x:/.singularity.d/libs\n"
 
 
-def test_podman_asks_for_no_more_than_the_user_may_have(monkeypatch):
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (0, -1 if kind == resource.RLIMIT_STACK else 500))
-    limits = {flag.removeprefix("--ulimit=") for flag in command("podman", H100).argv if "ulimit" in flag}
-    assert limits == {"memlock=500:500", "nofile=500:500", "nproc=500:500", "stack=67108864:67108864"}
+def test_podman_asks_for_no_more_than_the_user_may_have():
+    host = replace(ASSUMED_HOST, engine="podman", limits={"memlock": 500, "nofile": 500, "nproc": 500, "stack": -1})
+    contained = command("docker", H100, host=host)
+    assert contained.argv[0] == contained.cleanup[0] == "podman"
+    assert ulimits(contained) == {"memlock=500:500", "nofile=500:500", "nproc=500:500", "stack=67108864:67108864"}
+
+
+def test_without_squashfuse_enroot_unpacks_once_and_starts_read_only(tmp_path):
+    (tmp_path / "enroot").write_text(
+        '#!/bin/sh\necho "$1" >> calls\ncase "$*" in *" test -e "*) test -e mark;; *--rw*) touch mark;; esac'
+    )
+    (tmp_path / "enroot").chmod(0o755)
+    contained = command("enroot", host=replace(ASSUMED_HOST, mounts_squashfs=False))
+    for _ in range(2):
+        subprocess.run(contained.unpack, cwd=tmp_path, env={"PATH": f"{tmp_path}:{os.defpath}"}, check=True)
+    assert (tmp_path / "calls").read_text().split() == ["start", "create", "start", "start"]
+    assert contained.argv[contained.argv.index("--") + 1] in contained.unpack
+    assert {"--rw", "/images/r.file"}.isdisjoint(contained.argv)
+    assert not command("enroot").unpack
 
 
 def test_enroot_gets_a_layer_as_mounts_and_links(tmp_path):

@@ -82,6 +82,7 @@ def test_a_missing_tag_and_a_registry_that_is_down(prepare, registry, runtime):
         prepare(f"{registry}/absent:v9", runtime=runtime)
     with pytest.raises(PacelineError, match=r"Cannot reach the registry .*Connection refused"):
         prepare(f"127.0.0.1:{free_port()}/a:v1", runtime=runtime)
+    assert "Cannot reach" in prepare(f"127.0.0.1:{free_port()}/a:v1", runtime=runtime, dry_run=True).notes[0]
 
 
 def test_without_its_registry_a_copy_here_runs_and_says_so(prepare, version):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from paceline.containers.commands import container_command
@@ -12,8 +13,9 @@ from paceline.records.errors import InputError
 from paceline.records.image import Image
 
 # Each succeeds only where containers can be started: `docker --version` would answer without an engine.
+# Docker's also says "rootless" if its engine is.
 PROBES = {
-    "docker": ("docker", "info", "--format={{.ServerVersion}}"),
+    "docker": ("docker", "info", "--format={{with .ServerVersion}}{{.}} {{$.SecurityOptions}}{{end}}"),
     "podman": ("podman", "info", "--format={{.Version.Version}}"),
     "apptainer": ("apptainer", "version"),
     "enroot": ("enroot", "version"),
@@ -56,8 +58,11 @@ def capture(
         image, argv, env=env or {}, secrets=(), mounts=(), workdir=Path("/"), gpus=(), name=name, limits={}
     )
     host_env = {key: value for key, value in (os.environ | command.env).items() if value is not None}
+    run = partial(subprocess.run, env=host_env, input="", capture_output=True, text=True, errors="replace")
     try:
-        return subprocess.run(command.argv, env=host_env, input="", capture_output=True, text=True, errors="replace")
+        if command.unpack and (unpacked := run(command.unpack)).returncode:
+            return unpacked
+        return run(command.argv)
     except BaseException:
         if command.cleanup:
             subprocess.run(command.cleanup, capture_output=True)

@@ -13,6 +13,8 @@ class Image(Record, frozen=True):
     digest: str | None = None
     # With added layers: what `reference` stood for.
     base_digest: str | None = None
+    # Of Docker's and Podman's: its layers and settings, hashed. Another machine's store may give it another ID.
+    content: str | None = None
     # The name of an image that Paceline built.
     name: str | None = None
     # Apptainer and enroot run a file, and get added layers as folders to lay over it.
@@ -22,9 +24,10 @@ class Image(Record, frozen=True):
     archive: str | None = None
     # False in a dry run that would have had to pull or build it: nothing can be run or read in it.
     present: bool = True
-    # A rootless Docker engine maps the container's root to the user.
+    # Whether the Docker engine of the machine that prepared it is rootless. Other nodes are asked for themselves.
     rootless: bool = False
 
     def derived(self, **changes: object) -> "Image":
         """Describe an image made from this one, which must never be recorded as the stock one."""
-        return self.model_copy(update={"digest": None, "base_digest": self.digest or self.base_digest, **changes})
+        anew = {"digest": None, "content": None, "base_digest": self.digest or self.base_digest}
+        return self.model_copy(update=anew | changes)

@@ -1,4 +1,4 @@
-"""GET requests for artifacts and registries. Import this only to make one, as requests is slow to load."""
+"""GET and HEAD requests for artifacts and registries. Import this only to make one, as requests is slow to load."""
 
 import logging
 import ssl
@@ -30,6 +30,7 @@ def get(
     retries: int = 0,
     log_in: bool = False,
     tls: ssl.SSLContext | None = None,
+    method: str = "GET",
 ) -> Iterator[urllib3.HTTPResponse]:
     """Give the response to a GET. Its body reads as it was served, not decompressed, and may end early.
 
@@ -46,7 +47,7 @@ def get(
     )
     try:
         with _Session(_Adapter(tls or ssl.create_default_context(), retry)) as session, _muted_logs():
-            request = requests.Request("GET", url, headers=dict(headers), auth=_login(url) if log_in else None)
+            request = requests.Request(method, url, headers=dict(headers), auth=_login(url) if log_in else None)
             with session.send(request.prepare(), stream=True, timeout=timeout) as response:
                 if not 200 <= response.status_code < 300:
                     raise _status_error(response)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from paceline.clusters.tasks import JOB_VARIABLES
 from paceline.containers import container_command
 from paceline.containers.commands import ContainerCommand
 from paceline.launch.ranks.slot import RankSlot
@@ -29,11 +30,13 @@ def in_container(
         image,
         argv,
         env=env,
-        secrets=stack.secrets,
+        secrets=[*stack.secrets, *(JOB_VARIABLES if spec.cluster.shares_files else ())],
         mounts=[*mounts, str(slot.agent_folder), str(slot.work), *stack.mounts],
         folder=spec.folder,
         workdir=workdir,
         gpus=slot.machine.gpus,
         name=f"{slot.agent_folder.name}-{slot.launch}-{slot.rank}",
         limits=limits,
+        host=slot.container_host,
+        options=spec.cluster.container_options,
     )

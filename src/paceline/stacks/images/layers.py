@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from paceline.agent.scripts.image_store import content_of
 from paceline.records.base import Say
 from paceline.records.errors import PacelineError
 from paceline.records.image import Image
@@ -21,7 +22,7 @@ def image_name(key: str) -> str:
 def find_built(parent: Image, key: str) -> Image | None:
     """Find the image that was built under this key, if the engine still has it."""
     details = inspect(parent.runtime, image_name(key))
-    return parent.derived(id=details["Id"], name=image_name(key)) if details else None
+    return parent.derived(id=details["Id"], content=content_of(details), name=image_name(key)) if details else None
 
 
 def build_image(

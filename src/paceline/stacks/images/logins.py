@@ -1,11 +1,12 @@
 """The registry logins that `docker login` and its kin have stored."""
 
 import json
-import netrc
 import os
+import re
 import shutil
 import subprocess
 from base64 import b64encode
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,6 +19,9 @@ LOGIN_COMMANDS = {
     "apptainer": "Run 'apptainer registry login --username NAME docker://{}'",
     "enroot": "Add {} to enroot's .credentials file",
 }
+# Azure's registries take the token that `az acr login` stores as this user's password.
+_TOKEN_USER = "00000000-0000-0000-0000-000000000000"
+_PASSWORD_SECONDS = 60
 
 
 def stored_login(registry: str, runtime: str) -> str | None:
@@ -25,7 +29,7 @@ def stored_login(registry: str, runtime: str) -> str | None:
     home, env = Path.home(), os.environ.get
     config = Path(env("XDG_CONFIG_HOME") or home / ".config")
     if runtime == "enroot":
-        return _from_netrc(Path(env("ENROOT_CONFIG_PATH") or config / "enroot") / ".credentials", registry)
+        return _from_enroot(Path(env("ENROOT_CONFIG_PATH") or config / "enroot") / ".credentials", registry)
     session = env("XDG_RUNTIME_DIR")
     podman = f"{session}/containers/auth.json" if session else f"/run/containers/{os.getuid()}/auth.json"
     own = {
@@ -49,20 +53,30 @@ def _from_config(path: Path, registry: str) -> str | None:
         done = subprocess.run([helper, "get"], input=server.encode(), capture_output=True)
         if done.returncode == 0:
             login = json.loads(done.stdout)
-            return _basic(login["Username"], login["Secret"])
+            return _basic(login["Username"].replace("<token>", _TOKEN_USER), login["Secret"])
     for key, entry in config.get("auths", {}).items():
         if key == server or urlsplit(key if "://" in key else f"//{key}").netloc == registry:
+            if token := entry.get("identitytoken"):
+                return _basic(_TOKEN_USER, token)
             return str(entry.get("auth", "")) or None
     return None
 
 
-def _from_netrc(path: Path, registry: str) -> str | None:
+def _from_enroot(path: Path, registry: str) -> str | None:
+    """Read enroot's .credentials as enroot does: a line for each registry, whose password may need a shell."""
     host = "registry-1.docker.io" if registry == DOCKER_HUB else registry.partition(":")[0]
-    try:
-        login = netrc.netrc(path).authenticators(host)
-    except (OSError, netrc.NetrcParseError):
+    text = path.read_text("utf-8-sig", errors="replace") if os.access(path, os.R_OK) else ""
+    if not (line := re.search(rf"^\s*machine\s+{re.escape(host)}\s+login\s+(\S+)\s+password\s+(\S.*)", text, re.M)):
         return None
-    return _basic(login[0], os.path.expandvars(login[2])) if login else None
+    if not line[2].startswith("$"):
+        return _basic(line[1], line[2].split()[0].strip('"'))
+    password = ""
+    with suppress(subprocess.TimeoutExpired):
+        argv = ["/bin/sh", "-c", f'set -f; set -- {line[2]}\nprintf %s "$*"']
+        password = os.fsdecode(subprocess.run(argv, input=b"", capture_output=True, timeout=_PASSWORD_SECONDS).stdout)
+    if not password:
+        raise InputError(f"The password for {host} in {path} came out empty. Try its command or variable in a shell.")
+    return _basic(line[1], password)
 
 
 def _basic(user: str, password: str) -> str:

@@ -53,7 +53,7 @@ def add_packages(
         planned = image.derived(id=key, name=image_name(key), present=False)
     else:
         file = cache_path(short_id(key) + (".sif" if image.runtime == "apptainer" else ".sqsh"))
-        planned = image.derived(id=key, file=str(file), present=file.exists())
+        planned = image.derived(id=key, file=str(file), present=image.present and file.exists())
         done = planned if planned.present else None
     if done or dry_run:
         return done or planned

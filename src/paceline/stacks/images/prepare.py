@@ -37,11 +37,13 @@ def prepare_image(
     say: Say,
     dry_run: bool,
     resolved: ImageLookups | None = None,
+    shares_files: bool = True,
 ) -> PreparedStack:
     """Resolve a stack's image and add its packages, with those of `requires` that it lacks. Do the baseline first."""
     resolved, reference = resolved or ImageLookups(), str(stack.image)
     for mount in parse_mounts(stack.mounts, folder):
-        if not mount.source.exists():
+        # Outside the project, nodes that share no files have their own.
+        if not mount.source.exists() and (shares_files or mount.source.is_relative_to(folder)):
             raise InputError(f"The mount {mount.source} does not exist. Write PATH or HOST:/CONTAINER[:ro].")
     for entry in stack.packages:
         if entry not in resolved.packages:

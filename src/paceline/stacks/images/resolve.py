@@ -1,17 +1,20 @@
 """From the name in a spec to one image on this machine."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from paceline.containers import pick_runtime
+from paceline.agent.scripts.image_store import content_of
+from paceline.containers.runtimes import PROBES, pick_runtime
 from paceline.records.base import Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.image import Image
-from paceline.stacks.cache import make_once
+from paceline.stacks.cache import content_id, make_once
 from paceline.stacks.images.files import image_path, open_file, runtime_of
 from paceline.stacks.images.reference import Reference, parse_reference
-from paceline.stacks.images.registry import ARCHITECTURE, resolve_digest
+from paceline.stacks.images.registry import ARCHITECTURE, RegistryUnavailable, check_platform, resolve_digest
 from paceline.stacks.images.tools import ENGINES, cache_path, inspect, run, short_id
 
 
@@ -27,22 +30,46 @@ def resolve_image(text: str, *, runtime: str, folder: Path, say: Say, dry_run: b
     path = image_path(text, folder)
     if path and runtime == "auto":
         runtime = runtime_of(path) or "auto"
-    runtime = pick_runtime(runtime)
+    try:
+        runtime = pick_runtime(runtime)
+    except InputError:
+        if not dry_run:
+            raise
+        return _assume_runtime(text, path, "docker" if runtime == "auto" else runtime)
     if path:
         base = _local_image(open_file(text, path, runtime, say=say, dry_run=dry_run))
-    elif runtime in ENGINES:
-        base = _resolve_in_engine(text, runtime, say=say, dry_run=dry_run)
     else:
-        base = NotedImage(_resolve_as_file(text, runtime, say=say, dry_run=dry_run))
+        resolve = _resolve_in_engine if runtime in ENGINES else _resolve_as_file
+        try:
+            base = resolve(text, runtime, say=say, dry_run=dry_run)
+        except RegistryUnavailable as error:
+            if not dry_run:
+                raise
+            return NotedImage(_unresolved(text, None, runtime), (str(error),))
     details = inspect(runtime, base.image.id) if runtime in ENGINES else None
     if details and details["Architecture"] != ARCHITECTURE:
         raise InputError(
             f"{text} is built for {details['Architecture']}, but this machine is {ARCHITECTURE}. "
             "Choose an image that is built for it."
         )
-    if runtime == "docker" and "rootless" in run(["docker", "info", "--format={{.SecurityOptions}}"], text):
-        return base._replace(image=base.image.model_copy(update={"rootless": True}))
-    return base
+    rootless = runtime == "docker" and "rootless" in run(PROBES["docker"], text)
+    found = {"rootless": rootless, "content": content_of(details) if details else None}
+    return base._replace(image=base.image.model_copy(update=found))
+
+
+def _assume_runtime(text: str, path: Path | None, runtime: str) -> NotedImage:
+    """Describe an image for a dry run on a machine where no runtime works."""
+    note = f"This assumes {runtime}, which does not work on this machine. A run needs it here too, to prepare {text}."
+    return NotedImage(_unresolved(text, path, runtime), (note,))
+
+
+def _unresolved(text: str, path: Path | None, runtime: str) -> Image:
+    digest = None if path else parse_reference(text).digest
+    file = None
+    if runtime not in ENGINES:
+        file = path if path and runtime_of(path) else _pulled_file(digest or "DIGEST", runtime)
+    id = digest or content_id(text)
+    return Image(reference=text, runtime=runtime, id=id, digest=digest, file=str(file) if file else None, present=False)
 
 
 def _local_image(image: Image, *why: str) -> NotedImage:
@@ -57,9 +84,7 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
     if stored and reference.digest:
         return NotedImage(image.model_copy(update={"digest": reference.digest}))
     local_only = re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", text) or reference.registry == "localhost"
-    # Podman files what it builds under localhost/, and Docker gives it no digest.
-    podman_built = {f"localhost/{reference.local_name.partition(':')[0]}:{reference.tag}"}
-    if stored and (local_only or not stored.get("RepoDigests") or podman_built & set(stored["RepoTags"])):
+    if stored and (local_only or _was_built_here(reference, stored)):
         return _local_image(image)
     if local_only:
         raise InputError(f"{runtime} has no image {text}. See '{runtime} images', or build or load it first.")
@@ -69,11 +94,13 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
         if stored:
             return _local_image(image, f"It may be out of date, as its registry did not confirm it: {error}")
         raise
+    if stored and stored["Id"] != digest and _registry_lacks(reference, stored, runtime):
+        return _local_image(image)
     pinned = f"{reference.name}@{digest}"
     pulled = inspect(runtime, pinned)
     if not pulled and not dry_run:
         say(f"Pulling {pinned}.")
-        run([runtime, "pull", "--quiet", *tls_flags(reference, runtime), pinned], f"Cannot pull {text}")
+        _pull([runtime, "pull", "--quiet", *tls_flags(reference, runtime), pinned], reference, digest)
         pulled = inspect(runtime, pinned)
     image_id = pulled["Id"] if pulled else digest
     image = Image(reference=text, runtime=runtime, id=image_id, digest=digest, present=bool(pulled))
@@ -84,30 +111,69 @@ def _resolve_in_engine(text: str, runtime: str, *, say: Say, dry_run: bool) -> N
     return NotedImage(image)
 
 
+def _was_built_here(reference: Reference, stored: dict[str, Any]) -> bool:
+    """Tell from an engine's own record whether an image was built or loaded, and not pulled."""
+    # Podman files it under localhost/, and Docker's older store gives it no digest.
+    podman_name = f"localhost/{reference.local_name.partition(':')[0]}:{reference.tag}"
+    if not stored.get("RepoDigests") or podman_name in (stored.get("RepoTags") or ()):
+        return True
+    origin = stored.get("Identity") or {}
+    return bool(origin.get("Build")) and not origin.get("Pull")
+
+
+def _registry_lacks(reference: Reference, stored: dict[str, Any], runtime: str) -> bool:
+    """Ask whether an image in Docker's containerd store is unknown to its registry, and so was built or loaded here.
+
+    That store gives every image a digest, which is also its ID, and only newer ones record where it came from.
+    """
+    is_containerd = any(name.endswith(stored["Id"]) for name in stored["RepoDigests"])
+    if not is_containerd or (stored.get("Identity") or {}).get("Pull"):
+        return False
+    try:
+        resolve_digest(reference._replace(digest=stored["Id"]), runtime)
+    except InputError:
+        return True
+    return False
+
+
+def _pull(argv: Sequence[str], reference: Reference, digest: str) -> None:
+    env = {"ENROOT_ALLOW_HTTP": "yes"} if reference.plain_http else {}
+    try:
+        run(argv, f"Cannot pull {reference.local_name}", env=env)
+    except PacelineError:
+        # Only now, as reading an index counts as a pull.
+        with suppress(RegistryUnavailable):
+            check_platform(reference._replace(digest=digest), argv[0])
+        raise
+
+
 def tls_flags(reference: Reference, runtime: str) -> list[str]:
     """The flags that allow a registry without TLS. Docker has none: its engine decides."""
     flags = {"podman": ["--tls-verify=false"], "apptainer": ["--no-https"]}
     return flags.get(runtime, []) if reference.plain_http else []
 
 
-def _resolve_as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> Image:
+def _resolve_as_file(text: str, runtime: str, *, say: Say, dry_run: bool) -> NotedImage:
     reference = parse_reference(text)
     if reference.registry == "localhost":
         raise InputError(f"{runtime} cannot see {text} in Podman's store. Push it, or 'podman save' it to a .tar.")
-    suffix = f"-{ARCHITECTURE}{'.sif' if runtime == 'apptainer' else '.sqsh'}"
     digest = reference.digest
-    if not (digest and cache_path(short_id(digest) + suffix).exists()):
+    if not (digest and _pulled_file(digest, runtime).exists()):
         digest = resolve_digest(reference, runtime)
-    file = cache_path(short_id(digest) + suffix)
+    file = _pulled_file(digest, runtime)
 
     def pull(made: Path) -> None:
         say(f"Pulling {reference.name}@{digest}.")
-        env = {"ENROOT_ALLOW_HTTP": "yes"} if reference.plain_http else {}
-        run(file_pull_command(reference, digest, runtime, made), f"Cannot pull {text}", env=env)
+        _pull(file_pull_command(reference, digest, runtime, made), reference, digest)
 
     if not dry_run:
         make_once(file, pull)
-    return Image(reference=text, runtime=runtime, id=digest, digest=digest, file=str(file), present=file.exists())
+    image = Image(reference=text, runtime=runtime, id=digest, digest=digest, file=str(file), present=file.exists())
+    return NotedImage(image)
+
+
+def _pulled_file(digest: str, runtime: str) -> Path:
+    return cache_path(f"{short_id(digest)}-{ARCHITECTURE}{'.sif' if runtime == 'apptainer' else '.sqsh'}")
 
 
 def file_pull_command(reference: Reference, digest: str, runtime: str, file: Path) -> list[str]:

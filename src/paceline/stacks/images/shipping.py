@@ -10,13 +10,13 @@ from paceline.stacks.images.resolve import tls_flags
 from paceline.stacks.images.tools import run, short_id
 
 
-def pull_command(image: Image, cluster: ClusterSpec) -> list[str] | None:
+def pull_command(image: Image, cluster: ClusterSpec, engine: str | None = None) -> list[str] | None:
     """The command that pulls an image by digest, as a tag may have moved. None if it must travel as an archive."""
     # No registry has an image that Paceline built, or a local one.
     if image.name or not image.digest or cluster.images == "archive":
         return None
-    reference = parse_reference(image.reference)
-    return [image.runtime, "pull", "--quiet", *tls_flags(reference, image.runtime), f"{reference.name}@{image.digest}"]
+    reference, engine = parse_reference(image.reference), engine or image.runtime
+    return [engine, "pull", "--quiet", *tls_flags(reference, engine), f"{reference.name}@{image.digest}"]
 
 
 def save_archive(image: Image, folder: Path) -> Path:

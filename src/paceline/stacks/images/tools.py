@@ -50,6 +50,8 @@ def run(
 
 def inspect(runtime: str, name: str) -> dict[str, Any] | None:
     """What Docker or Podman knows of an image in its store."""
+    if not shutil.which(runtime):
+        return None
     done = subprocess.run([runtime, "image", "inspect", "--", name], capture_output=True)
     if done.returncode:
         return None
