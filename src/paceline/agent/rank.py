@@ -85,8 +85,8 @@ class Rank:
         self._keeper, keepers_end = socket.socketpair()
         pipe = subprocess.PIPE
         with keepers_end:
-            argv = [sys.executable, "-I", "-S", str(_KEEPER)]
-            self._process = subprocess.Popen(argv, stdin=keepers_end, stdout=pipe, stderr=pipe, start_new_session=True)
+            argv, stdin = [sys.executable, "-I", "-S", str(_KEEPER)], keepers_end.fileno()
+            self._process = subprocess.Popen(argv, stdin=stdin, stdout=pipe, stderr=pipe, start_new_session=True)
         reaper.register(self._marker, self._process.pid, plan["cleanup"])
         self._command = marshal.dumps((plan["argv"], env, plan["cwd"]))
         self.thread.start()

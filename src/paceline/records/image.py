@@ -26,8 +26,17 @@ class Image(Record, frozen=True):
     present: bool = True
     # Whether the Docker engine of the machine that prepared it is rootless. Other nodes are asked for themselves.
     rootless: bool = False
+    # Whether Paceline added to it. Earlier releases show that only by `name`, `base_digest` or `overlays`.
+    changed: bool = False
+
+    @property
+    def label(self) -> str:
+        """Its name for people, which never passes one with added layers off as the stock image."""
+        if self.changed or self.name or self.base_digest or self.overlays:
+            return f"{self.name or 'an image'} built on {self.reference}"
+        return self.reference
 
     def derived(self, **changes: object) -> "Image":
         """Describe an image made from this one, which must never be recorded as the stock one."""
-        anew = {"digest": None, "content": None, "base_digest": self.digest or self.base_digest}
+        anew = {"digest": None, "content": None, "changed": True, "base_digest": self.digest or self.base_digest}
         return self.model_copy(update=anew | changes)

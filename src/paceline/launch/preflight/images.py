@@ -151,8 +151,8 @@ def _try_starting(checker: NodeChecker, image: Image, spec: Spec, say: Say) -> N
         if trial.unpack
     }
     if unpacking:
-        say(f"Unpacking {image.reference}, unless that was done before, on {count(len(unpacking), 'node')}.")
-        checker.ask(f"it cannot unpack {image.reference}", unpacking, seconds=_TRANSFER_SECONDS + 3)
+        say(f"Unpacking {image.label}, unless that was done before, on {count(len(unpacking), 'node')}.")
+        checker.ask(f"it cannot unpack {image.label}", unpacking, seconds=_TRANSFER_SECONDS + 3)
     requests = {
         node: checker.run_request(trials[node].argv, seconds=_START_SECONDS, env=trials[node].env)
         for node in checker.healthy
@@ -164,7 +164,7 @@ def _try_starting(checker: NodeChecker, image: Image, spec: Spec, say: Say) -> N
                 checker.add(node, NodeProblem(f"its containers {_AMISS[what]}"))
         # An image for a plain program may have no shell.
         elif "/bin/sh" not in response["failure"]:
-            checker.add(node, NodeProblem(f"it cannot start {image.reference}: {response['failure']}"))
+            checker.add(node, NodeProblem(f"it cannot start {image.label}: {response['failure']}"))
     # A client that was killed for taking too long has left its container.
     failed = [node for node, response in responses.items() if response["failure"] and trials[node].cleanup]
     _run_each(checker, None, {node: trials[node].cleanup for node in failed}, _PROBE_SECONDS)
