@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 
 from paceline.frameworks.registry import framework
 from paceline.records.base import Arm, Say
@@ -121,7 +122,14 @@ def _in_image(
     stack, runtime = stack.model_copy(update={"image": pinned}), spec.cluster.runtime
     try:
         return prepare_image(
-            stack, runtime=runtime, folder=spec.folder, requires=requires, say=say, dry_run=dry_run, resolved=resolved
+            stack,
+            runtime=runtime,
+            folder=spec.folder,
+            requires=requires,
+            say=say,
+            dry_run=dry_run,
+            resolved=resolved,
+            shares_files=spec.cluster.shares_files,
         )
     except PacelineError as error:
         if pinned in resolved.bases or isinstance(error, StackError):
@@ -134,16 +142,20 @@ def _in_image(
 
 def _on_host(spec: Spec, arm: Arm, environments: Mapping[Arm, Environment]) -> PreparedStack:
     stack = spec.stack(arm)
+    sent: list[Path] = []
     notes = list(_host_notes(stack, shares_files=spec.cluster.shares_files))
     if arm in environments:
         python = str(environments[arm].python)
         notes += _environment_notes(stack, environments[arm])
+        if (original := environments[arm].original) and not spec.cluster.shares_files:
+            # A copy only links to conda's libraries, which its compiled packages need.
+            sent = [prefix / "lib" for prefix in original.prefixes if (prefix / "conda-meta").is_dir()]
         baseline = environments.get("baseline")
         if arm == "candidate" and baseline and baseline.built and environments[arm].built:
             notes += dependency_notes(baseline.versions(), baseline.packages, environments[arm])
     else:
         python = _python_of(spec, arm).path
-    return host_stack(python).model_copy(update={"notes": tuple(notes)})
+    return host_stack(python).model_copy(update={"notes": tuple(notes), "sent": tuple(sent)})
 
 
 def _host_notes(stack: Stack, *, shares_files: bool) -> Iterator[str]:

@@ -1,15 +1,20 @@
 """What can be done for a stack that exists only on the nodes before any is leased."""
 
-from paceline.records.base import Arm
+import re
+
+from paceline.records.base import ARMS, Arm
 from paceline.records.image import Image
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
+from paceline.spec.stack import Stack
 from paceline.stacks.catalog import pinned_reference
-from paceline.stacks.errors import StackError, about
+from paceline.stacks.errors import StackError, about, in_arm
 from paceline.stacks.images.files import image_path
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.interpreters import has_python
 from paceline.stacks.packages import read_packages
+
+_IGNORES_PATH = re.compile(r"\bpython[\d.]*(?: -[bBdOPqsSuv]+)* -[bBdOPqsSuv]*[IE]")
 
 
 def is_on_nodes(spec: Spec, arm: Arm) -> bool:
@@ -30,6 +35,12 @@ def start_stack(spec: Spec, arm: Arm, *, dry_run: bool) -> PreparedStack:
             "a pod cannot mount this machine's folders. Give it volumes and volumeMounts in cluster.pod_template.",
             key="mounts",
         )
+    command = " ".join(spec.workload_of(arm).command)
+    if stack.packages and (found := _IGNORES_PATH.search(command)):
+        raise StackError(
+            f"they reach the nodes' own Python by PYTHONPATH, which '{found[0]}' ignores. Leave out -I and -E.",
+            key="packages",
+        )
     packages = read_packages(stack.packages, (), folder=spec.folder)
     image = _image(spec, stack.image) if stack.image else None
     notes = []
@@ -44,6 +55,16 @@ def start_stack(spec: Spec, arm: Arm, *, dry_run: bool) -> PreparedStack:
             notes.append(f"Would install {', '.join(map(str, packages))} over what it has, once the nodes are there.")
     python = stack.python or "python3"
     return PreparedStack(python=python, image=image, notes=tuple(notes), on_nodes=True, unfinished=True)
+
+
+def with_pod_images(spec: Spec) -> Spec:
+    """Return the spec with its arms' images named as a kubelet takes them, for a cluster that starts them itself."""
+    stacks: dict[str, Stack] = {}
+    for arm in ARMS:
+        if spec.cluster.starts_images and (image := spec.stack(arm).image):
+            with in_arm(arm):
+                stacks[arm] = spec.stack(arm).model_copy(update={"image": _image(spec, image).reference})
+    return spec.model_copy(update=stacks)
 
 
 def _image(spec: Spec, named: str) -> Image:
