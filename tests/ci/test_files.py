@@ -15,11 +15,17 @@ from markdown_it import MarkdownIt
 import paceline
 from paceline.experiments.follow import cancel_run
 from paceline.experiments.publish import publish, publish_interrupted
+from paceline.launch.differences import find_differences
+from paceline.launch.plan import plan_arms
+from paceline.records.image import Image
 from paceline.records.result import Difference, GateResult, SuiteResult
 from paceline.records.run import Job
+from paceline.records.stack import PreparedStack
 from paceline.reports.junit import render_junit
 from paceline.reports.markdown import render_suite_summary, render_summary
+from paceline.reports.page.details import stack_table
 from paceline.reports.text import one_line
+from paceline.spec.load import load_spec
 from paceline.store.folder import add_members, create_run_folder
 
 MADENGINE_HEADER = (
@@ -78,6 +84,21 @@ def test_a_regression_in_each_file(store):
     setting = ("n_gpus", "nnodes", "gpus_per_node", "gpu_architecture", "training_precision", "args")
     assert [baseline[key] for key in setting] == ["32", "4", "8", "sm_90", "bfloat16", "dtype=bfloat16 batch=8"]
     assert float(figures(folder)["llama-8b_candidate", "seconds_per_step"]) == pytest.approx(0.525, rel=0.005)
+
+
+@pytest.mark.parametrize("added", [{"name": "localhost/paceline:ab12"}, {"overlays": ("/layer",)}, {"file": "new.sif"}])
+def test_a_swapped_image_is_never_labelled_with_its_bases_tag_alone(store, added):
+    base = Image(reference="rocm/jax:1", runtime="podman", id="sha256:base")
+    images = {"baseline": base, "candidate": base.derived(id="sha256:new", **added)}
+    stacks = {arm: PreparedStack(python="python3", image=image) for arm, image in images.items()}
+    spec = load_spec({"workload": {"command": ["true"]}}).spec
+    differences = find_differences(plan_arms(spec, stacks, ()), ())
+    folder = store(run := sample_runs.regression())
+    folder.save_manifest(folder.manifest().model_copy(update={"stacks": stacks}))
+    publish(folder, run.result.model_copy(update={"differences": differences}))
+    assert "built on rocm/jax:1 (sha256:new)" in folder.summary.read_text().replace("\\", "")
+    assert "built on rocm/jax:1" in str(stack_table(stacks["candidate"]).rows)
+    assert len({row["docker_image"] for row in rows(folder.perf_csv)}) == 2
 
 
 def test_an_invalid_run_gives_no_figure_that_would_count_as_a_success(store):

@@ -150,7 +150,7 @@ def _stack_facts(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:
             changes = f" with changes ({(source.digest or '')[:19]})" if source.uncommitted else ""
             yield "commit", source.commit[:12] + changes
         if image := stack.image:
-            yield "image", f"{image.name or image.reference} ({(image.digest or image.id)[:19]})"
+            yield "image", f"{image.name or image.label} ({(image.digest or image.id)[:19]})"
         for swap in stack.swaps:
             yield f"swap {swap.soname}", f"{swap.origin.sha256[:12]} {swap.origin.commit or ''}".strip()
         yield from ((f"option {name}", as_text(value)) for name, value in stack.options.items())

@@ -64,7 +64,7 @@ def _describe(plan: ArmPlan, evidence: Evidence | None) -> _Description:
     if evidence:
         _add_observed(found, evidence, plan.stack.source)
     stack, image = plan.spec.stack(plan.arm), plan.stack.image
-    found.add("stack", "image", f"{image.reference} ({image.digest or image.id})" if image else None, "spec")
+    found.add("stack", "image", f"{image.label} ({image.digest or image.id})" if image else None, "spec")
     if source := plan.stack.source:
         found.add("stack", "ref", source_label(source), "spec")
     found.add("stack", "command", shlex.join(plan.workload.command) or None, "spec" if stack.command else "workload")

@@ -98,7 +98,7 @@ def _setup_columns(run: Run, arm: Arm) -> Row:
         "tags": f"paceline,{workload.framework},{arm}",
         "base_docker": image.reference if image else None,
         "docker_sha": image.id if image else None,
-        "docker_image": (image.name or image.reference) if image else None,
+        "docker_image": (image.name or image.label) if image else None,
         "git_commit": next((each.commit for each in spec.stack(arm).libraries if each.commit), None),
         "machine_name": ",".join(dict.fromkeys(node.host for node in nodes)),
         "deployment_type": spec.cluster.kind,

@@ -76,7 +76,7 @@ def stack_table(stack: PreparedStack) -> Table:
     """Tabulate a stack's Python, image, swaps and settings, with where each came from."""
     rows = [("python", stack.python, "", "")]
     if image := stack.image:
-        rows.append(("image", f"{image.reference}\n{image.digest or image.id}", "spec", ""))
+        rows.append(("image", f"{image.label}\n{image.digest or image.id}", "spec", ""))
     for swap in stack.swaps:
         replaced = ", ".join(copy.path for copy in swap.copies)
         origin = f"{swap.origin.source}\nsha256 {swap.origin.sha256}"
