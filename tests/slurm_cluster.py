@@ -5,24 +5,21 @@
 It needs root. By hand, `python tests/slurm_cluster.py COMMAND...` runs a command on the head of a new cluster.
 """
 
-import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import fake_gpus
 import pytest
+from networks import Network, eventually, run
 
 NODES = ("n1", "n2", "n3", "n4")
 # Where the nodes reach a server that was started on the head.
 HEAD_ADDRESS = "10.77.0.254"
-ADDRESSES = {"head": HEAD_ADDRESS} | {node: f"10.77.0.{node[1:]}" for node in NODES}
 
 _CONFIG = """\
 ClusterName=test
@@ -52,77 +49,25 @@ PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE
 PartitionName=short Nodes=ALL MaxTime=10 MaxNodes=2
 PartitionName=closed Nodes=ALL State=DOWN
 """
-# `ip netns exec` would remount /sys and hide the cgroups.
-_ENTER = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
 
 
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return value
-
-
-def _sh(*argv):
-    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, f"{argv}: {done.stderr}"
-    return done.stdout.strip()
-
-
-def _hosts_file(own):
-    """As on Debian and Ubuntu, a host knows its own name only as 127.0.1.1."""
-    addresses = {"localhost": "127.0.0.1"} | ADDRESSES | {own: "127.0.1.1"}
-    return "".join(f"{address} {host}\n" for host, address in addresses.items())
-
-
-class Slurm:
+class Slurm(Network):
     def __init__(self, folder):
-        self.folder = folder
+        super().__init__(folder, subnet="10.77.0", nodes=len(NODES), variables={"SLURM_CONF": folder / "slurm.conf"})
         self._daemons = {}
 
-    def namespace(self, host):
-        return f"{self.folder.name}-{host}"
-
     def on(self, host, *argv):
-        """The command line that runs `argv` on a host."""
-        enter = ["nsenter", f"--net=/run/netns/{self.namespace(host)}", "unshare", "--uts", "--mount"]
-        enter += ["sh", "-c", _ENTER, host, self.folder / f"hosts-{host}", "env", "--default-signal=HUP"]
-        enter.append(f"SLURM_CONF={self.folder}/slurm.conf")
-        return list(map(str, [*enter, *argv]))
+        shared = str(self.folder / "hosts")
+        return [f"{shared}-{host}" if word == shared else word for word in super().on(host, *argv)]
 
-    def sh(self, *argv, host="head"):
-        """Run a command that must succeed, and return its output."""
-        return _sh(*self.on(host, *argv))
-
-    def start(self, *args, cwd=None, env=None):
-        """Start `paceline ARGS` on the head. The process is Paceline itself, so signals reach it."""
-        argv = self.on("head", sys.executable, "-m", "paceline", *args)
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(argv, cwd=cwd, env=os.environ | (env or {}), text=True, **pipes)
-
-    def paceline(self, *args, timeout=600, **options):
-        process = self.start(*args, **options)
-        stdout, stderr = process.communicate(timeout=timeout)
-        assert "internal error" not in stderr, stderr
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
-
-    def paceline_json(self, *args, **options):
-        done = self.paceline(*args, "--json", **options)
-        assert done.stdout, done.stderr
-        return done.returncode, json.loads(done.stdout)
+    def _hosts_file(self, own):
+        """As on Debian and Ubuntu, a host knows its own name only as 127.0.1.1."""
+        addresses = {"localhost": "127.0.0.1"} | self.addresses | {own: "127.0.1.1"}
+        return "".join(f"{address} {host}\n" for host, address in addresses.items())
 
     def jobs(self):
         """The ids of those that wait for nodes or hold some."""
         return self.sh("squeue", "--noheader", "--format=%i").split()
-
-    def processes(self, host):
-        """Command lines by process id."""
-        found = {}
-        for pid in _sh("ip", "netns", "pids", self.namespace(host)).split():
-            with suppress(OSError):
-                found[int(pid)] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
-        return found
 
     def set_env(self, node, **variables):
         """Give every task on a node these variables, such as a PATH or an image store of its own."""
@@ -143,10 +88,6 @@ class Slurm:
     def throttle(self, node, rate="100mbit"):
         subprocess.run(self.throttle_command(node, rate), check=bool(rate), capture_output=True)
 
-    def set_link(self, node, state):
-        """`state` is up or down."""
-        _sh("ip", "-n", self.namespace("head"), "link", "set", node, state)
-
     def kill_slurmd(self, node, *, noticed=True):
         """Its tasks live on. Slurm notices after SlurmdTimeout, five minutes, and `noticed` skips that wait."""
         daemon = self._daemons.pop(node)
@@ -164,7 +105,7 @@ class Slurm:
         if jobs := self.jobs():
             self.sh("scancel", *jobs)
         for node in set(NODES) - self._daemons.keys():
-            self._kill_all(node)
+            self.kill_all(node)
             self._serve(node, "slurmd", "-D", "-c", "-N", node)
         eventually(self._all_idle)
 
@@ -179,29 +120,10 @@ class Slurm:
             self.on(host, *argv), stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
         )
 
-    def _kill_all(self, host):
-        for pid in self.processes(host):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-
-    def _connect(self):
-        head = ("ip", "-n", self.namespace("head"))
-        for host, address in ADDRESSES.items():
-            own = ("ip", "-n", self.namespace(host))
-            _sh("ip", "netns", "add", self.namespace(host))
-            if host == "head":
-                _sh(*head, "link", "add", "eth0", "type", "bridge")
-            else:
-                _sh(*head, "link", "add", host, "type", "veth", "peer", "name", "eth0", "netns", self.namespace(host))
-                _sh(*head, "link", "set", host, "master", "eth0", "up")
-            _sh(*own, "address", "add", f"{address}/24", "dev", "eth0")
-            for link in ("eth0", "lo"):
-                _sh(*own, "link", "set", link, "up")
-
     def up(self):
         folder = self.folder
         files = {
-            **{f"hosts-{host}": _hosts_file(host) for host in ADDRESSES},
+            **{f"hosts-{host}": self._hosts_file(host) for host in self.addresses},
             "slurm.conf": _CONFIG.format(folder=folder, head=HEAD_ADDRESS),
             "gres.conf": f"Name=gpu Type=h100 File={folder}/gpu[0-1]\n",
             "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
@@ -212,9 +134,9 @@ class Slurm:
         for path in (folder, folder / "task-prolog"):
             path.chmod(0o755)
         for gpu in ("gpu0", "gpu1"):
-            _sh("mknod", folder / gpu, "c", 1, 3)
-        self._connect()
-        _sh("mungekey", "--create", f"--keyfile={folder}/munge.key")
+            run("mknod", folder / gpu, "c", 1, 3)
+        self.connect()
+        run("mungekey", "--create", f"--keyfile={folder}/munge.key")
         paths = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self._serve("head", "munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *paths, name="munge")
         eventually((folder / "munge.sock").exists)
@@ -223,10 +145,7 @@ class Slurm:
         self.reset()
 
     def down(self):
-        for host in ADDRESSES:
-            if Path("/run/netns", self.namespace(host)).exists():
-                self._kill_all(host)
-                _sh("ip", "netns", "delete", self.namespace(host))
+        self.disconnect()
         for daemon in self._daemons.values():
             daemon.wait()
 

@@ -108,5 +108,5 @@ def available_bytes() -> int:
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))  # The coordinator may listen on every interface. This socket never listens.
         return int(probe.getsockname()[1])

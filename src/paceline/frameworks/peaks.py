@@ -21,7 +21,7 @@ def precision(workload: Workload) -> str:
 
 def peak_flops(workload: Workload, device_name: str) -> float | None:
     """Dense FLOP/s of one device at the workload's precision, if the table has both. A part of a GPU has none."""
-    if not (model := _model(device_name)) or _words(device_name) & {"MIG", "PARTITION"}:
+    if not (model := _model(device_name)) or not _is_whole(device_name):
         return None
     teraflops = figure_table("gpus")[model]["peaks"].get(precision(workload))
     return teraflops * 1e12 if teraflops else None
@@ -30,6 +30,13 @@ def peak_flops(workload: Workload, device_name: str) -> float | None:
 def memory_table() -> dict[str, int]:
     """The bytes of memory of each known GPU."""
     return {name: figures["memory"] << 30 for name, figures in figure_table("gpus").items()}
+
+
+def memory_of(gpu: Gpu) -> int | None:
+    """The bytes of a GPU's memory: the driver's total or, if it gave none, the table's for a whole GPU."""
+    if gpu.memory_bytes or not _is_whole(gpu.name):
+        return gpu.memory_bytes
+    return memory_table().get(_model(gpu.name) or "")
 
 
 def gpu_named(name: str) -> Gpu:
@@ -48,6 +55,10 @@ def _model(device_name: str) -> str | None:
     """Find the table's entry for a device."""
     words = _words(device_name)
     return max((model for model in figure_table("gpus") if _words(model) <= words), key=len, default=None)
+
+
+def _is_whole(device_name: str) -> bool:
+    return _words(device_name).isdisjoint({"MIG", "PARTITION"})
 
 
 def _words(name: str) -> set[str]:

@@ -2,7 +2,7 @@
 
 from paceline.agent.node import find_gpus
 from paceline.clusters.registry import cluster_of
-from paceline.frameworks.peaks import gpu_named, memory_table
+from paceline.frameworks.peaks import gpu_named, memory_of, memory_table
 from paceline.launch.plan import arm_workload
 from paceline.records.base import Record
 from paceline.records.evidence import Gpu
@@ -38,7 +38,7 @@ def estimate_size(loaded: LoadedSpec, *, devices: int | None, gpu: str | None) -
     """Estimate the trainer's work and memory, for these devices or else for those that the spec or this machine has."""
     cluster = loaded.spec.cluster
     here = [] if cluster_of(loaded.spec).remote else list(map(Gpu.model_validate, find_gpus()))
-    room = gpu_named(gpu).memory_bytes if gpu else next((each.memory_bytes for each in here), None)
+    room = gpu_named(gpu).memory_bytes if gpu else next(map(memory_of, here), None)
     try:
         config = parse_config(arm_workload(loaded.spec, "baseline", ()).options)
         known = devices or (cluster.gpus or 0) * cluster.nodes or len(here)

@@ -7,17 +7,21 @@ from collections.abc import Mapping, Sequence
 from paceline.records.base import ARMS
 from paceline.spec.model import Spec
 
+_PER_NODE = re.compile(r"(?:--gres=(?:\S+,)?gpu:|--gpus-per-node=)(?:[\w.+-]+:)?([1-9]\d*)(?![^\s,])")
 
-def with_workloads_gpus(spec: Spec) -> Spec:
-    """Make the GPUs that the workload is made for the default of `cluster.gpus`.
+
+def with_default_gpus(spec: Spec) -> Spec:
+    """Default `cluster.gpus` to the number in the user's own sbatch options, or else to the workload's.
 
     This machine is asked for nothing: a workload is tried out on the GPUs that it has, of which there must be one.
     """
-    cluster = spec.cluster
-    decided = "gpus" in cluster.model_fields_set or (cluster.kind == "slurm" and asks_for_gpus(cluster.options))
-    if decided or cluster.kind == "local" or not spec.workload.gpus or meant_for_cpu(spec):
+    cluster, gpus = spec.cluster, spec.workload.gpus
+    if "gpus" in cluster.model_fields_set or cluster.kind == "local" or meant_for_cpu(spec):
         return spec
-    return spec.model_copy(update={"cluster": cluster.model_copy(update={"gpus": spec.workload.gpus})})
+    if cluster.kind == "slurm" and asks_for_gpus(cluster.options):
+        per_node = _PER_NODE.search(" ".join(cluster.options))
+        gpus = int(per_node[1]) if per_node else None
+    return spec.model_copy(update={"cluster": cluster.model_copy(update={"gpus": gpus})}) if gpus else spec
 
 
 def asks_for_gpus(sbatch_options: Sequence[str]) -> bool:

@@ -14,7 +14,7 @@ from paceline.records.errors import InputError, suggest
 from paceline.spec.catalog import workload_catalog
 from paceline.spec.cluster import model_of_kind
 from paceline.spec.document import MAX_BYTES, Document, KeyPath, parse_document
-from paceline.spec.gpus import with_workloads_gpus
+from paceline.spec.gpus import with_default_gpus
 from paceline.spec.model import Spec
 from paceline.spec.one_line import OneLine, lay_over
 from paceline.spec.secrets import refuse_secrets
@@ -97,7 +97,7 @@ def _resolve(document: Document, folder: Path) -> LoadedSpec:
         resolved["workload"] = _with_own_commands(workload, data["workload"])
     spec = _validate(Spec, data | resolved | {"folder": folder}, (), document, folder)
     refuse_secrets(spec, document)
-    return LoadedSpec(with_workloads_gpus(spec), document)
+    return LoadedSpec(with_default_gpus(spec), document)
 
 
 def _open(source: SpecSource) -> tuple[Document, Path]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ def request_options(cluster: SlurmSpec, timetable: Timetable) -> list[str]:
         "qos": cluster.qos,
         "exclude": ",".join(cluster.exclude),
         # An exclusive job gets all of a node's cores, but not all of its memory.
-        "mem": None if any(option.startswith("--mem") for option in cluster.options) else "0",
+        "mem": None if any(re.match(r"--mem(=|-per-)", option) for option in cluster.options) else "0",
     }
     return [
         *(f"--{name}={value}" for name, value in named.items() if value),

@@ -66,10 +66,6 @@ def missing_gpus(gpus: Sequence[Gpu], spec: Spec, *, error: str | None, hidden_b
     return None
 
 
-def gpu_mismatches(machines: Sequence[Node], wanted: int | None) -> Iterator[tuple[int, NodeProblem]]:
-    yield from ()
-
-
 def resource_shortages(machine: Node, survey: SurveyReply, *, exclusive: bool) -> Iterator[NodeProblem]:
     """Find busy GPUs and full disks. They are fatal only on a node that should be ours alone."""
     if busy := survey["busy_gpus"]:

@@ -17,6 +17,7 @@ def rank_variables(slot: RankSlot, place: Placement, argv: Iterable[str]) -> Map
     """Return the variables of a rank with this command. None unsets one."""
     cluster = place.cluster
     node, local_rank = divmod(slot.rank, cluster.processes)
+    host = f"[{slot.coordinator_host}]" if ":" in slot.coordinator_host else slot.coordinator_host
     variables = {
         "RANK": slot.rank,
         "WORLD_SIZE": cluster.ranks,
@@ -26,7 +27,7 @@ def rank_variables(slot: RankSlot, place: Placement, argv: Iterable[str]) -> Map
         "NNODES": cluster.nodes,
         "MASTER_ADDR": slot.coordinator_host,
         "MASTER_PORT": slot.coordinator_port,
-        "JAX_COORDINATOR_ADDRESS": f"{slot.coordinator_host}:{slot.coordinator_port}",
+        "JAX_COORDINATOR_ADDRESS": f"{host}:{slot.coordinator_port}",
         "JAX_NUM_PROCESSES": cluster.ranks,
         "JAX_PROCESS_ID": slot.rank,
         "JAX_COMPILATION_CACHE_DIR": place.compile_cache,
