@@ -3,6 +3,7 @@
     from kubernetes_cluster import kubernetes, kubernetes_daemons  # noqa: F401
 
 Pods see none of this machine's files. There is no route out and no cluster DNS. It needs root and cgroup v1.
+A node whose link is down is marked as not ready after 20 s.
 By hand, `python tests/kubernetes_cluster.py COMMAND...` runs a command on the head of a new cluster.
 """
 
@@ -10,7 +11,6 @@ import hashlib
 import io
 import json
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -21,15 +21,15 @@ from pathlib import Path
 
 import pytest
 from containers import base_files
-from slurm_cluster import eventually
+from networks import Network, eventually, run
 
 from paceline.stacks.cache import make_once, sha256_of
 from paceline.stacks.images.tools import cache_path
 
 PROGRAMS = Path("/opt/kubernetes/bin")
 NODES = ("n1", "n2")
-HEAD_ADDRESS = "10.78.0.254"
-ADDRESSES = {"head": HEAD_ADDRESS} | {node: f"10.78.0.{node[1:]}" for node in NODES}
+SUBNET = "10.78.0"
+HEAD_ADDRESS = f"{SUBNET}.254"
 REGISTRY = f"{HEAD_ADDRESS}:5000"
 # Debian with Python 3.11. Each has its tag in the file /flavour and in the variable FLAVOUR.
 IMAGE_A, IMAGE_B = f"{REGISTRY}/python:a", f"{REGISTRY}/python:b"
@@ -48,8 +48,6 @@ WITH_JAX = {
     }
 }
 
-# `ip netns exec` would remount /sys and hide the cgroups.
-_ENTER_HEAD = 'hostname head && mount --bind "$0" /etc/hosts && exec "$@"'
 # The end of each host's first process. With its input it ends, and so does everything that the host has started.
 _UNTIL_END_OF_INPUT = "cat <&0 >/dev/null & wait $!"
 _BOOT_HEAD = f"""
@@ -118,12 +116,6 @@ registry.mirrors."{REGISTRY}".endpoint = ["http://{REGISTRY}"]
 """
 
 
-def _sh(*argv, stdin=""):
-    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, input=stdin)
-    assert done.returncode == 0, f"{argv}: {done.stderr}"
-    return done.stdout.strip()
-
-
 def _base_layer():
     """The containers' base, without the half of it that would only slow the nodes' start."""
     unused = ("./usr/share/", "./var/lib/", "./var/cache/", "./dev/")
@@ -140,30 +132,21 @@ def _base_layer():
     return make_once(cache_path("test-pod-base.tar"), trim)
 
 
-class Kubernetes:
+class Kubernetes(Network):
     def __init__(self, folder):
-        self.folder = folder
+        super().__init__(folder, subnet=SUBNET, nodes=len(NODES))
+        self.variables = {"KUBECONFIG": self.kubeconfig(), "KUBECACHEDIR": folder / "cache"}
+        self.variables |= {"no_proxy": "*", "NO_PROXY": "*"}
         self._booted = {}
         self._cgroups = []
 
-    def namespace(self, host):
-        """The host's network namespace."""
-        return f"{self.folder.name}-{host}"
-
     def on(self, host, *argv):
         """The command line that runs `argv` on a host. `kubectl` there is this cluster's administrator."""
-        if host == "head":
-            enter = ["nsenter", f"--net=/run/netns/{self.namespace(host)}", "unshare", "--uts", "--mount"]
-            enter += ["sh", "-c", _ENTER_HEAD, self.folder / "hosts"]
-        else:
-            enter = ["nsenter", "--all", f"--target={self._first_process(host)}"]
         # The PATH is the one that the command is started with, so that a test can choose it.
-        with_programs = ["sh", "-c", f'PATH="$PATH:{PROGRAMS}" exec "$@"', "sh"]
-        return list(map(str, [*enter, "env", "--default-signal=HUP", *self._variables(), *with_programs, *argv]))
-
-    def sh(self, *argv, host="head", stdin=""):
-        """Run a command that must succeed, and return its output."""
-        return _sh(*self.on(host, *argv), stdin=stdin)
+        argv = ["sh", "-c", f'PATH="$PATH:{PROGRAMS}" exec "$@"', "sh", *map(str, argv)]
+        if host == "head":
+            return super().on(host, *argv)
+        return ["nsenter", "--all", f"--target={self._first_process(host)}", "env", *self._assignments(), *argv]
 
     def get(self, *what):
         """The objects that `kubectl get` lists."""
@@ -172,22 +155,10 @@ class Kubernetes:
     def apply(self, *objects):
         self.sh("kubectl", "apply", "-f-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
-    def start(self, *args, cwd=None, env=None, user="admin"):
-        """Start `paceline ARGS` on the head. The process is Paceline itself, so signals reach it."""
-        argv = self.on("head", "env", f"KUBECONFIG={self.kubeconfig(user)}", sys.executable, "-m", "paceline", *args)
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(argv, cwd=cwd, env=os.environ | (env or {}), text=True, **pipes)
-
-    def paceline(self, *args, timeout=600, **options):
-        process = self.start(*args, **options)
-        stdout, stderr = process.communicate(timeout=timeout)
-        assert "internal error" not in stderr, stderr
-        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
-
-    def paceline_json(self, *args, **options):
-        done = self.paceline(*args, "--json", **options)
-        assert done.stdout, done.stderr
-        return done.returncode, json.loads(done.stdout)
+    def start(self, *args, user="admin", **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(self.variables, "KUBECONFIG", self.kubeconfig(user))
+            return super().start(*args, **options)
 
     def jobs(self):
         """The Jobs and pods of all namespaces, as job.batch/NAME and pod/NAME."""
@@ -196,22 +167,14 @@ class Kubernetes:
     def processes(self, host):
         """Command lines by process id on this machine. A node's include those of its pods."""
         if host == "head":
-            pids = list(map(int, _sh("ip", "netns", "pids", self.namespace(host)).split()))
-        else:
-            group = next(group for group in self._cgroups if group.name == self.namespace(host))
-            pids = []
-            for folder, _, _ in os.walk(group):
-                with suppress(OSError):
-                    pids += map(int, Path(folder, "cgroup.procs").read_text().split())
+            return super().processes(host)
         found = {}
-        for pid in pids:
+        for folder, _, _ in os.walk(next(group for group in self._cgroups if group.name == self.namespace(host))):
             with suppress(OSError):
-                found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
+                for pid in Path(folder, "cgroup.procs").read_text().split():
+                    with suppress(OSError):
+                        found[int(pid)] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
         return found
-
-    def set_link(self, node, state):
-        """`state` is up or down. Kubernetes takes 20 s to notice that a node is gone."""
-        _sh("ip", "-n", self.namespace("head"), "link", "set", node, state)
 
     def set_gpus(self, count, resource="nvidia.com/gpu"):
         """Have each node advertise GPUs, as a device plugin would. There are no devices behind them."""
@@ -249,7 +212,7 @@ class Kubernetes:
         variables = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"} | (env or {})
         config = {
             "os": "linux",
-            "architecture": _sh("dpkg", "--print-architecture"),
+            "architecture": run("dpkg", "--print-architecture"),
             "config": {"Env": [f"{key}={value}" for key, value in variables.items()], "Cmd": ["sleep", "infinity"]},
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]},
         }
@@ -293,28 +256,12 @@ class Kubernetes:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "link").write_text(digest)
 
-    def _variables(self):
-        return [f"KUBECONFIG={self.kubeconfig()}", f"KUBECACHEDIR={self.folder}/cache", "no_proxy=*", "NO_PROXY=*"]
+    def _assignments(self):
+        return [f"{name}={value}" for name, value in self.variables.items()]
 
     def _first_process(self, host):
         starter = self._booted[host].pid
         return int(Path(f"/proc/{starter}/task/{starter}/children").read_text())
-
-    def _connect(self):
-        head = ("ip", "-n", self.namespace("head"))
-        for host, address in ADDRESSES.items():
-            own = ("ip", "-n", self.namespace(host))
-            _sh("ip", "netns", "add", self.namespace(host))
-            if host == "head":
-                _sh(*head, "link", "add", "eth0", "type", "bridge")
-            else:
-                _sh(*head, "link", "add", host, "type", "veth", "peer", "name", "eth0", "netns", self.namespace(host))
-                _sh(*head, "link", "set", host, "master", "eth0", "up")
-            _sh(*own, "address", "add", f"{address}/24", "dev", "eth0")
-            for link in ("eth0", "lo"):
-                _sh(*own, "link", "set", link, "up")
-            for other in set(NODES) - {host}:
-                _sh(*own, "route", "add", f"10.79.{other[1:]}.0/24", "via", ADDRESSES[other])
 
     def _make_cgroups(self, node):
         """Below this process's own, so that its limits still hold."""
@@ -340,7 +287,7 @@ class Kubernetes:
         join = "".join(f"echo 0 >{group}/cgroup.procs; " for group in cgroups)
         argv = ["sh", "-c", f'{join}exec "$@"', "sh", "nsenter", f"--net=/run/netns/{self.namespace(host)}"]
         argv += ["unshare", "--fork", "--kill-child", "--pid", "--mount", "--uts", "--ipc", "--cgroup"]
-        argv += ["env", *self._variables(), "bash", "boot.sh", host, ADDRESSES[host]]
+        argv += ["env", *self._assignments(), "bash", "boot.sh", host, self.addresses[host]]
         with (home / "boot.log").open("w") as log:
             self._booted[host] = subprocess.Popen(
                 argv,
@@ -366,6 +313,8 @@ class Kubernetes:
             "volumePluginDir": "/var/lib/volume-plugins",
             "nodeLeaseDurationSeconds": 12,
             "resolvConf": "",
+            # Nothing answers there. Without it, every pod is warned about again and again.
+            "clusterDNS": [HEAD_ADDRESS],
             "failSwapOn": False,
             "makeIPTablesUtilChains": False,
             # CI may not raise its limits, and a full disk there is not ours to tidy.
@@ -384,12 +333,10 @@ class Kubernetes:
     def up(self):
         folder = self.folder
         assert (PROGRAMS / "kubelet").exists(), "run .ci/install.d/kubernetes.sh"
-        names = "".join(f"{address} {host}\n" for host, address in ADDRESSES.items())
-        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         # One certificate does for the authority, the servers and the administrator.
-        addresses = ",".join(f"IP:{address}" for address in ADDRESSES.values())
+        addresses = ",".join(f"IP:{address}" for address in self.addresses.values())
         request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /O=system:masters/CN=admin"
-        _sh(
+        run(
             *request.split(),
             "-addext",
             f"subjectAltName={addresses}",
@@ -398,7 +345,11 @@ class Kubernetes:
             "-out",
             folder / "cert",
         )
-        self._connect()
+        self.connect()
+        for host in self.addresses:
+            for node in set(NODES) - {host}:
+                pods = f"10.79.{node[1:]}.0/24"
+                run("ip", "-n", self.namespace(host), "route", "add", pods, "via", self.addresses[node])
         self.add_image("pause:1")
         for tag in "ab":
             self.add_image(f"python:{tag}", {"/flavour": tag}, {"FLAVOUR": tag})
@@ -413,12 +364,7 @@ class Kubernetes:
         eventually(lambda: self.get("serviceaccounts"))
 
     def down(self):
-        for host in ADDRESSES:
-            if Path("/run/netns", self.namespace(host)).exists():
-                for pid in _sh("ip", "netns", "pids", self.namespace(host)).split():
-                    with suppress(ProcessLookupError):
-                        os.kill(int(pid), signal.SIGKILL)
-                _sh("ip", "netns", "delete", self.namespace(host))
+        self.disconnect()
         for process in self._booted.values():
             process.communicate()
         for group in self._cgroups:

@@ -10,7 +10,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    JsonValue,
     PositiveInt,
     TypeAdapter,
     ValidationInfo,
@@ -18,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.spec.pod_template import Manifest, read_pod_template
 from paceline.spec.values import Command, Duration, Names, Program
 
 # The keys that say where and when a run takes place, but not what it measures.
@@ -114,16 +114,28 @@ class SlurmSpec(_SlurmKeys, frozen=True):
 class LocalSpec(_SlurmKeys, frozen=True):
     """This machine, on which each node is an agent of its own.
 
-    It accepts Slurm's keys too: stored specs have them, and `--set cluster.kind=local` tries a spec out.
+    It accepts the other kinds' keys, so that `--set cluster.kind=local` tries a spec out. Stored specs have Slurm's.
     """
 
-    @model_validator(mode="after")
-    def _kind_is_meant(self) -> Self:
-        # Forgetting it would train on the login node.
-        slurm_keys = self.model_fields_set - ClusterSpec.model_fields.keys()
-        if slurm_keys and "kind" not in self.model_fields_set:
-            raise ValueError(f"'{min(slurm_keys)}' is for Slurm, and the default cluster is local. Add 'kind: slurm'.")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _without_other_kinds_keys(cls, given: object) -> object:
+        if not isinstance(given, Mapping):
+            return given
+        if "kind" not in given:
+            # Forgetting it would train on the login node.
+            own = given.keys() - ClusterSpec.model_fields.keys()
+            fitting = {kind: own & _SPEC_OF_KIND[kind].model_fields.keys() for kind in ("slurm", "ssh", "kubernetes")}
+            kind = "ssh" if "hosts" in own else max(fitting, key=lambda kind: len(fitting[kind]))
+            if fitting[kind]:
+                key, name = min(fitting[kind]), "SSH" if kind == "ssh" else kind.title()
+                raise ValueError(f"'{key}' is for {name}, and the default cluster is local. Add 'kind: {kind}'.")
+        kept = dict(given)
+        if hosts := kept.get("hosts"):
+            # The options are ssh's, and not sbatch's.
+            kept = {"nodes": len(TypeAdapter(Names).validate_python(hosts)), **kept, "options": ()}
+        others = (SshSpec.model_fields.keys() | KubernetesSpec.model_fields.keys()) - cls.model_fields.keys()
+        return {key: value for key, value in kept.items() if key not in others}
 
 
 class SshSpec(ClusterSpec, frozen=True):
@@ -135,6 +147,8 @@ class SshSpec(ClusterSpec, frozen=True):
     options: Command = ()
     # The hosts' folder for what is sent to them.
     scratch: Line = "/var/tmp"
+    # A name or a path on the hosts, where commands start in the home folder.
+    python: Annotated[Line, AfterValidator(lambda path: re.sub("^~/", "./", path))] | None = None
 
     shares_files: ClassVar[bool] = False
 
@@ -152,9 +166,7 @@ class SshSpec(ClusterSpec, frozen=True):
             raise ValueError("this needs the hosts as you name them to ssh, such as [gpu1, gpu2].")
         for host, times in Counter(hosts).items():
             if not re.fullmatch(r"\w[\w.@:%/\[\]+-]*|[0-9a-fA-F:]+", host):
-                raise ValueError(
-                    f"{host!r} is no host. Write NAME or USER@NAME. ssh's flags go under 'options'."
-                )
+                raise ValueError(f"{host!r} is no host. Write NAME or USER@NAME. ssh's flags go under 'options'.")
             if times > 1:
                 raise ValueError(f"{host} is listed {times} times. For several processes on it, set cluster.processes.")
         return hosts
@@ -169,9 +181,7 @@ class SshSpec(ClusterSpec, frozen=True):
     @model_validator(mode="after")
     def _enough_hosts(self) -> Self:
         if self.nodes > len(self.hosts):
-            raise ValueError(
-                f"'nodes' is {self.nodes}, and 'hosts' lists {len(self.hosts)}. Add hosts or drop it."
-            )
+            raise ValueError(f"'nodes' is {self.nodes}, and 'hosts' lists {len(self.hosts)}. Add hosts or drop it.")
         return self
 
 
@@ -179,16 +189,33 @@ class KubernetesSpec(ClusterSpec, frozen=True):
     """One Indexed Job with a pod on each node, made through the user's own `kubectl`."""
 
     kind: Literal["kubernetes"] = "kubernetes"
+    # By default the current context's.
     namespace: Line | None = None
     # Kueue's LocalQueue.
     queue: Line | None = None
-    # Merged into the pods: a mapping, a file, or the name of one that comes with Paceline.
-    pod_template: dict[str, JsonValue] | Line | None = None
+    # Merged into the pods. It is given as a mapping, a file or a shipped template's name, or as a list of them.
+    pod_template: Annotated[Manifest | None, BeforeValidator(read_pod_template)] = None
+    # A name or a path in the image.
+    python: Line | None = None
     # The part of the budget that is set aside for the pods to start.
     queue_wait: Duration | None = None
 
     shares_files: ClassVar[bool] = False
     starts_images: ClassVar[bool] = True
+
+    @field_validator("namespace", "queue")
+    @classmethod
+    def _object_name(cls, name: str | None) -> str | None:
+        if name and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", name):
+            raise ValueError(f"'{name}' is no name in Kubernetes. Use up to 63 lower-case letters, digits and '-'.")
+        return name
+
+    @field_validator("container_options")
+    @classmethod
+    def _no_runtime_here(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        if options:
+            raise ValueError("the kubelet starts the containers. Put what these options do in cluster.pod_template.")
+        return options
 
 
 _SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {

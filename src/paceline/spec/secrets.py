@@ -22,7 +22,9 @@ def refuse_secrets(spec: Spec, document: Document) -> None:
             if name not in os.environ:
                 raise document.error((arm, "secrets"), f"{name} is not set. Export it, or take it off the list.")
     values = secret_values([*spec.baseline.secrets, *spec.candidate.secrets])
-    for path, text in _texts(document.data, ()):
+    # A pod template may have come from a file of its own.
+    template = getattr(spec.cluster, "pod_template", None)
+    for path, text in (*_texts(document.data, ()), *_texts(template, ("cluster", "pod_template"))):
         key = path[-1]
         if looks_secret(key, text):
             remedy = f"Export {key.upper()} in your shell and write 'secrets: [{key.upper()}]' instead."
@@ -52,8 +54,11 @@ def _gives_secret(before: str, word: str) -> bool:
 def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     if isinstance(value, str):
         yield path, value
-    elif isinstance(value, list | tuple) and path[-1] == "command":
+    elif isinstance(value, list | tuple) and path[-1] in ("command", "args"):
         yield path, " ".join(map(str, value))
+    elif isinstance(value, dict) and "pod_template" in path and value.keys() == {"name", "value"}:
+        # $(NAME) stands for another of the pod's variables.
+        yield (*path, str(value["name"])), re.sub(r"\$\(\w+\)", "$X", str(value["value"]))
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if path and holds_login(str(key)):

@@ -1,0 +1,1 @@
+"""Kubernetes as a cluster, through the user's own kubectl."""
