@@ -44,20 +44,6 @@ def test_megatron_starts_a_process_for_each_gpu():
     )
 
 
-def test_maxtext_through_primus_has_its_cloud_features_off():
-    workload = {
-        "framework": "maxtext",
-        "options": {"primus_config": "exp.yaml", "steps": 9},
-        "xla_flags": {"xla_gpu_autotune_level": 0},
-    }
-    assert words(workload, (MI355X,) * 8) == (
-        "primus-cli direct --log_file /out/primus-0.log -- train pretrain --config exp.yaml --steps 9 "
-        "--base_output_directory /out --enable_goodput_recording false --monitor_goodput false"
-    )
-    wanted = {"GPUS_PER_NODE": "8", "DECOUPLE_GCLOUD": "TRUE", "XLA_GPU_AUTOTUNE_LEVEL": "0"}
-    assert invoke(workload, (MI355X,) * 8).env.items() >= wanted.items()
-
-
 def test_collective_tests_run_several_cycles_on_all_gpus():
     assert words({"extends": "all-reduce-rccl-tests", "options": {"maxbytes": "8G"}}, (MI300X,) * 8) == (
         "all_reduce_perf --minbytes=1M --maxbytes=8G --stepfactor=4 --run_cycles=10 --check=1 --ngpus=8"

@@ -87,9 +87,10 @@ def _invoke(workload: Workload, placement: Placement) -> Invocation:
     env = {} if wants_cloud else {"DECOUPLE_GCLOUD": "TRUE", **NO_CLOUD_PROBE}
     defaults = _DEFAULTS | {"base_output_directory": str(placement.output)}
     if options.get(primus.CONFIG):
-        # With no look at this version's keys, only those that every version has.
-        common = {key: defaults[key] for key in ("steps", "base_output_directory", *_CLOUD[:2])}
-        return primus.primus_invocation(workload, placement, common | options, env)
+        # The experiment file chooses the data and the checkpoints.
+        always = {key: defaults[key] for key in ("steps", "base_output_directory")}
+        if_known = {key: defaults[key] for key in (*_CLOUD, "enable_tensorboard", "jax_cache_dir")}
+        return primus.primus_invocation(workload, placement, always | options, env, if_known)
     defaults |= {"hardware": "gpu" if placement.gpus else "cpu", "skip_jax_distributed_system": True}
     if options.get("attention") == "cudnn_flash_te":
         defaults["max_segments_per_seq"] = 32  # It refuses packed sequences without a bound.

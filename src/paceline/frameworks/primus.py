@@ -1,9 +1,10 @@
 """AMD's launcher, through which MaxText and Megatron can both be started."""
 
+import json
 from collections.abc import Mapping
 
 from paceline.frameworks.base import Invocation, OptionError, Placement
-from paceline.frameworks.launching import base_command, option_text
+from paceline.frameworks.launching import base_command, option_text, script_args
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.workload import Options, Workload
 
@@ -19,17 +20,21 @@ def check_primus(workload: Workload, cluster: ClusterSpec) -> None:
         )
 
 
-def primus_invocation(workload: Workload, placement: Placement, options: Options, env: Mapping[str, str]) -> Invocation:
-    """The invocation that has Primus start the framework, with `options` over its experiment file."""
+def primus_invocation(
+    workload: Workload, placement: Placement, options: Options, env: Mapping[str, str], defaults: Options | None = None
+) -> Invocation:
+    """The invocation that has Primus start the framework, with `options` over its experiment file.
+
+    Of `defaults`, MaxText gets those that its version knows.
+    """
     overrides = {key: value for key, value in options.items() if key != CONFIG and value is not None}
+    unset = {key: option_text(value) for key, value in (defaults or {}).items() if key not in options}
     argv = (
+        *(placement.python, *script_args("primus"), json.dumps(unset)),
         *base_command(workload, placement, "primus-cli"),
         *("direct", "--log_file", str(placement.output / f"primus-{placement.rank}.log")),
         *("--", "train", "pretrain", "--config", str(options[CONFIG])),
         *(word for key, value in overrides.items() for word in (f"--{key}", option_text(value))),
     )
     primus_env = {"GPUS_PER_NODE": str(len(placement.gpus) or 1), "PRIMUS_WORKSPACE": str(placement.output)}
-    # Primus overwrites this flag in XLA_FLAGS, and reads a variable instead.
-    if level := workload.xla_flags.get("xla_gpu_autotune_level"):
-        primus_env["XLA_GPU_AUTOTUNE_LEVEL"] = level
     return Invocation(argv, {**env, **primus_env})
