@@ -1,35 +1,49 @@
 """What --dry-run prints."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from json import dumps
 from pathlib import Path
 
-from paceline.cli.output import show, show_progress
+from paceline.cli.output import show_progress
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.validate import validate_spec
+from paceline.frameworks.launching import script_file
+from paceline.launch.commands import ShellTemplate, rank_lines, request_lines, wrapped
 from paceline.launch.dry_run import ArmPreview, Preview, preview
 from paceline.records.run import RunKind
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import LoadedSpec
 from paceline.spec.units import format_duration
 from paceline.store.folder import check_unused
 
+# Of more ranks or nodes than this, only a few are listed.
+_MOST_LISTED = 8
 
-def show_plan(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, json: bool) -> None:
+
+def show_plan(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path | None, json: bool) -> None:
     validate_spec(loaded, kind)
     if out:
         check_unused(out)
-    members = loaded.suite or (loaded,)
+    members, plans = loaded.suite or (loaded,), []
     with show_progress() as (say, _):
-        plans = [preview(member.spec, kind, say) for member in members]
+        for member in members:
+            cluster = member.spec.cluster
+            ranks = range(cluster.ranks) if json else _listed(cluster.ranks, cluster.processes)
+            plans.append(preview(member.spec, kind, say, gpu=gpu, out=out, ranks=ranks))
     if json:
         data = [plan.model_dump(mode="json") for plan in plans]
         print(dumps({"workloads": data} if loaded.suite else data[0], indent=2))
         return
+    # Not through rich, which would break a command where a shell cannot go on.
     for member, plan in zip(members, plans, strict=True):
-        show(*_plan_lines(member, kind, plan))
-        print()
-    show("Dry run: nothing was started.")
+        print(*_plan_lines(member, kind, plan), "", sep="\n")
+    print("Dry run: nothing was started.")
+
+
+def _listed(count: int, on_a_node: int = 1) -> Sequence[int]:
+    """Choose the ranks to list: all of a few, or else the first two, the second node's first, and the last."""
+    return range(count) if count <= _MOST_LISTED else sorted({0, 1, on_a_node % count, count - 1})
 
 
 def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
@@ -38,8 +52,11 @@ def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
         f"workload  {spec.workload.name} ({spec.workload.framework})",
         f"cluster   {cluster.kind}, nodes: {cluster.nodes}, processes on each: {cluster.processes}",
     ]
-    if plan.sbatch:
-        lines += [f"sbatch    {shlex.join(plan.sbatch)}", f"time      {timetable_of(spec).describe()}"]
+    if plan.request:
+        lines += _labelled("sbatch    " if plan.sbatch else "request   ", request_lines(plan.request))
+        lines.append(f"time      {timetable_of(spec).describe()}")
+    lines += _labelled("agents    ", _agent_lines(plan.agents, cluster))
+    lines += [f"setup     {command}" for command in cluster.setup]
     if kind == "gate":
         how = "in turns, if both arms fit in memory" if plan.turns else "alternating launches"
         lines.append(
@@ -50,16 +67,48 @@ def _plan_lines(loaded: LoadedSpec, kind: RunKind, plan: Preview) -> list[str]:
         lines.append(f"watching  a first launch finds the step; a long program is ended {end}")
     lines += [f"note      {note}" for note in plan.notes]
     for arm, details in plan.arms.items():
-        lines += ["", arm, *(f"  {line}" for line in _arm_lines(details))]
-    return lines
+        lines += ["", arm, *(f"  {line}" for line in _arm_lines(details, cluster))]
+    return [*lines, "", *(f"assumed   {assumption}" for assumption in plan.assumptions)]
 
 
-def _arm_lines(arm: ArmPreview) -> Iterator[str]:
+def _agent_lines(commands: Sequence[Sequence[str]], cluster: ClusterSpec) -> list[str]:
+    template, listed = ShellTemplate(), _listed(len(commands))
+    words = template.words([commands[node] for node in listed])
+    if cluster.nodes > _MOST_LISTED:
+        hosts = [f"NODE{node}" for node in range(cluster.nodes)]
+        words = [word.replace(",".join(hosts), f"{hosts[0]},...,{hosts[-1]}") for word in words]
+    lines = [*_script_lines(template), *wrapped(words)]
+    if len(commands) > 1:
+        lines += [f"# node {node}: {template.values(index)}" for index, node in enumerate(listed)]
+    return lines + _unlisted(len(commands) - len(listed))
+
+
+def _arm_lines(arm: ArmPreview, cluster: ClusterSpec) -> Iterator[str]:
     if image := arm.stack.image:
-        yield f"image    {image.reference} ({image.digest or 'no digest'}) in {image.runtime}"
-    yield f"command  {shlex.join('<script>' if chr(10) in word else word for word in arm.command)}"
+        yield f"image    {image.label} ({image.digest or 'no digest'}) in {image.runtime}"
+    template = ShellTemplate()
+    command = rank_lines(arm.ranks, template)
+    yield from _labelled("command  ", [*_script_lines(template), *command])
+    if cluster.ranks > 1:
+        rows = [f"{template.values(index)}  # on {each.host}" for index, each in enumerate(arm.ranks)]
+        yield from _labelled("ranks    ", rows + _unlisted(cluster.ranks - len(rows)))
     for setting in arm.stack.settings:
         name = f"--{setting.name}" if setting.kind == "xla_flag" else setting.name
         yield f"setting  {f'unset {name}' if setting.value is None else f'{name}={setting.value}'}  ({setting.source})"
     yield from (f"swap     {line}" for line in arm.swaps)
     yield from (f"note     {note}" for note in arm.stack.notes)
+
+
+def _script_lines(template: ShellTemplate) -> Iterator[str]:
+    """Define the variables that hold programs: one of Paceline's by its file, and any other whole."""
+    for text, name in template.scripts.items():
+        file = script_file(text)
+        yield f"{name}=$(cat {shlex.quote(str(file))})" if file else f"{name}={shlex.quote(text)}"
+
+
+def _unlisted(count: int) -> list[str]:
+    return [f"# and {count:,} more in the same way, which --json lists"] if count else []
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[str]:
+    return [label + lines[0], *(" " * len(label) + line for line in lines[1:])]

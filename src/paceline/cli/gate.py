@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import Against, Detach, DryRun, Function, Json, Out, Set, SpecPath
+from paceline.cli.options import Against, Detach, DryRun, Function, GpuName, Json, Out, Set, SpecPath
 from paceline.cli.program import one_line
 from paceline.records.errors import InputError
 
@@ -22,6 +22,7 @@ def gate(
     out: Out = None,
     set: Set = None,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     detach: Detach = False,
     resume: Resume = None,
     json: Json = False,
@@ -48,7 +49,8 @@ def gate(
             outcome = resume_gate(RunFolder(resume.absolute()), set or (), progress=progress, detach=detach)
         finish(outcome, json=json)
     elif dry_run or detach or names_source:
-        launch_spec(load_spec(spec, set or (), program), "gate", out=out, dry_run=dry_run, detach=detach, json=json)
+        loaded = load_spec(spec, set or (), program)
+        launch_spec(loaded, "gate", out=out, dry_run=dry_run, gpu=gpu, detach=detach, json=json)
     else:
         with show_progress() as progress:
             result = paceline.gate(spec, out=out, set=set or (), _progress=progress)

@@ -10,10 +10,17 @@ from paceline.spec.load import LoadedSpec
 
 
 def launch_spec(
-    loaded: LoadedSpec, kind: RunKind, *, out: Path | None, dry_run: bool, detach: bool, json: bool
+    loaded: LoadedSpec,
+    kind: RunKind,
+    *,
+    out: Path | None,
+    dry_run: bool,
+    gpu: str | None = None,
+    detach: bool,
+    json: bool,
 ) -> None:
     if dry_run:
-        show_plan(loaded, kind, out=out, json=json)
+        show_plan(loaded, kind, gpu=gpu, out=out, json=json)
         return
     with show_progress() as progress:
         outcome = run_spec(loaded, kind, out=out, progress=progress, detach=detach)

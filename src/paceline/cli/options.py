@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from paceline.records.errors import InputError
+
 SpecPath = Annotated[
     Path | None, typer.Argument(metavar="[SPEC]", help="A YAML spec. Without one or a command, the embedded example.")
 ]
@@ -20,9 +22,21 @@ Function = Annotated[
     str | None,
     typer.Option("--function", metavar="FILE:NAME", help="Time the callable that this function returns."),
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and train nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", is_eager=True, help="Print the plan and train nothing.")]
+
+
+def _needs_dry_run(context: typer.Context, name: str | None) -> str | None:
+    if name is not None and not context.params.get("dry_run"):
+        raise InputError("--gpu is for --dry-run. A run uses the GPUs that its nodes have.")
+    return name
+
+
+GpuName = Annotated[
+    str | None,
+    typer.Option("--gpu", metavar="NAME", callback=_needs_dry_run, help="With --dry-run: plan for nodes of this GPU."),
+]
 Detach = Annotated[
-    bool, typer.Option("--detach", help="Submit the Slurm job and return. See status, attach and cancel.")
+    bool, typer.Option("--detach", help="Leave the run to a Slurm or Kubernetes job. See status, attach and cancel.")
 ]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import Against, DryRun, Function, Json, Out, Set
+from paceline.cli.options import Against, DryRun, Function, GpuName, Json, Out, Set
 from paceline.cli.program import one_line
 from paceline.records.errors import InputError
 
@@ -26,6 +26,7 @@ def profile(
     out: Out = None,
     set: Set = None,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     json: Json = False,
 ) -> None:
     """Show where a step's time goes, or what explains the difference between two."""
@@ -46,7 +47,7 @@ def profile(
     if not sources or (len(sources) == 1 and sources[0].suffix.lower() in (".yaml", ".yml", ".json")):
         loaded = load_spec(sources[0] if sources else None, set or (), program)
         if dry_run:
-            show_plan(loaded, "profile", out=out, json=json)
+            show_plan(loaded, "profile", gpu=gpu, out=out, json=json)
             return
         with show_progress() as progress:
             found = profile_spec(loaded, steps=steps, out=out, progress=progress)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import Detach, DryRun, Json, Out, Set
+from paceline.cli.options import Detach, DryRun, GpuName, Json, Out, Set
 
 
 def replay(
@@ -14,6 +14,7 @@ def replay(
     out: Out = None,
     set: Set = None,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     detach: Detach = False,
     json: Json = False,
 ) -> None:
@@ -25,4 +26,4 @@ def replay(
     with ExitStack() as stack:
         with show_progress() as (say, _):
             loaded, kind, out = stack.enter_context(open_replay(bundle, set or (), out=out, say=say))
-        launch_spec(loaded, kind, out=out, dry_run=dry_run, detach=detach, json=json)
+        launch_spec(loaded, kind, out=out, dry_run=dry_run, gpu=gpu, detach=detach, json=json)

@@ -2,7 +2,7 @@
 
 import typer
 
-from paceline.cli.options import Against, Detach, DryRun, Function, Json, Out, Set, SpecPath
+from paceline.cli.options import Against, Detach, DryRun, Function, GpuName, Json, Out, Set, SpecPath
 from paceline.cli.program import one_line
 
 
@@ -14,6 +14,7 @@ def run(
     out: Out = None,
     set: Set = None,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     detach: Detach = False,
     json: Json = False,
 ) -> None:
@@ -22,4 +23,4 @@ def run(
     from paceline.spec.load import load_spec
 
     loaded = load_spec(spec, set or (), one_line(context, function=function, against=against))
-    launch_spec(loaded, "run", out=out, dry_run=dry_run, detach=detach, json=json)
+    launch_spec(loaded, "run", out=out, dry_run=dry_run, gpu=gpu, detach=detach, json=json)

@@ -132,7 +132,7 @@ def wrapped(*parts: Sequence[str]) -> list[str]:
         for before, word in zip([None, *words], words, strict=False):
             if before is None or _is_env(before) != _is_env(word):
                 lines.append(word)
-            elif len(lines[-1]) + len(word) < _WIDTH or (re.fullmatch(r"-[\w-]+", before) and word[0] != "-"):
+            elif len(lines[-1]) + len(word) < _WIDTH or (re.fullmatch(r"-[\w-]+", before) and word[0] not in "-/"):
                 lines[-1] += f" {word}"
             else:
                 lines.append(word)
