@@ -1,12 +1,13 @@
 """Finds the cluster that a spec names. This is the only file that knows every kind."""
 
 from paceline.clusters.base import Cluster, Scheduler
+from paceline.clusters.kubernetes.cluster import KubernetesCluster
 from paceline.clusters.local import LocalCluster
 from paceline.clusters.slurm.cluster import SlurmCluster
 from paceline.clusters.ssh import SshCluster
 from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.records.errors import InputError
-from paceline.spec.cluster import SlurmSpec, SshSpec
+from paceline.spec.cluster import KubernetesSpec, SlurmSpec, SshSpec
 from paceline.spec.model import Spec
 
 
@@ -16,6 +17,8 @@ def cluster_of(spec: Spec, timetable: Timetable | None = None) -> Cluster:
         return SlurmCluster(spec.cluster, timetable or timetable_of(spec))
     if isinstance(spec.cluster, SshSpec):
         return SshCluster(spec.cluster)
+    if isinstance(spec.cluster, KubernetesSpec):
+        return KubernetesCluster(spec, timetable or timetable_of(spec))
     return LocalCluster(spec.cluster.nodes)
 
 

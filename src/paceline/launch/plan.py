@@ -110,6 +110,8 @@ def source_trees(spec: Spec, arm: Arm) -> list[str]:
 def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
     # A limit on either needs more than the first launch to be decided, and a whole run's time includes compiling.
     cold = plan.spec.gate.max_growth.keys() & {"compile", "startup"} or (plan.timing and plan.timing.whole)
+    # On CPUs each process has keys of its own, so only rank 0 would ever hit.
+    cold = cold or (plan.spec.cluster.ranks > 1 and not slot.machine.gpus)
     return Placement(
         python=plan.stack.python,
         cluster=plan.spec.cluster,

@@ -9,11 +9,10 @@ from paceline.agent.gpus.nvidia import ANSWER_SECONDS
 from paceline.agent.node import SurveyReply, fingerprint
 from paceline.agent.requests import CONNECT_SECONDS
 from paceline.containers.mounts import parse_mounts
-from paceline.containers.runtimes import PROBES
 from paceline.launch.nodes import SILENCE_SECONDS, Nodes
 from paceline.launch.preflight import problems
 from paceline.launch.preflight.checker import NodeChecker
-from paceline.launch.preflight.images import distribute_image
+from paceline.launch.preflight.images import check_runtimes, distribute_image
 from paceline.launch.preflight.problems import NodeProblem
 from paceline.records.base import Arm, Record, Say
 from paceline.records.evidence import Node
@@ -43,17 +42,14 @@ def preflight(
     Images travel last, and only if all nodes are healthy: nobody should wait for a pull to hear of a bad node.
     """
     checker = NodeChecker(nodes, spec)
-    # A local run's images have just been prepared, by this machine's own runtime.
-    has_runtime = nodes.remote and not spec.cluster.starts_images
-    images = {stack.image.id: stack.image for stack in stacks.values() if stack.image and has_runtime}
+    # A local run's images have just been prepared, by this machine's own runtime. Only enroot may have to unpack one.
+    started = [stack.image for stack in stacks.values() if stack.image and stack.in_container]
+    images = {image.id: image for image in started if nodes.remote or image.runtime == "enroot"}
     for command in spec.cluster.setup:
         checker.run(f"its setup command '{command}' failed", ["/bin/sh", "-c", command], seconds=SETUP_SECONDS)
     facts = _survey(checker, spec, stacks, work)
-    for runtime in sorted({image.runtime for image in images.values()}):
-        for node, reply in checker.run(f"{runtime} does not work", PROBES[runtime], seconds=_PROBE_SECONDS).items():
-            if not reply["output"]:  # Some Docker clients exit with 0 when they reach no engine.
-                checker.add(node, NodeProblem(f"{runtime} does not work: {reply['errors'] or 'it gave no version'}"))
-            facts[node].append(runtime)
+    for node, runtimes in check_runtimes(checker, images.values(), spec).items():
+        facts[node] += runtimes
     if len(checker.healthy) > 1:
         _check_network(checker)
     for image in images.values():
@@ -84,7 +80,9 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
         "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS + ANSWER_SECONDS
     )
     # Docker's engine sets a container's limits, whatever the user's are.
-    user_limits_apply = any(not s.image or s.image.runtime != "docker" or s.image.rootless for s in stacks.values())
+    user_limits_apply = any(
+        not s.image or s.image.runtime != "docker" or (s.image.rootless and not remote) for s in stacks.values()
+    )
     facts: list[list[str]] = [[] for _ in nodes.machines]
     machines = list(nodes.machines)
     for node, survey in surveys.items():
@@ -113,7 +111,7 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
 def _needed_paths(spec: Spec, stacks: Mapping[Arm, PreparedStack]) -> Iterator[tuple[str, str | None]]:
     """Yield the paths that every node must have, each with its fingerprint if its content matters."""
     for arm, stack in stacks.items():
-        if stack.image and not spec.cluster.starts_images:
+        if stack.in_container:
             yield from ((str(mount.source), None) for mount in parse_mounts(spec.stack(arm).mounts, spec.folder))
     if not spec.cluster.shares_files:
         return

@@ -39,7 +39,8 @@ def send_project(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack]) 
         covered.append(spec.folder)
     for path in sorted({path for arm, stack in stacks.items() for path in _named_paths(spec, arm, stack)}):
         # A folder above the spec's is everything.
-        if path.exists() and not spec.folder.is_relative_to(path) and not any(map(path.is_relative_to, covered)):
+        is_new = not spec.folder.is_relative_to(path) and not any(map(path.is_relative_to, covered))
+        if is_new and os.path.exists(path):  # noqa: PTH110 - a word may be too long for a name.
             sender.place(list_project(path), "plain")
             covered.append(path)
 

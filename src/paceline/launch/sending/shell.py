@@ -10,6 +10,8 @@ from paceline.launch.sending.sender import Sender
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
 
+_RUN_SECONDS = 300
+
 
 def agent_image(spec: Spec, stack: PreparedStack) -> str | None:
     """Return the image that the agents must be in to launch this stack, if the cluster starts images itself."""
@@ -36,13 +38,25 @@ class AgentShell:
         return self._nodes.image_id()
 
     def run(
-        self, argv: Sequence[str], *, env: Mapping[str, str | None] | None = None, seconds: float = 300
+        self, argv: Sequence[str], *, env: Mapping[str, str | None] | None = None, seconds: float = _RUN_SECONDS
     ) -> subprocess.CompletedProcess[str]:
+        return self._run([0], argv, env or {}, seconds)[0]
+
+    def run_on_all(self, argv: Sequence[str]) -> dict[str, subprocess.CompletedProcess[str]]:
+        hosts = [machine.host for machine in self._all_nodes.machines]
+        return dict(zip(hosts, self._run(range(len(hosts)), argv, {}, _RUN_SECONDS), strict=True))
+
+    def _run(
+        self, nodes: Sequence[int], argv: Sequence[str], env: Mapping[str, str | None], seconds: float
+    ) -> list[subprocess.CompletedProcess[str]]:
         request = RunRequest(
-            kind="run", argv=list(argv), env=dict(env or {}), cwd="/", seconds=seconds, secrets=[], whole=True
+            kind="run", argv=list(argv), env=dict(env), cwd="/", seconds=seconds, secrets=[], whole=True
         )
-        reply: RunReply = self._nodes.require(f"run {argv[0]}", {0: request}, seconds=seconds + 3)[0]
-        return subprocess.CompletedProcess(argv, reply["code"], reply["output"], reply["errors"])
+        replies: dict[int, RunReply] = self._nodes.require(
+            f"run {argv[0]}", dict.fromkeys(nodes, request), seconds=seconds + 3
+        )
+        ordered = (replies[node] for node in nodes)
+        return [subprocess.CompletedProcess(argv, each["code"], each["output"], each["errors"]) for each in ordered]
 
     def fetch(self, paths: Sequence[str], into: Path) -> None:
         self._all_nodes.use_image(self._image)
