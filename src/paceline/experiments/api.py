@@ -21,6 +21,7 @@ from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, Result, SuiteResult
 from paceline.records.run import RunKind, Status
 from paceline.spec.load import LoadedSpec, SpecSource, load_spec
+from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
 
 
@@ -80,7 +81,7 @@ def _run(
             if not left:
                 return publish_experiment(folder, decided)
             experiment = experiment._replace(workloads=left)
-        cluster = cluster_of(spec)
+        cluster = cluster_of(with_pod_images(spec))
         if lease or not cluster.needs_job:
             return _execute_here(experiment, progress, lease)
         if isinstance(cluster.scheduler, NodeScheduler) and not detach:

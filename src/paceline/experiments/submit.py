@@ -28,6 +28,7 @@ from paceline.records.stack import PreparedStack
 from paceline.spec.load import load_resolved
 from paceline.stacks.images.shipping import pull_command, save_archive
 from paceline.stacks.images.tools import ENGINES
+from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
 from paceline.store.lock import lock_controller, lock_folder
 from paceline.verdict.failures import blames_cluster
@@ -39,7 +40,7 @@ _STACKS = "PACELINE_STACKS_{}"
 
 def submit(experiment: Experiment, say: Say) -> Job:
     """Submit a job, and leave this experiment's folder to a process that runs `control`."""
-    scheduler = scheduler_of(experiment.spec)
+    scheduler = scheduler_of(with_pod_images(experiment.spec))
     job = _new_job(experiment, scheduler)
     try:
         job = _submit_job(experiment, job, scheduler, say)
@@ -57,7 +58,8 @@ def control(folder: RunFolder, progress: Progress) -> Result:
     with lock_folder(folder, wait=True):
         if not (job := folder.job()):
             raise InputError(f"{folder.path} was not submitted as a job.")
-        experiment, scheduler = _unpack_experiment(folder), scheduler_of(folder.spec())
+        experiment = _unpack_experiment(folder)
+        scheduler = scheduler_of(with_pod_images(experiment.spec))
         ending = f"A signal ended the controller of job {job.id}, on {socket.gethostname()}."
         try:
             if isinstance(scheduler, NodeScheduler):
