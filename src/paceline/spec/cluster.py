@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.spec.container_options import ContainerOptions
 from paceline.spec.pod_template import Manifest, read_pod_template
 from paceline.spec.values import Command, Duration, Names, Program
 
@@ -60,7 +61,7 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     # How an image reaches a node that lacks it.
     images: Literal["registry", "archive"] = "registry"
     # More words for the runtime's command, such as a site's own devices.
-    container_options: Command = ()
+    container_options: ContainerOptions = ()
     # Shell commands that each node runs first.
     setup: Names = ()
     # What runs the agent on another machine. By default Paceline's own interpreter, or `python3` if no file is shared.

@@ -29,7 +29,7 @@ _DISRUPTIONS = {
     "DeletionByPodGC": ("node-failure", "lost its node"),
 }
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
+_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "StartError", "Error", "CrashLoopBackOff")
 # The kubelet tries again, and these may pass.
 _PASSING = re.compile(
     r"QPS exceeded|too ?many ?requests|connection reset|unexpected EOF|: 50\d |timed out waiting", re.I
@@ -60,31 +60,34 @@ def why_waiting(kubectl: Kubectl, job: Manifest, pods: Sequence[Pod]) -> Wait:
     return why_pod_waits(kubectl, next((pod for pod in waiting if _failure(pod)), waiting[0]))
 
 
-def why_pod_waits(kubectl: Kubectl, pod: Pod) -> Wait:
-    """Explain a pod of which a container has yet to start."""
+def why_pod_waits(kubectl: Kubectl, pod: Pod, image: str | None = None) -> Wait:
+    """Explain a pod of which a container has yet to start, or to change to this image."""
     if not pod.node:
         scheduled = pod.condition("PodScheduled")
         return Wait(f"{scheduled['reason']}: {scheduled.get('message', '')}" if scheduled else "not yet scheduled")
-    events = [event.get("message", "") for event in kubectl.events(pod.data)]
-    if not (failure := _failure(pod)):
-        return Wait(f"on {pod.node}: {events[-1] if events else 'starting'}")
-    state, said = failure["state"]["waiting"], failure["state"]["waiting"].get("message", "")
-    if state["reason"] in _PULL_FAILURES:
-        # An older kubelet's back-off does not repeat the error.
-        errors = [event for event in events if event.startswith("Failed to pull")]
-        said = errors[-1] if errors and said.endswith('"') else said
+    events = kubectl.events(pod.data)
+    name, reason, said = _failure(pod) or ("", "", "")
+    # A failed change of image shows only in the events, and an older kubelet's back-off does not repeat the error.
+    for event in events:
+        is_of_image = f'"{image}"' in event.get("message", "") if image else said.endswith('"')
+        if is_of_image and re.match(r"Failed to (pull|inspect|apply)|.* of Never$", event.get("message", "")):
+            reason, said = reason or "ErrImagePull", event["message"]
+    if not reason:
+        return Wait(f"on {pod.node}: {events[-1].get('message') if events else 'starting'}")
+    if reason in _PULL_FAILURES:
         problem, remedy = f"node {pod.node} cannot pull the image", _PULL_REMEDY
     else:
-        said = failure.get("lastState", {}).get("terminated", {}).get("message") or said
-        problem, remedy = f"node {pod.node} cannot start {failure['name']}", _REMEDIES["container-start"]
-    return Wait(f"{problem} ({state['reason']}: {said})", None if _PASSING.search(said) else remedy)
+        problem, remedy = f"node {pod.node} cannot start {name}", _REMEDIES["container-start"]
+    return Wait(f"{problem} ({reason}: {said})", None if _PASSING.search(said) else remedy)
 
 
-def _failure(pod: Pod) -> Manifest | None:
-    """Return the status of a container that has failed to start."""
+def _failure(pod: Pod) -> tuple[str, str, str] | None:
+    """Return the name of a container that has failed to start, with the kubelet's reason and message."""
     for container in pod.containers:
-        if container.get("state", {}).get("waiting", {}).get("reason") in (*_PULL_FAILURES, *_START_FAILURES):
-            return container
+        states = (*container.get("lastState", {}).values(), *container.get("state", {}).values())
+        for state in () if pod.running_id(container["name"]) else states:
+            if state.get("reason") in (*_PULL_FAILURES, *_START_FAILURES):
+                return container["name"], state["reason"], state.get("message", "")
     return None
 
 

@@ -19,6 +19,7 @@ from paceline.spec.pod_template import CONTAINER
 from paceline.spec.units import format_duration
 
 _ASKING_SECONDS = 2
+_RESET_SECONDS = 30
 # An autoscaler has said something of a pod by then.
 _AUTOSCALER_SECONDS = 40
 _AUTOSCALER_EVENTS = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
@@ -38,6 +39,7 @@ class HeldPods:
         self.oom_kills: dict[str | None, int] = {}
         self._running = ""
         self._changes = 0
+        self._puller_is_stuck = False
 
     @contextmanager
     def kept_alive(self) -> Iterator[None]:
@@ -62,21 +64,25 @@ class HeldPods:
                 return Wait(f"{shortage or 'the cluster has too few nodes'} ({wait.reason})", "Ask for less.")
             return wait
 
-        self._await(lambda pods: len(pods) == count and all(pod.running for pod in pods), explain, "start")
+        self._await(lambda pods: sum(pod.running for pod in pods) == count, explain, "start", self._wait_seconds)
         self._running = self.image_ids[image] = self._common_id(CONTAINER, image)
 
     def pull(self, image: str) -> None:
         """Have each node pull an image, unless it has in this lease. The pods outlive a failure."""
         if image in self.image_ids:
             return
+        if self._puller_is_stuck:
+            raise PacelineError(f"The pods cannot pull {image}, as they are still pulling another image.")
+        self._puller_is_stuck = True
         try:
             self._set_image(PULLER, image)
         except PacelineError:
-            # Its error would be taken for that of the next image.
-            if not self.watch.ended and not any(pod.unreachable for pod in self.watch.pods):
-                with suppress(PacelineError):
-                    self._set_image(PULLER, self._new_name(self._running), failing=True)
+            # The kubelet would go on trying, and a late success would be taken for the next image.
+            with suppress(PacelineError):
+                self._set_image(PULLER, self._new_name(self._running), seconds=_RESET_SECONDS)
+                self._puller_is_stuck = _digest(self._common_id(PULLER, image)) != _digest(self._running)
             raise
+        self._puller_is_stuck = False
         self.image_ids[image] = self._common_id(PULLER, image)
 
     def use(self, image: str) -> None:
@@ -100,8 +106,8 @@ class HeldPods:
         self._changes += 1
         return f"{repository}:paceline-{self._changes}@{digest}"
 
-    def _set_image(self, container: str, image: str, *, failing: bool = False) -> None:
-        """Restart a container of every pod in this image. One that is `failing` may go on saying so for a moment."""
+    def _set_image(self, container: str, image: str, *, seconds: float | None = None) -> None:
+        """Restart a container of every pod in this image. Given `seconds`, earlier failures are waited out so long."""
         before = {pod.name: pod.running_id(container) for pod in self.watch.pods}
         self._raise_if_ended()
         self._kubectl.run("set", "image", "pods", *before, f"{container}={image}")
@@ -110,13 +116,15 @@ class HeldPods:
             return [pod for pod in pods if pod.running_id(container) in (None, before.get(pod.name))]
 
         def explain() -> Wait:
-            wait = why_pod_waits(self._kubectl, (unchanged(self.watch.pods) or self.watch.pods)[0])
-            return Wait(wait.reason) if failing else wait
+            wait = why_pod_waits(self._kubectl, (unchanged(self.watch.pods) or self.watch.pods)[0], image)
+            return Wait(wait.reason) if seconds else wait
 
-        self._await(lambda pods: not unchanged(pods), explain, f"start {image}")
+        self._await(lambda pods: not unchanged(pods), explain, f"start {image}", seconds or self._wait_seconds)
 
-    def _await(self, is_done: Callable[[list[Pod]], bool], explain: Callable[[], Wait], what: str) -> None:
-        deadline, wait = time.monotonic() + self._wait_seconds, Wait("no reason is known")
+    def _await(
+        self, is_done: Callable[[list[Pod]], bool], explain: Callable[[], Wait], what: str, seconds: float
+    ) -> None:
+        deadline, wait = time.monotonic() + seconds, Wait("no reason is known")
         next_asking = time.monotonic() + _ASKING_SECONDS
         while True:
             self._raise_if_ended()
@@ -130,7 +138,7 @@ class HeldPods:
                     raise PacelineError(f"The pods cannot {what}: {reason}. {wait.remedy}")
                 if time.monotonic() > deadline:
                     raise PacelineError(
-                        f"The pods did not {what} within {format_duration(self._wait_seconds)}: {reason}. "
+                        f"The pods did not {what} within {format_duration(seconds)}: {reason}. "
                         "To wait longer, set cluster.queue_wait, and raise gate.budget by as much."
                     )
                 self._status(f"Waiting for pods ({reason})")

@@ -1,5 +1,6 @@
 """What the cluster's nodes offer: which GPUs to ask for, and whether enough nodes could ever have them."""
 
+import re
 from collections.abc import Sequence
 
 from paceline.clusters.kubernetes.kubectl import Kubectl, KubectlError
@@ -11,6 +12,8 @@ from paceline.spec.model import Spec
 from paceline.spec.pod_template import Manifest, own_container
 
 _NVIDIA, _AMD = "nvidia.com/gpu", "amd.com/gpu"
+# Whole GPUs, and their partitions.
+_ANY_GPU = re.compile(r"nvidia\.com/(gpu|mig-)|amd\.com/(gpu|[a-z]px_)")
 
 
 def eligible_nodes(kubectl: Kubectl, cluster: KubernetesSpec) -> list[Manifest] | None:
@@ -29,7 +32,7 @@ def gpu_request(spec: Spec, image: str, nodes: Sequence[Manifest] | None) -> Gpu
     resources = own_container(spec.cluster.pod_template).get("resources", {})
     named = resources.get("requests", {}) | resources.get("limits", {})
     for name, count in named.items():
-        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/")) and str(count).isdigit():
+        if _ANY_GPU.match(name) and str(count).isdigit():
             return GpuRequest(name, spec.cluster.gpus or int(count))
     if resources.get("claims"):
         return None
