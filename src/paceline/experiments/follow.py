@@ -48,10 +48,13 @@ def find_status(folder: RunFolder) -> Status:
     lines = [] if state == "queued" else _read_log(folder, 0)[0]
     if folder.has_result():  # It has just ended.
         return find_status(folder)
+    detail = latest.detail if latest else ""
+    if latest and latest.lost_host and latest.phase == "ending":
+        detail = f"which lost its controller with {latest.lost_host}, and holds its other nodes until it is cancelled"
     return Status(
         state=state,
         job=id,
-        detail=latest.detail if latest else "",
+        detail=detail,
         progress=lines[-1] if lines else "",
         run=folder.path,
     )
