@@ -104,6 +104,15 @@ assert jaxlib.VALUE == plugin.VALUE == toy.VALUE == script, script"""
     assert "differ from the baseline's too: jax-cuda12-pjrt 1 -> 2, jaxlib 1 -> 2" in str(result)
 
 
+def test_a_python_that_one_host_lacks_is_bad_input_and_no_crash(tmp_path, ssh):
+    own_environment(ssh, "/root/old")
+    subprocess.run(["cp", "-a", ssh.path("n1", "/root/old"), ssh.path("n1", "/root/new")], check=True)
+    arms = {"baseline": {"python": "/root/old"}, "candidate": {"python": "/root/new"}}
+    done = ssh.paceline("gate", spec_file(tmp_path / "project", [], cluster=ssh.section(), **arms), cwd=tmp_path)
+    assert done.returncode == 2
+    assert "candidate.python: /root/new does not run as Python 3.10 or newer on n2" in done.stderr
+
+
 def test_a_python_that_is_no_environment_of_its_own_is_sent_as_one(tmp_path):
     venv.create(tmp_path / "own", symlinks=True)
     venv.create(tmp_path / "base", symlinks=True)

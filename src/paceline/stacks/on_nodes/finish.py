@@ -18,7 +18,7 @@ from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.interpreters import OLDEST
 from paceline.stacks.on_nodes.packages import build_for_node, node_installation, packages_tree
 from paceline.stacks.on_nodes.probe import NodePython, describe_python
-from paceline.stacks.on_nodes.shell import NodeCallError, NodeShell, call_on_node
+from paceline.stacks.on_nodes.shell import NodeCallError, NodeShell, call_on_all
 from paceline.stacks.on_nodes.tree import NodeTree
 from paceline.stacks.packages import Package, read_packages
 from paceline.stacks.settings import check_flags
@@ -40,10 +40,10 @@ def finish_stacks(
         shell = shells[arm]
         with in_arm(arm):
             if stack.on_nodes:
-                python = _find_python(spec.stack(arm), shell)
-                stack = _with_python(stack, python, shell)
+                pythons = _find_pythons(spec.stack(arm), shell)
+                stack = _with_pythons(stack, pythons, shell)
                 if spec.stack(arm).packages:
-                    environments[arm] = _install(spec, arm, named, python, shell, say)
+                    environments[arm] = _install(spec, arm, named, next(iter(pythons.values())), shell, say)
                     stack = _with_packages(stack, arm, environments, shell)
             stack = _with_node_environment(stack, spec.stack(arm), shell)
             check_flags(spec.stack(arm), spec.workload_of(arm), stack, folder=spec.folder)
@@ -53,27 +53,34 @@ def finish_stacks(
     return finished
 
 
-def _find_python(stack: Stack, shell: NodeShell) -> NodePython:
+def _find_pythons(stack: Stack, shell: NodeShell) -> dict[str, NodePython]:
+    """Describe a stack's Python on each host. One that lacked it would make its arm look like one that crashes."""
     names = [stack.python, f"{stack.python}/bin/python"] if stack.python else ["python3", "python"]
-    reasons = []
+    problems: dict[str, str] = {}
     for name in names:
         try:
-            python = call_on_node(shell, name, describe_python, isolated=False)
+            pythons = call_on_all(shell, name, describe_python)
         except NodeCallError as error:
-            reasons.append(error.reason)
+            problems.setdefault(error.host, error.reason)
             continue
-        if tuple(python["version"]) >= OLDEST:
-            return python
-        reasons.append(f"it is Python {'.'.join(map(str, python['version']))}")
-    place = f"in {stack.image}" if stack.image else "on the first node, and this machine does not have it"
+        if not (old := [host for host, python in pythons.items() if tuple(python["version"]) < OLDEST]):
+            return pythons
+        problems[old[0]] = "it is older"
+    # The name that got further says more.
+    host, reason = problems.popitem()
+    place = f"in {stack.image}" if stack.image else f"on {host}"
     raise StackError(
-        f"{names[0]} does not run as Python 3.10 or newer {place} ({reasons[0]}). "
-        "Give the path of an interpreter or of a virtual environment that the nodes have.",
+        f"{names[0]} does not run as Python 3.10 or newer {place} ({reason}). "
+        "Give the path of an interpreter or of a virtual environment that all nodes have.",
         key="python",
     )
 
 
-def _with_python(prepared: PreparedStack, python: NodePython, shell: NodeShell) -> PreparedStack:
+def _with_pythons(prepared: PreparedStack, pythons: Mapping[str, NodePython], shell: NodeShell) -> PreparedStack:
+    first, python = next(iter(pythons.items()))
+    notes = list(prepared.notes)
+    if others := [host for host, each in pythons.items() if each["fingerprint"] != python["fingerprint"]]:
+        notes.append(f"{python['executable']} or its packages are not the same on {', '.join(others)} as on {first}.")
     answers: dict[str, CompletedProcess[str]] = {}
 
     def run(argv: list[str], *, env: Mapping[str, str]) -> CompletedProcess[str]:
@@ -85,7 +92,8 @@ def _with_python(prepared: PreparedStack, python: NodePython, shell: NodeShell) 
     changes = {
         "python": python["executable"],
         "image": _as_running(prepared.image, shell.image_id) if prepared.image else None,
-        "installed": key_of(python["fingerprint"], shell.image_id),
+        "installed": key_of(sorted({each["fingerprint"] for each in pythons.values()}), shell.image_id),
+        "notes": tuple(notes),
         "run_on_node": run,
     }
     return prepared.model_copy(update=changes)
@@ -136,6 +144,8 @@ def _with_packages(
 ) -> PreparedStack:
     tree = packages_tree(environments[arm], stack.python)
     shell.send(tree)
+    # Or else the first launch would compile them, and seem slow to start. What does not compile is no error.
+    shell.run_on_all([stack.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", str(tree)])
     notes = (*stack.notes, *_package_notes(arm, environments, tree))
     return stack.model_copy(update={"added_packages": tree, "sent": (*stack.sent, tree), "notes": notes})
 

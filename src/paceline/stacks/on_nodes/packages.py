@@ -50,8 +50,12 @@ def _platform(python: NodePython) -> str:
 def packages_tree(environment: Environment, python: str) -> Path:
     """Make a folder for PYTHONPATH of the packages that were installed. Its `bin` has their scripts, for `python`."""
 
+    left_out = ["_virtualenv.*"]
+    if environment.original and environment.original.python.version[:2] != environment.base.version[:2]:
+        left_out.append("__pycache__")
+
     def make(new: Path) -> None:
-        shutil.copytree(environment.site, new, ignore=_without_venv_files, copy_function=link_or_copy)
+        shutil.copytree(environment.site, new, ignore=shutil.ignore_patterns(*left_out), copy_function=link_or_copy)
         remove_placeholders(new)
         (new / "bin").mkdir(exist_ok=True)
         for program in environment.added_programs():
@@ -59,7 +63,3 @@ def packages_tree(environment: Environment, python: str) -> Path:
                 link_or_copy(program, new / "bin" / program.name)
 
     return make_once(cache_folder("packages") / environment.folder.name, make)
-
-
-def _without_venv_files(folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if name in ("_virtualenv.py", "_virtualenv.pth")]
