@@ -1,6 +1,5 @@
 """Which GPUs a dry run plans for, as it asks no node."""
 
-import re
 from contextlib import suppress
 
 from paceline.agent.node import find_gpus
@@ -11,7 +10,6 @@ from paceline.spec.gpus import asks_for_gpus, meant_for_cpu
 from paceline.spec.model import Spec
 
 _USUAL_COUNT = 8
-_COUNT_IN_OPTION = re.compile(r"--(?:gres=(?:\S*,)?gpu:|gpus-per-node=)(?:[\w.-]+:)?(\d+)(?:,|$)")
 
 
 def assumed_gpus(spec: Spec, name: str | None, *, remote: bool) -> tuple[tuple[Gpu, ...], str]:
@@ -25,8 +23,7 @@ def assumed_gpus(spec: Spec, name: str | None, *, remote: bool) -> tuple[tuple[G
             return own, f"The GPUs are this machine's: {len(own)} x {own[0].name}."
         if not workload.gpu:
             return (), "This machine has no GPU, so this is a plan for the CPU. --gpu NAME plans for another."
-    in_options = (int(found[1]) for found in map(_COUNT_IN_OPTION.match, options) if found)
-    count = cluster.gpus or next(in_options, None) or workload.gpus
+    count = cluster.gpus or workload.gpus
     if name:
         gpu, why = gpu_named(name), "as --gpu says"
     elif in_spec := _named_in_cluster(spec):
