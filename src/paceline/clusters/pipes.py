@@ -54,12 +54,12 @@ def receiving_arguments(node: int, host: str) -> list[str]:
 
 
 @contextmanager
-def piped_agents(commands: Sequence[Sequence[str]], *, send: Path | None = None) -> Iterator["Pipes"]:
+def piped_agents(commands: Sequence[Sequence[str]], *, send: Path | None = None) -> Iterator["PipedAgents"]:
     """Start each node's agent with its command, and talk to it over that command's stdin and stdout.
 
     Commands that end in `receiving_arguments` need the agent to `send`.
     """
-    pipes = Pipes(_packed(send) if send else b"")
+    pipes = PipedAgents(_packed(send) if send else b"")
     try:
         for argv in commands:
             pipes.start(argv)
@@ -76,7 +76,7 @@ def _packed(agent: Path) -> bytes:
     return b"%d\n%s" % (len(packed.getvalue()), packed.getvalue())
 
 
-class Pipes:
+class PipedAgents:
     """A `FileAllocation` of one pipe for each node."""
 
     def __init__(self, agent: bytes) -> None:

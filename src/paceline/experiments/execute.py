@@ -23,7 +23,7 @@ from paceline.experiments.pytest_loop import PytestLoop
 from paceline.experiments.self_comparison import self_comparison
 from paceline.launch.commands import save_agent_commands
 from paceline.launch.launcher import Launcher
-from paceline.launch.nodes import BadNodes, NodeLost, start_nodes
+from paceline.launch.nodes import BadNodes, NodeLost, lease_nodes, start_nodes
 from paceline.launch.plan import plan_arms
 from paceline.launch.preflight.checks import preflight
 from paceline.launch.sending.project import send_project, with_import_roots
@@ -63,7 +63,7 @@ def execute(
     suite, results = bool(experiment.folder.members()), {}
     with (
         _reporting_interruption(experiment.folder),
-        nullcontext(lease) if lease else cluster_of(experiment.spec).lease(progress) as nodes,
+        nullcontext(lease) if lease else lease_nodes(experiment.spec, progress) as nodes,
     ):
         ends = last_launch_deadline(experiment.spec, nodes, budget_ends)
         for index, workload in enumerate(experiment.workloads):
@@ -75,6 +75,7 @@ def execute(
             try:
                 result = _run_workload(workload, experiment.kind, nodes, share, progress, replace_nodes)
                 if (host := faulty_node(result)) and host in nodes.hosts:
+                    progress.say(result.reasons[0])
                     result = result.model_copy(update={"reasons": (*result.reasons, *replace_nodes([host]))})
             except Exception as error:
                 if not suite or isinstance(error, Resubmitted):

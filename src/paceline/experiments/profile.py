@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from paceline.clusters.base import Lease
-from paceline.clusters.registry import cluster_of
 from paceline.experiments.execute import open_launcher
 from paceline.experiments.prepare import prepare
 from paceline.experiments.publish import publish
@@ -40,7 +39,7 @@ def profile_spec(
     validate(loaded, "profile", out=out, leased=lease is not None)
     with (
         prepare(loaded, "profile", out=out, say=progress.say) as experiment,
-        nullcontext(lease) if lease else lease_nodes(cluster_of(spec), progress) as nodes,
+        nullcontext(lease) if lease else lease_nodes(spec, progress) as nodes,
     ):
         deadline = min(time.monotonic() + spec.gate.budget, nodes.deadline)
         with open_launcher(experiment.workloads[0], nodes, deadline=deadline, progress=progress) as launcher:

@@ -51,11 +51,12 @@ def check_machine() -> Checkup:
 def check_nodes(spec: Spec, progress: Progress) -> Checkup:
     """Lease a validated spec's nodes, check them as a gate would, and give them back."""
     stacks = prepare_arms(spec, ARMS, progress.say)
-    cluster = cluster_of(spec, Timetable(60 * timetable_of(spec).minutes + _QUEUE_SECONDS, _QUEUE_SECONDS))
+    cluster = cluster_of(spec)
+    timetable = Timetable(60 * timetable_of(spec).minutes + _QUEUE_SECONDS, _QUEUE_SECONDS)
     with (
         # Run folders are made here too, so nodes that share files must see it.
         tempfile.TemporaryDirectory(prefix=".paceline-", dir=Path.cwd()) as work,
-        lease_nodes(cluster, progress) as lease,
+        lease_nodes(spec, progress, timetable) as lease,
         start_nodes(
             cluster, lease, Path(work), spec=spec, image=agent_image(spec, stacks["baseline"]), say=progress.say
         ) as nodes,

@@ -13,6 +13,8 @@ from typing import Any, cast
 from paceline.agent.protocol import CARRIED, Ask, Command, Event, FindPort, NodeEvent, RankEvent, Request, Response
 from paceline.agent.sent.messages import OpenRequest
 from paceline.clusters.base import Cluster, FileAllocation, Lease, SentFile
+from paceline.clusters.registry import cluster_of
+from paceline.clusters.timetable import Timetable
 from paceline.containers.host import ContainerHost
 from paceline.launch.sending.sender import Sender
 from paceline.records.base import Say
@@ -21,6 +23,7 @@ from paceline.records.errors import PacelineError
 from paceline.records.evidence import Node
 from paceline.records.progress import QUIET, Progress
 from paceline.spec.model import Spec
+from paceline.stacks.on_nodes.start import with_pod_images
 
 SILENCE_SECONDS = 20
 FELL_SILENT = "its agent fell silent"
@@ -39,8 +42,9 @@ class BadNodes(NodeLost):
     """Nodes failed their checks before anything was launched."""
 
 
-def lease_nodes(cluster: Cluster, progress: Progress) -> AbstractContextManager[Lease]:
+def lease_nodes(spec: Spec, progress: Progress, timetable: Timetable | None = None) -> AbstractContextManager[Lease]:
     """Lease nodes for a controller that stays on this machine, and so ends with its session."""
+    cluster = cluster_of(with_pod_images(spec), timetable)
     if cluster.needs_job:
         progress.status("Waiting for nodes")
     return cluster.lease(progress)

@@ -14,11 +14,12 @@ from paceline.experiments.api import run_spec
 from paceline.experiments.execute import last_launch_deadline
 from paceline.experiments.profile import explain_pair
 from paceline.launch.dry_run import preview_sources
+from paceline.launch.nodes import lease_nodes
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.launch import Launch
 from paceline.records.profile import ProfileDifference
-from paceline.records.progress import Progress
+from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.records.search import BisectResult, TuneResult
 from paceline.spec.load import LoadedSpec
@@ -110,9 +111,9 @@ class TrialRunner:
 
     def seconds_left(self, spec: Spec) -> float:
         """Return for how long this spec's launches can go on, on the nodes that are held."""
-        if self._needs_job:
+        if self._needs_job or not cluster_of(spec).scheduler:
             return math.inf
-        with nullcontext(self.lease) if self.lease else cluster_of(spec).lease() as lease:
+        with nullcontext(self.lease) if self.lease else lease_nodes(spec, QUIET) as lease:
             return last_launch_deadline(spec, lease, math.inf) - time.monotonic()
 
     @property

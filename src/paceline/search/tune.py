@@ -12,7 +12,6 @@ from typing import Any
 
 import yaml
 
-from paceline.clusters.registry import cluster_of
 from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.launch.nodes import lease_nodes
 from paceline.records import phrases
@@ -61,7 +60,7 @@ def tune(loaded: LoadedSpec, space: Space, *, out: Path | None, progress: Progre
     say_what_is_shared(loaded.spec, progress)
     folder = SearchFolder.create(out, f"tune-{loaded.spec.workload.name}")
     progress.say(f"Tuning in {folder.path}")
-    with lock_folder(folder.lockable), lease_nodes(cluster_of(loaded.spec), progress) as lease:
+    with lock_folder(folder.lockable), lease_nodes(loaded.spec, progress) as lease:
         tuner = _Tuner(TrialRunner(loaded, progress, lease), folder)
         try:
             result = tuner.run(space)

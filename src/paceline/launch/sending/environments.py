@@ -1,5 +1,6 @@
 """Gets a Python environment of this machine to work on the nodes."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from paceline.launch.nodes import BadNodes, Nodes
 from paceline.launch.sending.listing import Listing, list_paths, list_tree, walk
 from paceline.launch.sending.sender import TRANSFER_SECONDS, Sender
 from paceline.records.stack import PreparedStack
+from paceline.records.swap import SearchPath
 from paceline.stacks.interpreters import run_captured
 
 _ASK_FOLDERS = "import sys, sysconfig; print(sys.base_prefix); print(sysconfig.get_path('stdlib'))"
@@ -102,4 +104,17 @@ def _interpreter_files(python: Path) -> Iterator[Listing]:
         yield list_paths(library, paths)
     else:
         yield list_paths(library.parent, [*paths, *map(str, library.parent.glob("*.so*"))])
-    yield list_tree(python)
+    yield list_tree(python, origins={str(python): str(_movable(python, library.parent))})
+
+
+def _movable(python: Path, libraries: Path) -> Path:
+    """Return an interpreter's file, or a copy that can be moved if it finds libpython by an absolute path."""
+    # Only this pays for importing the ELF reader.
+    from paceline.stacks.swap.elf import read_elf
+    from paceline.stacks.swap.patch import Patch
+
+    elf = read_elf(python)
+    if not (elf.search_path and elf.search_path.text.startswith("/")):
+        return python
+    beside = f"$ORIGIN/{os.path.relpath(libraries, python.parent)}"
+    return Patch(elf, SearchPath(tag="RPATH", text=f"{beside}:{elf.search_path.text}"), {}).file()
