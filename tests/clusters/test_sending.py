@@ -1,4 +1,4 @@
-"""Agents that are sent over their own input, and the files that follow them. The nodes are processes on this machine."""
+"""Agents that are sent over their own input, and the files that follow them. The nodes are local processes."""
 
 import math
 import os

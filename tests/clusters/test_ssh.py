@@ -1,6 +1,7 @@
 """What only SSH hosts have: keys, logins, and environments that are sent."""
 
 import json
+import os
 
 import libraries as parts
 import pytest
@@ -22,7 +23,7 @@ def refusal(ssh, folder, **keys):
 
 def test_an_unknown_or_changed_host_key_is_named_and_never_accepted(ssh, tmp_path):
     known = tmp_path / "known_hosts"
-    options = ["-o", f"UserKnownHostsFile={known}", *ssh.options]
+    options = ["-o", f"UserKnownHostsFile={known}", "-F", os.path.relpath(ssh.options[1], tmp_path)]
     assert "Cannot use n1, n2: the host key is unknown" in refusal(ssh, tmp_path, options=options)
     assert not known.exists()
     known.write_text(f"{ssh.subnet}.* {(ssh.folder / 'user_key.pub').read_text()}")

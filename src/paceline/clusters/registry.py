@@ -16,7 +16,7 @@ def cluster_of(spec: Spec, timetable: Timetable | None = None) -> Cluster:
     if isinstance(spec.cluster, SlurmSpec):
         return SlurmCluster(spec.cluster, timetable or timetable_of(spec))
     if isinstance(spec.cluster, SshSpec):
-        return SshCluster(spec.cluster)
+        return SshCluster(spec.cluster, spec.folder)
     if isinstance(spec.cluster, KubernetesSpec):
         return KubernetesCluster(spec, timetable or timetable_of(spec))
     return LocalCluster(spec.cluster.nodes)

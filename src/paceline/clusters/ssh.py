@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import os
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from paceline.clusters.base import Allocation, Lease
@@ -51,7 +53,11 @@ _REFUSALS = (
         "the login was refused",
         "Paceline cannot type a password. Add your key with `ssh-add`, or keep a connection open with ControlMaster.",
     ),
-    (r"(?i)unknown option|illegal option|usage: ssh|command-line", "ssh refuses its options", "Mend cluster.options."),
+    (
+        r"(?i)unknown option|illegal option|usage: ssh|command-line|config file|configuration option",
+        "ssh refuses its options",
+        "Mend cluster.options.",
+    ),
     (r"", "it is unreachable", "Check that `{login}` works, or take the host out of cluster.hosts."),
 )
 
@@ -65,6 +71,8 @@ class _HostFailed(Exception):
 @dataclass(frozen=True)
 class SshCluster:
     spec: SshSpec
+    # Where relative paths start.
+    folder: Path
 
     scheduler = None
     remote = True
@@ -77,6 +85,14 @@ class SshCluster:
     @property
     def _python(self) -> str:
         return self.spec.python or "python3"
+
+    @property
+    def _options(self) -> list[str]:
+        """The spec's options, with the files after -F and -i found as the spec's other paths are."""
+        return [
+            str(self.folder / os.path.expanduser(word)) if flag in ("-F", "-i") and word != "none" else word  # noqa: PTH111
+            for flag, word in pairwise(("", *self.spec.options))
+        ]
 
     def check(self, *, detach: bool = False) -> None:
         if detach:
@@ -101,11 +117,11 @@ class SshCluster:
         return piped_agents(self.agent_commands(lease, agent), send=agent)
 
     def _ssh(self, host: str, *argv: str) -> list[str]:
-        return ["ssh", *self.spec.options, *_OPTIONS, "--", host, f"exec {shlex.join(argv)}"]
+        return ["ssh", *self._options, *_OPTIONS, "--", host, f"exec {shlex.join(argv)}"]
 
     def _accepts_any_key(self, host: str) -> bool:
         """Tell whether the user's configuration has turned off the check of a new host's key."""
-        argv = ["ssh", "-G", *self.spec.options, "--", host]
+        argv = ["ssh", "-G", *self._options, "--", host]
         settings = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         return bool(re.search(r"^stricthostkeychecking (false|no|off|accept-new)$", settings.stdout, re.M))
 
@@ -125,7 +141,7 @@ class SshCluster:
 
     def _describe(self, failures: dict[str, _HostFailed]) -> str:
         host, first = next(iter(failures.items()))
-        remedy = first.remedy.format(login=shlex.join(["ssh", *self.spec.options, host]))
+        remedy = first.remedy.format(login=shlex.join(["ssh", *self._options, host]))
         return f"Cannot use {', '.join(failures)}: {first.cause} ({first.words}). {remedy}"
 
     def _probe(self, host: str) -> list[str]:
