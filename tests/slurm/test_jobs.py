@@ -52,7 +52,7 @@ def training(slurm, node):
 
 def test_both_arms_take_turns_on_the_same_four_nodes_and_text_stays_text(slurm, write_spec, tmp_path):
     odd = "a b'\"$(touch pwned);%j`touch pwned`"
-    cluster = {"gpus": 2, "setup": ["touch set-up-on-$(hostname)"], "options": [f"--comment={odd}"]}
+    cluster = {"setup": ["touch set-up-on-$(hostname)"], "options": [f"--comment={odd}"]}
     spec = write_spec({"SLEEP": 0.005, "ODD": odd, "SAY": "$ODD"}, {"SLEEP": 0.05}, hook=True, cluster=cluster)
     code, result = slurm.paceline_json("gate", spec, "--out", out := tmp_path / odd, cwd=tmp_path)
     assert (code, result["verdict"], result["took_turns"]) == (1, "regression", True), result
