@@ -89,7 +89,8 @@ def rank_variables(task: LauncherTask, gpus: int) -> Iterator[dict[str, str]]:
 
     The first task names itself the coordinator in a file, in the working directory that all share.
     """
-    variables = {"RANK": str(task.rank), "WORLD_SIZE": str(task.ranks)}
+    variables = dict.fromkeys(("RANK", "JAX_PROCESS_ID"), str(task.rank))
+    variables |= dict.fromkeys(("WORLD_SIZE", "JAX_NUM_PROCESSES"), str(task.ranks))
     if gpus:
         share = (0, 1) if _has_own_gpus() else (task.local_rank, task.local_ranks)
         variables["JAX_LOCAL_DEVICE_IDS"] = device_ids(gpus, *share)

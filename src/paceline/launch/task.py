@@ -20,6 +20,13 @@ from paceline.spec.model import Spec
 from paceline.stacks.interpreters import host_stack
 from paceline.stats.steady import find_dropped, summarise
 
+# No agent puts its hook into this trainer, which needs only the part that lets ranks reach each other.
+_TRAINER = """
+import runpy, paceline.agent.watch.joining as joining
+joining.install()
+runpy.run_module("paceline.train", run_name="__main__", alter_sys=True)
+"""
+
 
 def spec_for_task(loaded: LoadedSpec, task: LauncherTask) -> LoadedSpec:
     """Fit the spec to the nodes that the launcher has chosen."""
@@ -39,7 +46,7 @@ def train_as_task(spec: Spec, task: LauncherTask, say: Say) -> RunResult:
     if (problem := missing_gpus(gpus, spec, error=reading.error, hidden_by=reading.hidden_by)) and problem.fatal:
         return RunResult(ok=False, reasons=(f"Rank {task.rank}'s node is not ready: {problem.text}.",))
     plan = plan_arms(spec, {"baseline": host_stack(sys.executable)}, gpus)["baseline"]
-    argv, lines = [sys.executable, "-m", "paceline.train", json.dumps(plan.workload.options)], []
+    argv, lines = [sys.executable, "-c", _TRAINER, json.dumps(plan.workload.options)], []
     with (
         rank_variables(task, len(gpus)) as variables,
         subprocess.Popen(

@@ -1,5 +1,6 @@
 """Joining several processes, so that stages in different ones can send to each other."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -9,7 +10,6 @@ from typing import Any
 
 import jax
 
-from paceline.pipeline.network import bind_address, own_address, prepare_network
 from paceline.pipeline.schedules import PipelineError
 
 OLDEST_JAX = (0, 8)
@@ -25,8 +25,7 @@ def check_jax_version() -> None:
 
 def connect(address: str, processes: int, process: int, **options: Any) -> None:
     """Start JAX's distributed runtime, which by default would probe for a cloud and listen on every interface."""
-    prepare_network(address)
-    options |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind_address(address)}
+    options |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": _bind_address(address)}
     jax.distributed.initialize(address, processes, process, **options)
 
 
@@ -44,7 +43,8 @@ def initialize(coordinator: str | None = None, processes: int | None = None, pro
     _keep_a_thread_for_sends()
     process = int(os.environ.get("RANK", 0)) if process is None else process
     connect(coordinator, processes, process, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
-    host = own_address()
+    # Paceline's hook knows it even on a host whose own name stands for loopback.
+    host = os.environ.get("PACELINE_ADDRESS") or _route(coordinator)[0]
     with socket.create_server((host, 0)) as probe:
         port = probe.getsockname()[1]
     # For platforms whose runtime cannot send by itself. The first hangs on port 0, and the second aborts on any other.
@@ -73,3 +73,21 @@ def _keep_a_thread_for_sends() -> None:
     threads = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or len(os.sched_getaffinity(0))
     if int(threads) <= devices:
         os.environ["PJRT_NPROC"] = str(devices + 1)
+
+
+def _bind_address(coordinator: str) -> str | None:
+    """Return where the coordinator is to listen, or None for everywhere if its host knows it by another address."""
+    try:
+        own, coordinators = _route(coordinator)
+    except OSError:  # JAX says better what is wrong, and waits for a name that is not known yet.
+        return None
+    if ipaddress.ip_address(coordinators).is_loopback:
+        return coordinator if coordinator.startswith(("127.", "localhost:")) else None
+    return coordinator if own == coordinators else None
+
+
+def _route(coordinator: str) -> tuple[str, str]:
+    """Return this machine's address on the way to the coordinator, and the coordinator's."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((coordinator.rpartition(":")[0], 9))  # Sends nothing: it only picks the interface.
+        return route.getsockname()[0], route.getpeername()[0]

@@ -1,26 +1,24 @@
 """Makes a program's plain `jax.distributed.initialize()` join the launch's other ranks, on any kind of cluster."""
 
 import os
-import runpy
 import sys
-from pathlib import Path
 from typing import Any
 
-from ..tree import MARKER
 from .wrapping import after_import
+
+_VARIABLES = {"JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"}
 
 
 def install() -> None:
-    if os.environ.keys() >= {MARKER, "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"}:
-        after_import("jax._src.distributed", _prepare_jax)
+    after_import("jax._src.distributed", _prepare_jax)
 
 
 def _prepare_jax() -> None:
     _add_cluster_detector()
-    # Paceline's packages are beside the marker, but only on the path of its own trainer.
-    network = Path(os.environ.get(MARKER, "")).parent / "lib/paceline/pipeline/network.py"
-    if os.environ.get("JAX_NUM_PROCESSES", "1") != "1" and network.is_file():
-        runpy.run_path(str(network))["prepare_network"](os.environ.get("JAX_COORDINATOR_ADDRESS", ""))
+    if os.environ.keys() >= _VARIABLES and os.environ["JAX_NUM_PROCESSES"] != "1":
+        from .network import prepare_network
+
+        prepare_network(os.environ["JAX_COORDINATOR_ADDRESS"])
 
 
 def _add_cluster_detector() -> None:
@@ -34,7 +32,7 @@ def _add_cluster_detector() -> None:
 
         @classmethod
         def is_env_present(cls) -> bool:
-            return os.environ.keys() >= {"JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"}
+            return os.environ.keys() >= _VARIABLES
 
         @classmethod
         def get_coordinator_address(cls, *args: object, **kwargs: object) -> str:

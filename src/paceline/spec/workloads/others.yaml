@@ -1,12 +1,11 @@
 # Other frameworks on GPUs. Paths are those inside the image that each description names.
 
 llama-3.1-70b-megatron:
-  description: Llama 3.1 70B, bf16, FSDP2, from the root of a Primus checkout. Needs HF_TOKEN
+  description: Llama 3.1 70B, bf16, FSDP2, through Primus. Needs HF_TOKEN
   source: AMD-AGI/Primus examples/megatron/configs; ROCm/rocm-systems pull request 10396
   framework: megatron
   gpus: 8
   gpu: MI300X
-  command: [./primus-cli]
   # Primus's files say the same. Here they let Paceline count the FLOPs.
   options:
     hidden_size: 8192
@@ -24,7 +23,7 @@ llama-3.1-70b-megatron:
 
 llama-3.1-70b-fp8-megatron:
   extends: llama-3.1-70b-megatron
-  description: Llama 3.1 70B in fp8, from the root of a Primus checkout. Needs HF_TOKEN
+  description: Llama 3.1 70B in fp8, through Primus. Needs HF_TOKEN
   options: {fp8: hybrid}
   per_gpu:
     default: {primus_config: examples/megatron/configs/MI300X/llama3.1_70B-FP8-pretrain.yaml}
