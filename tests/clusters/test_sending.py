@@ -92,14 +92,16 @@ def test_a_private_tree_is_put_back_and_never_spoils_the_store(connect, tmp_path
             assert on_all(nodes, 'cd "$1"; ls; tail -c 1 large; printf b >>large; touch new', top) == ["large\na"] * 2
 
 
-def test_a_file_that_changes_while_it_is_sent_is_refused(connect, tmp_path):
+def test_a_file_may_grow_while_it_is_sent_but_not_change(connect, tmp_path):
     (data := tmp_path / "data").write_text("long at first")
     listing = list_tree(data)
     data.write_text("short")
     with connect() as nodes:
         with pytest.raises(PacelineError, match="data changed while it was sent"):
             nodes.sender.place(listing, "plain")
-        assert on_all(nodes, "echo still here") == ["still here"] * 2
+        data.write_text("long at first, and longer now")
+        nodes.sender.place(listing, "plain")
+        assert on_all(nodes, 'cat "$1"', data) == ["long at first"] * 2
 
 
 def test_fetched_files_are_whole_and_hold_no_secret_of_the_node(connect, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ class Lease:
 
 
 class SentFile(NamedTuple):
-    """A file of this machine, as it was when it was listed. `name` is derived from its content."""
+    """A file of this machine, as it was when it was listed. `name` is the start of its SHA-256."""
 
     name: str
     path: str

@@ -1,5 +1,6 @@
 """Agents that each sit at the end of a pipe, with a command for each node."""
 
+import hashlib
 import io
 import json
 import os
@@ -230,7 +231,17 @@ def _blocks(file: SentFile) -> Iterator[bytes]:
             left -= len(block)
             yield block
         status = os.fstat(source.fileno())
-        is_whole = not left and (status.st_size, status.st_mtime_ns) == (file.size, file.modified_ns)
+        is_unchanged = (status.st_size, status.st_mtime_ns) == (file.size, file.modified_ns)
+        is_whole = not left and (is_unchanged or _still_begins_alike(file, source))
     for start in range(0, left, _BLOCK_BYTES):
         yield bytes(min(left - start, _BLOCK_BYTES))
     yield b"1" if is_whole else b"0"
+
+
+def _still_begins_alike(file: SentFile, source: IO[bytes]) -> bool:
+    """Tell whether a file has only grown, as does one that this run's own output goes to."""
+    digest = hashlib.sha256()
+    source.seek(0)
+    for start in range(0, file.size, _BLOCK_BYTES):
+        digest.update(source.read(min(file.size - start, _BLOCK_BYTES)))
+    return digest.hexdigest().startswith(file.name)

@@ -116,7 +116,7 @@ def open_launcher(
 ) -> Iterator[Launcher]:
     """Start the agents, check the nodes, and plan the arms for their GPUs. On leaving, no process is left."""
     spec, stacks, folder = workload
-    cluster, image = cluster_of(spec), agent_image(spec, stacks["baseline"])
+    cluster, image, began = cluster_of(spec), agent_image(spec, stacks["baseline"]), time.monotonic()
     with folder.work() as work, start_nodes(cluster, lease, work, spec=spec, image=image, say=progress.say) as nodes:
         save_agent_commands(folder, cluster.agent_commands(lease, nodes.agent))
         send_project(nodes, spec, stacks)
@@ -132,6 +132,9 @@ def open_launcher(
         planned = {arm: plan.stack for arm, plan in plans.items()}
         check_same_stacks(folder, planned)
         folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))
+        if nodes.sender and not cluster.scheduler:
+            # Like building, sending is no part of the budget where nobody is waiting for the nodes.
+            deadline += time.monotonic() - began
         yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
 
 

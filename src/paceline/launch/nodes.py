@@ -225,7 +225,9 @@ class Nodes:
         responses = self.ask(requests, seconds=seconds)
         if lost := sorted(responses.keys() & self.lost.keys()):
             raise self._loss(lost, self.lost[lost[0]])
-        if failed := {self._hosts[node]: each["failure"] for node, each in responses.items() if each["failure"]}:
+        if failed := {
+            self._hosts[node]: each["failure"] for node, each in sorted(responses.items()) if each["failure"]
+        }:
             raise BadNodes(f"{', '.join(failed)} cannot {doing}: {next(iter(failed.values()))}.", list(failed))
         return {node: response["reply"] for node, response in responses.items()}
 

@@ -10,6 +10,7 @@ import re
 import shutil
 import stat
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -28,6 +29,8 @@ class Mirror:
     def __init__(self, request: OpenRequest, node: int) -> None:
         scratch = Path(request["scratch"]).resolve()
         scratch.mkdir(parents=True, exist_ok=True)
+        if os.statvfs(scratch).f_flag & os.ST_NOEXEC:
+            raise OSError(0, "Set cluster.scratch to a folder that is not mounted noexec, as this is", str(scratch))
         self.store = FileStore(scratch)
         # The same on all nodes, as paths can enter a compiled program, unless the nodes share this folder.
         self.root = f"{scratch}/paceline-{request['run']}"
@@ -110,10 +113,11 @@ class Mirror:
         stored, mode = Path(self.store.path(row.origin)), row.mode & 0o777 | stat.S_IRUSR
         if row.size < _LARGE_BYTES and _names_paths(str(path)) and b"\0" not in (script := stored.read_bytes()):
             path.write_bytes(os.fsencode(self.lead(os.fsdecode(script))))
-        elif _may_link(stored, row, kind):
-            os.link(stored, path)
-            return
         else:
+            if _may_link(stored, row, kind):
+                with suppress(OSError):  # Some file systems have no hard links.
+                    os.link(stored, path)
+                    return
             shutil.copyfile(stored, path)
         path.chmod(mode)
         os.utime(path, ns=(row.modified_ns, row.modified_ns))

@@ -33,7 +33,7 @@ class FileStore:
                 # Using a file moves its ctime, and so does writing it.
                 if entry.stat().st_ctime < time.time() - _KEPT_DAYS * _DAY_SECONDS:
                     Path(entry.path).unlink()
-                elif name != "partial":
+                elif name != "partial" and date.lstrip("-").isdigit():
                     self._dates[name] = int(date)
 
     def path(self, name: str) -> str:
