@@ -129,7 +129,7 @@ def _own_cause(pod: Pod) -> tuple[str, str] | None:
     if disruption.get("status") == "True":
         cause, what = _DISRUPTIONS.get(disruption["reason"], ("eviction", "was evicted"))
         return cause, f"{what} ({disruption['reason']}: {disruption.get('message', '')})"
-    if ended.get("reason") == "OOMKilled" and ended["exitCode"]:
+    if ended.get("reason") == "OOMKilled" and ended["exitCode"] == 137:
         return "host-oom", "ran out of memory (OOMKilled)"
     if ended.get("exitCode") == ABANDONED:
         return "cancelled", "ended, as it had not heard from this machine for a minute"

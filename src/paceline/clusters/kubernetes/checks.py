@@ -33,7 +33,7 @@ def check_access(kubectl: Kubectl) -> None:
             "Check KUBECONFIG and your login, until `kubectl get pods` works."
         ) from None
     with suppress(KubectlError):  # A user of one namespace may not ask for it.
-        if kubectl.namespace and not kubectl.get("namespace", kubectl.namespace):
+        if not kubectl.get("namespace", kubectl.namespace):
             raise InputError(
                 f"The namespace '{kubectl.namespace}' does not exist. Create it, or set cluster.namespace."
             )

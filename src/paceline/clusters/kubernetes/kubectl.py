@@ -1,11 +1,16 @@
 """Runs the user's `kubectl`, always in one context and namespace."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from paceline.records.errors import InputError, PacelineError
 from paceline.spec.pod_template import Manifest
+
+# Inside a pod, kubectl needs no configuration and acts as the pod's service account.
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class KubectlError(PacelineError):
@@ -20,7 +25,7 @@ class KubectlError(PacelineError):
 class Kubectl:
     """Where a Job is. Both are named on every call, so a change of context elsewhere cannot redirect a run."""
 
-    # Empty inside a pod, which has no kubeconfig, and in a dry run.
+    # Empty inside a pod, and in a dry run.
     context: str = ""
     namespace: str = ""
 
@@ -35,7 +40,9 @@ class Kubectl:
         own = [each["context"].get("namespace") for each in config.get("contexts") or () if each["name"] == context]
         if own:
             return cls(context, namespace or own[0] or "default")
-        return cls(context, namespace or "")
+        if not context and "KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists():
+            return cls(context, namespace or _OWN_NAMESPACE.read_text().strip())
+        raise InputError("kubectl has no current context. Set KUBECONFIG, or run `kubectl config use-context NAME`.")
 
     def command(self, *words: str) -> list[str]:
         flags = [f"--{flag}={value}" for flag, value in vars(self).items() if value]
