@@ -18,6 +18,8 @@ from slurm_cluster import slurm, slurm_daemons  # noqa: F401
 from ssh_hosts import ssh, ssh_daemons  # noqa: F401
 from support import ROOT
 
+from paceline.store.folder import RunFolder
+
 HOSTS = ("head", "n1", "n2")
 KINDS = ["local", "slurm", "ssh", pytest.param("kubernetes", marks=pytest.mark.xdist_group("kubernetes"))]
 
@@ -38,9 +40,13 @@ class Site:
     def __init__(self, kind, cluster, folder):
         self.kind, self.cluster, self.folder, self.out = kind, cluster, folder, folder / "run"
         self.hosts = HOSTS[:1] if kind == "local" else HOSTS
-        self.nodes = ("head-0", "head-1") if kind == "local" else HOSTS[1:]
         shutil.copy(ROOT / "tests/gate/program.py", folder / "train.py")
         self._before = self._processes()
+
+    @property
+    def nodes(self):
+        """The run's hosts, in the order that the cluster chose."""
+        return [node.host for node in RunFolder(self.out).manifest().nodes]
 
     def _processes(self):
         return {pid: line for host in self.hosts for pid, line in self.cluster.processes(host).items() if line}
@@ -99,11 +105,12 @@ class Site:
             # The reaper is a fork of the agent, and comes later.
             os.kill(min(self.find("/agent 1 head")), signal.SIGKILL)
         else:
-            self.cluster.set_link("n2", "down")
+            self.cluster.set_link(self.nodes[1], "down")
 
     def assert_nothing_is_left(self):
         if self.kind != "local":
-            self.cluster.set_link("n2", "up")
+            for node in HOSTS[1:]:
+                self.cluster.set_link(node, "up")
             eventually(lambda: not self.cluster.jobs(), 180)
 
         def new():
@@ -114,7 +121,7 @@ class Site:
         except AssertionError:
             pytest.fail(f"left behind: {new()}")
         if self.kind == "ssh":
-            for node in self.nodes:
+            for node in HOSTS[1:]:
                 left = [path.name for own in ("/tmp", "/var/tmp") for path in self.cluster.path(node, own).iterdir()]
                 assert set(left) <= {"paceline-files-0"}
 

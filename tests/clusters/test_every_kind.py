@@ -25,8 +25,11 @@ def start_endless(site, **gate):
         "    os.environ |= {'STEPS': '9000', 'PIDS': os.devnull}\n" + (site.folder / "train.py").read_text()
     )
     process = site.start("gate", site.write_spec(env=ENDLESS["env"], gate=ENDLESS["gate"] | gate), "--out", site.out)
-    log = site.out / f"launches/004-baseline/rank-1.{site.nodes[1]}.log"
-    eventually(lambda: process.poll() is not None or (log.exists() and "step: 12," in log.read_text()), 180)
+
+    def is_stepping():
+        return any("step: 12," in log.read_text() for log in site.out.glob("launches/004-baseline/rank-1.*.log"))
+
+    eventually(lambda: process.poll() is not None or is_stepping(), 180)
     assert process.poll() is None, process.communicate()
     return process
 
@@ -41,6 +44,7 @@ def test_a_jax_job_trains_across_two_nodes(site):
     assert code == 0 and result["last_loss"] < result["first_loss"], result
     (launch,) = RunFolder(site.out).load().launches
     assert [(rank.host, rank.global_devices) for rank in launch.evidence] == [(node, 2) for node in site.nodes]
+    assert len(set(site.nodes)) == 2
     assert RunFolder(site.out).programs("baseline")
 
 

@@ -52,7 +52,7 @@ class RequestHandler:
             failure = error.strerror or str(error)
             if error.filename:
                 failure += f": {error.filename}"
-        except Exception as error:  # Or the controller would wait for ever.
+        except Exception as error:  # noqa: BLE001 - or the controller would wait for ever.
             failure = f"internal error: {error!r}"
         self._send(Response(event="response", node=self._node, id=ask["id"], reply=reply, failure=failure))
 
