@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 from statistics import median
 from typing import Any
 
-from paceline.agent.protocol import WARM_UP_LAPS
+from paceline.agent.watch.messages import WARM_UP_LAPS
 from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems

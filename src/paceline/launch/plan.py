@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline.agent.protocol import Profiling, RankPlan, Watch
+from paceline.agent.protocol import Profiling, RankPlan
 from paceline.agent.tree import MARKER
-from paceline.frameworks.base import Framework, LogFormat, Placement
+from paceline.agent.watch.messages import Watch
+from paceline.frameworks.base import Framework, Invocation, LogFormat, Placement
 from paceline.frameworks.pytest import EVENTS_FILE
 from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
@@ -138,41 +139,27 @@ def plan_rank(
     `steps` is how many to run before parking, or None never to park. The first rank alone keeps its programs.
     """
     assert plan.framework.invoke
-    place = placement(plan, slot)
-    source, folder = plan.stack.source, plan.spec.folder
-    workload = private_workload(plan.workload, source, folder) if source else plan.workload
+    spec, source, place = plan.spec, plan.stack.source, placement(plan, slot)
+    workload = private_workload(plan.workload, source, spec.folder) if source else plan.workload
     invocation = plan.framework.invoke(workload, place)
     marker = slot.agent_folder / f"{slot.launch}-{slot.rank}.json"
-    env: dict[str, str | None] = {
-        **rank_variables(slot, place, invocation.argv),
-        **invocation.env,
-        **environment(plan.stack),
-    }
-    cwd, trees, mounts = folder, source_trees(plan.spec, plan.arm), [str(folder)]
-    is_sent = not plan.spec.cluster.shares_files
-    env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
-    if source:
-        env_names.append("PYTHONPATH")
-        env |= private_variables(source, folder, {**plan.stack.inherited, **env})
-        cwd = working_folder(source, folder)
-        trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
-        if plan.stack.image:
-            mounts = private_mounts(source, folder, plan.workload, is_sent=is_sent)
-    carried = ["hook", "lib"] if plan.framework.carried else ["hook"]
-    own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
-    env["PYTHONPATH"] = ":".join(
-        filter(None, [*(str(slot.agent_folder / name) for name in carried), own_path, *plan.import_roots])
-    )
-    env[MARKER] = str(marker)
     argv, cleanup = list(invocation.argv), []
+    env = _rank_environment(plan, slot, place, invocation) | {MARKER: str(marker)}
+    cwd = working_folder(source, spec.folder) if source else spec.folder
     limits = {str(name): value for name, value in plan.workload.limits.items()}
-    if plan.stack.image and not plan.spec.cluster.starts_images:
+    if plan.stack.image and plan.stack.in_container:
+        mounts = private_mounts(source, spec, plan.workload) if source else [str(spec.folder)]
         contained = in_container(
-            plan.stack.image, plan.spec, plan.arm, slot, argv, env=env, mounts=mounts, workdir=cwd, limits=limits
+            plan.stack.image, spec, plan.arm, slot, argv, env=env, mounts=mounts, workdir=cwd, limits=limits
         )
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
-    if source and source.overlays:
-        argv = overlay_command(source.overlays, overlay_scratch(source), argv)
+    env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
+    trees = source_trees(spec, plan.arm)
+    if source:
+        env_names.append("PYTHONPATH")
+        trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
+        if source.overlays:
+            argv = overlay_command(source.overlays, overlay_scratch(source), argv)
     return RankPlan(
         launch=slot.launch,
         rank=slot.rank,
@@ -182,7 +169,7 @@ def plan_rank(
         cwd=str(cwd),
         log=str(slot.log),
         folders=[str(place.output), str(place.compile_cache)],
-        followed=[str(slot.log), str(place.output / EVENTS_FILE)] if is_sent else [],
+        followed=[] if spec.cluster.shares_files else [str(slot.log), str(place.output / EVENTS_FILE)],
         marker=str(marker),
         cleanup=cleanup,
         limits=limits,
@@ -198,6 +185,16 @@ def plan_rank(
         keeps_programs=keeps_programs and slot.rank == 0,
         profiling=profiling,
     )
+
+
+def _rank_environment(plan: ArmPlan, slot: RankSlot, place: Placement, invocation: Invocation) -> dict[str, str | None]:
+    """Return the variables to lay over the inherited ones, with the hook first on Python's path."""
+    env = {**rank_variables(slot, place, invocation.argv), **invocation.env, **environment(plan.stack)}
+    if source := plan.stack.source:
+        env |= private_variables(source, plan.spec.folder, {**plan.stack.inherited, **env})
+    carried = [str(slot.agent_folder / name) for name in (["hook", "lib"] if plan.framework.carried else ["hook"])]
+    own_path = env.get("PYTHONPATH", plan.stack.inherited.get("PYTHONPATH"))
+    return env | {"PYTHONPATH": ":".join(filter(None, [*carried, own_path, *plan.import_roots]))}
 
 
 def _watch(plan: ArmPlan) -> Watch | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-from paceline.agent.protocol import WARM_UP_LAPS
+from paceline.agent.watch.messages import WARM_UP_LAPS
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import Nodes

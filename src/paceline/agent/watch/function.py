@@ -15,9 +15,9 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from ..protocol import ANSWER_INDEX, TIMED_CALLABLE, AnswerPart
 from . import outputs, start
 from .laps import Laps
+from .messages import ANSWER_INDEX, TIMED_CALLABLE, AnswerPart
 from .wrapping import Callee
 
 

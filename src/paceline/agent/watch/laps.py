@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 
 from .. import in_process
 from ..channel import Channel
-from ..protocol import WARM_UP_LAPS, HookLap, Watch
 from . import outputs
+from .messages import WARM_UP_LAPS, HookLap, Watch
 from .wrapping import Call, Callee
 
 # Of a longer lap, only the last steps' losses are read.

@@ -18,9 +18,9 @@ from typing import Any
 
 from .. import in_process
 from ..channel import Channel, exit_on_sigterm
-from ..protocol import FunctionCalls, HookSurvey
 from . import outputs
 from .background import Background
+from .messages import FunctionCalls, HookSurvey
 from .outputs import Leaf
 from .programs import read_program
 from .wrapping import Call, Callee

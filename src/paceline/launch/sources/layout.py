@@ -5,6 +5,7 @@ from pathlib import Path
 
 from paceline.agent.sources import SOURCE_MAP, place_in
 from paceline.records.stack import Source
+from paceline.spec.model import Spec
 from paceline.spec.workload import Workload
 from paceline.stacks.sources.git import REPOSITORY_VARIABLES
 from paceline.stacks.sources.paths import SEARCH_PATHS, private_search_path, scripts_of
@@ -43,11 +44,12 @@ def private_variables(source: Source, folder: Path, env: Mapping[str, str | None
     return variables
 
 
-def private_mounts(source: Source, folder: Path, workload: Workload, *, is_sent: bool) -> list[str]:
+def private_mounts(source: Source, spec: Spec, workload: Workload) -> list[str]:
     """List what a container needs: its copy, scripts elsewhere, and the spec's folder and git's objects if shared."""
     assert source.private
+    folder = spec.folder
     scripts = [script for script in scripts_of(workload, folder) if not place_in(str(script), str(source.root))]
     mounts = [str(source.private.parent), *(f"{script}:ro" for script in scripts)]
-    if is_sent:
+    if not spec.cluster.shares_files:
         return mounts
     return [str(folder), *mounts, *([f"{source.git_folder / 'objects'}:ro"] if source.git_folder else [])]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.agent.protocol import ANSWER_INDEX, AnswerPart
+from paceline.agent.watch.messages import ANSWER_INDEX, AnswerPart
 
 # By the baseline's type: far above what another order of summing does, and far below a mistake.
 _TOLERANCES = {"float64": 1e-8, "complex128": 1e-8, "float32": 1e-4, "complex64": 1e-4, "float16": 5e-3}

@@ -7,7 +7,7 @@ not happen is to take a loop that comes before training, and to end the program 
 import re
 from collections.abc import Iterator, Sequence
 
-from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls, HookSurvey
+from paceline.agent.watch.messages import TIMED_CALLABLE, FunctionCalls, HookSurvey
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.spec.model import FEWEST_STEPS
 from paceline.spec.workload import Workload

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from paceline.agent.protocol import HookLap
+from paceline.agent.watch.messages import HookLap
 from paceline.launch.live import LiveLaunch
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.steps import Step

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from paceline.agent.protocol import WARM_UP_LAPS, FunctionCalls
+from paceline.agent.watch.messages import WARM_UP_LAPS, FunctionCalls
 from paceline.launch.watching.choice import least_seconds
 from paceline.launch.watching.survey import ArmSurvey, Surveys
 from paceline.records.base import Arm

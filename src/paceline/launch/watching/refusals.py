@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls
+from paceline.agent.watch.messages import TIMED_CALLABLE, FunctionCalls
 from paceline.launch.watching.choice import NO_STEP, find_step, named_step
 from paceline.launch.watching.lengths import calls_to_each
 from paceline.launch.watching.survey import ArmSurvey, Surveys, why_no_step

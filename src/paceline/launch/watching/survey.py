@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from paceline.agent.protocol import FunctionCalls
+from paceline.agent.watch.messages import FunctionCalls
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.watching.choice import find_step, processes

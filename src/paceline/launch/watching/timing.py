@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
-from paceline.agent.protocol import TIMED_CALLABLE, FunctionCalls
+from paceline.agent.watch.messages import TIMED_CALLABLE, FunctionCalls
 from paceline.launch.launcher import Launcher
 from paceline.launch.watching.choice import NO_STEP, device_seconds, is_likely, named_step, steady_seconds
 from paceline.launch.watching.lengths import Length, Pace, choose_laps, choose_length

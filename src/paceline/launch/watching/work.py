@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline.agent.protocol import FunctionCalls
+from paceline.agent.watch.messages import FunctionCalls
 
 Shape = Sequence[int]
 _SHOWN = 3
