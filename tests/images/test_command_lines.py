@@ -1,6 +1,7 @@
 """What cannot run in the tests: GPUs, Docker and enroot."""
 
 import os
+import stat
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from paceline.agent.scripts.image_store import content_of
 from paceline.containers import container_command, pick_runtime
 from paceline.containers.host import ASSUMED_HOST, this_host
 from paceline.containers.mounts import Mount, parse_mounts
+from paceline.launch.preflight import images
 from paceline.records.errors import InputError
 from paceline.records.evidence import Gpu
 from paceline.records.image import Image
@@ -127,6 +129,16 @@ def test_options_can_neither_break_cleanup_nor_carry_a_secret(options, cause):
     with pytest.raises(InputError, match=cause) as raised:
         load(options)
     assert "hunter2" not in str(raised.value)
+
+
+def test_the_trial_container_tells_what_a_rank_would_lack(tmp_path):
+    def amiss(*arguments):
+        said = subprocess.check_output(["sh", "-c", images._TRIAL, "sh", *arguments], cwd=tmp_path, text=True)
+        return {line.removeprefix("amiss:") for line in said.split()}
+
+    assert amiss("socket", "net:[1]", "absent-device") == images._AMISS.keys()
+    os.mknod(tmp_path / "socket", stat.S_IFSOCK)
+    assert amiss("socket", this_host().network, os.devnull) == amiss("socket", "", "") == set()
 
 
 def test_an_images_content_is_the_same_in_every_store():

@@ -40,11 +40,13 @@ def test_a_node_without_its_runtime_is_named_or_replaced(slurm, write_spec, base
     (tmp_path / "bin").mkdir()
     for program in ("sh", "srun"):
         (tmp_path / "bin" / program).symlink_to(shutil.which(program))
+    (tmp_path / "bin/enroot").symlink_to(shutil.which("echo"))
     slurm.set_env("n2", PATH=tmp_path / "bin")
     spec = write_spec(cluster={"nodes": 3, "runtime": "podman"}, workload={"command": ["python3", "train.py"]})
     arguments = "run", spec, "--set", f"baseline.image={base_image}"
     code, result = slurm.paceline_json(*arguments, cwd=tmp_path)
     assert code == 3 and "Node n2 is not ready: podman does not work" in result["reasons"][0], result
+    assert "enroot does: set cluster.runtime to it" in result["reasons"][0]
     assert not slurm.jobs()
     done = slurm.paceline(*arguments, "--set", "cluster.replace_bad_nodes=1", cwd=tmp_path)
     assert done.returncode == 0 and "Excluded n2" in done.stderr, done.stderr + done.stdout

@@ -27,7 +27,7 @@ def _output(*argv: str) -> str:
 
 def _find(engine: str, ids: Sequence[str], content: str) -> str:
     # One that is missing fails the command, which still shows the others.
-    for details in json.loads(_output(engine, "image", "inspect", *ids) or "[]"):
+    for details in json.loads(_output(engine, "image", "inspect", *ids) or "[]") or ():
         # A run that was prepared by an older release has only the ID.
         if content_of(details) == content or not content:
             return "sha256:" + str(details["Id"]).removeprefix("sha256:")
