@@ -13,10 +13,13 @@ import pytest
 from kubernetes_cluster import IMAGE_A, WITH_JAX, kubernetes, kubernetes_daemons  # noqa: F401
 from libraries import RUNNING, Swapped, artifact, cc, rccl, search, spec_file, training, write
 from ssh_hosts import ssh, ssh_daemons  # noqa: F401
+from support import paceline
 from wheels import User
 
+from paceline.bundles.archive import read_index
 from paceline.records.errors import InputError
 from paceline.records.launch import Launch
+from paceline.spec.load import load_resolved
 from paceline.stacks.swap import foresee_same_builds, prove
 from paceline.stacks.swap.elf import read_elf
 
@@ -182,6 +185,10 @@ def test_a_pod_that_is_not_root_gets_a_swap_and_packages_over_its_image(tmp_path
     images = [stack["image"] for stack in json.loads((tmp_path / "run/run.json").read_text())["stacks"].values()]
     assert images[0]["id"] != images[1]["id"] and images[0]["base_digest"] == images[1]["base_digest"]
     assert images[0]["base_digest"].startswith("sha256:") and images[0]["digest"] is None
+    assert paceline("bundle", tmp_path / "run", cwd=tmp_path).returncode == 0
+    pinned = load_resolved(read_index(tmp_path / "run.zip").runs[0].spec | {"folder": str(tmp_path)}).spec.baseline
+    assert pinned.image.endswith(images[0]["base_digest"]) and pinned.packages == ("toy==2 --no-deps",)
+    assert "PYTHONPATH" not in pinned.env
 
 
 def test_a_flag_is_checked_by_the_jaxlib_in_the_pod(tmp_path, kubernetes):

@@ -151,7 +151,7 @@ def _pin_run(run: Run, spec: Spec, pins: Pins, relocate: Callable[[str], str]) -
         changes[arm] = stack.model_copy(update={"mounts": tuple(map(_mount_text, mounts)), "env": env})
         if environment:
             environments[arm] = environment
-        if prepared.image:
+        if prepared.image and prepared.in_container:
             changes["cluster"] = spec.cluster.model_copy(update={"runtime": prepared.image.runtime})
     changes.setdefault("candidate", changes["baseline"])
     data = spec.model_copy(update=changes | {"folder": pins.folder}).model_dump(mode="json")

@@ -22,6 +22,7 @@ from paceline.stacks.images.files import image_path
 from paceline.stacks.images.reference import parse_reference
 from paceline.stacks.images.resolve import resolve_image
 from paceline.stacks.images.tools import inspect, short_id
+from paceline.stacks.installation import installed_in
 from paceline.stacks.interpreters import host_stack, run_python
 from paceline.stacks.packages import copy_project, read_packages
 from paceline.stacks.sources.inventory import may_hold_credentials
@@ -93,7 +94,9 @@ class Pins:
         changes = _settings(stack, prepared, evidence)
         changes |= {"libraries": self._libraries(stack, prepared), "options": prepared.options | stack.options}
         environment = None
-        if prepared.image:
+        if prepared.on_nodes:
+            changes |= self._on_nodes(stack, prepared)
+        elif prepared.image:
             changes["image"] = image = self._image(prepared.image, layered=bool(stack.packages or prepared.swaps))
             if stack.packages:
                 text = str(image_path(prepared.image.reference, self.folder) or image)
@@ -113,6 +116,20 @@ class Pins:
                 python = None if prepared.swaps else prepared.python
                 changes |= {"keep_packages": False, "packages": (), "python": python}
         return stack.model_copy(update=changes), environment
+
+    def _on_nodes(self, stack: Stack, prepared: PreparedStack) -> dict[str, object]:
+        """Pin what can be of a stack that only the nodes have: its image's digest, and the packages that were added."""
+        changes: dict[str, object] = {}
+        if prepared.image and (prepared.image.digest or prepared.image.base_digest):
+            changes["image"] = self._image(prepared.image, layered=False)
+        else:
+            self.notes.append(f"Not pinned, as only the nodes have it: {stack.image or stack.python}.")
+        if tree := prepared.added_packages:
+            if not tree.is_dir():
+                raise InputError(f"{tree} is gone. Bundle a run on the machine that prepared it, with its cache.")
+            added = InstalledPackages("", {each.name: each.version for each in installed_in(tree)}, {}, {})
+            changes["packages"] = self._requirements(stack, prepared, added, {})
+        return changes
 
     def _add(self, name: str, file: Path) -> str:
         """Put a file into the bundle, and return its path for the bundled spec."""
@@ -150,7 +167,8 @@ class Pins:
             prefix = f"{entry} is "
             known = (note[len(prefix) : -1] for note in prepared.notes if note.startswith(prefix))
             entry = next(known, entry)
-            if "://" in entry and "file://" not in entry and not prepared.image and "${" not in entry:
+            has_urls = not (prepared.image or prepared.on_nodes)
+            if "://" in entry and "file://" not in entry and has_urls and "${" not in entry:
                 continue
             (package,) = read_packages([entry], (), folder=self.folder)
             if package.local:
@@ -244,5 +262,8 @@ def _settings(stack: Stack, prepared: PreparedStack, evidence: Sequence[Evidence
         if _TUNABLE.match(name) and name not in private and all(each.env.get(name) == value for each in evidence)
     }
     env = {setting.name: setting.value for setting in prepared.settings if setting.kind == "env"}
+    if prepared.added_packages and env.pop("PYTHONPATH", None) and "PYTHONPATH" in stack.env:
+        # A replay adds its own folder of packages.
+        env["PYTHONPATH"] = stack.env["PYTHONPATH"]
     flags = {setting.name: setting.value for setting in prepared.settings if setting.kind == "xla_flag"}
     return {"tuning": "none", "env": exported | env | {"XLA_FLAGS": None}, "xla_flags": flags}

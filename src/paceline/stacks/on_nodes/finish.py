@@ -45,6 +45,7 @@ def finish_stacks(
                 if spec.stack(arm).packages:
                     environments[arm] = _install(spec, arm, named, next(iter(pythons.values())), shell, say)
                     stack = _with_packages(stack, arm, environments, shell)
+                    stack = stack.model_copy(update={"notes": (*stack.notes, *_commit_notes(spec.stack(arm), named))})
             stack = _with_node_environment(stack, spec.stack(arm), shell)
             check_flags(spec.stack(arm), spec.workload_of(arm), stack, folder=spec.folder)
         if swaps_on_nodes:
@@ -148,6 +149,11 @@ def _with_packages(
     shell.run_on_all([stack.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", str(tree)])
     notes = (*stack.notes, *_package_notes(arm, environments, tree))
     return stack.model_copy(update={"added_packages": tree, "sent": (*stack.sent, tree), "notes": notes})
+
+
+def _commit_notes(stack: Stack, named: Mapping[str, Package]) -> list[str]:
+    """Say which commit each branch or tag stood for. A bundle pins them from these."""
+    return [f"{each} is {named[each]}." for each in stack.packages if "git+" in each and str(named[each]) not in each]
 
 
 def _package_notes(arm: Arm, environments: Mapping[Arm, Environment], tree: Path) -> Iterator[str]:
