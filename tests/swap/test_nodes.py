@@ -47,10 +47,10 @@ def short_id(path):
     return read_elf(path).build_id[:4]
 
 
-def gate(nodes, folder, libraries, **sections):
+def gate(nodes, folder, libraries, out="run", **sections):
     """The exit code and result of a whole gate on these nodes, in which one pair decides."""
     spec = spec_file(folder / "project", libraries, gate={"launch_noise": "0.5%"}, **sections)
-    return nodes.paceline_json("gate", spec, "--out", folder / "run", cwd=folder)
+    return nodes.paceline_json("gate", spec, "--out", folder / out, cwd=folder)
 
 
 def own_environment(hosts, folder):
@@ -105,6 +105,9 @@ assert jaxlib.VALUE == plugin.VALUE == toy.VALUE == script, script"""
     code, result = gate(ssh, tmp_path, [], command=command, **options)
     assert (code, result["verdict"], result["ratio"]) == (1, "regression", pytest.approx(0.8))
     assert "differ from the baseline's too: jax-cuda12-pjrt 1 -> 2, jaxlib 1 -> 2" in str(result)
+    isolated = write(tmp_path / "project/train.sh", "exec python -I train.py").name
+    code, result = gate(ssh, tmp_path, [], out="again", command=["sh", isolated], **options)
+    assert code == 3 and "packages are not proven" in result["reasons"][0], result
 
 
 def test_a_python_that_one_host_lacks_is_bad_input_and_no_crash(tmp_path, ssh):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from paceline.launch.live import LiveLaunch
+from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.plan import ArmPlan
 from paceline.launch.sources.proof import other_python_problem, wrong_source
 from paceline.records.evidence import Evidence
@@ -23,7 +23,7 @@ _PIN = re.compile(r"==\s*(\d+\.\d+\.\d+)(\s|$)")
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
     problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *wrong_source(live)]
-    problems += _wrong_packages(launch, live.plan)
+    problems += _wrong_packages(launch, live)
     for setting in map(live.plan.as_launched, live.plan.stack.settings):
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
@@ -79,11 +79,18 @@ def _missing_calls(launch: Launch, timing: TimingPlan, laps: Sequence[int]) -> I
         yield f"In {launch.name}, some processes called {name} less often than others."
 
 
-def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
-    """Yield a problem if the packages that went over a copy of the user's environment are not what the program had."""
+def _wrong_packages(launch: Launch, live: LiveLaunch) -> Iterator[str]:
+    """Yield a problem if the packages that went over an existing environment are not what the program had."""
+    plan = live.plan
     stack = plan.spec.stack(plan.arm)
     over_a_copy = stack.keep_packages and stack.packages and not (stack.image or plan.stack.on_nodes)
     if not (over_a_copy or plan.stack.added_packages):
+        return
+    if plan.stack.added_packages and all(map(_may_be_python_without_hook, live.ranks)):
+        yield (
+            f"The {plan.arm}'s packages are not proven: they arrive by PYTHONPATH, and no Python was seen to use that. "
+            "Leave out -I and -E, and in a script write PYTHONPATH=$PYTHONPATH:MORE."
+        )
         return
     pins = {package_name(each): pin[1] for each in stack.packages if (pin := _PIN.search(each))}
     scripts = Path(plan.stack.python).parent.resolve()
@@ -99,6 +106,11 @@ def _wrong_packages(launch: Launch, plan: ArmPlan) -> Iterator[str]:
                     "Look for another copy on PYTHONPATH, or beside the script."
                 )
                 return
+
+
+def _may_be_python_without_hook(rank: RankState) -> bool:
+    program = rank.evidence and rank.evidence.executable
+    return not (rank.usage or rank.ticks) and Path(program or "python").name.startswith("python")
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

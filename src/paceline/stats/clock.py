@@ -50,7 +50,8 @@ def read_clock(steps: Sequence[Step], scored: Sequence[Step]) -> Clock | None:
     numbers = {step.step for step in scored}
     elapsed, claimed, spans = {}, {}, {}
     for before, step in pairwise(steps):
-        if step.step in numbers and step.time is not None and before.time is not None:
+        # Where the steps of two launches meet, the numbers begin anew.
+        if step.step in numbers and step.step > before.step and step.time is not None and before.time is not None:
             spans[step.step] = step.step - before.step
             # A clock that is set back says nothing about that step.
             gap = (step.time - before.time) / spans[step.step] if step.time >= before.time else step.seconds or 0
