@@ -128,6 +128,10 @@ def test_the_gpus_that_a_pod_asks_for(keys, nodes, asked):
     assert (request and (request.resource, request.count)) == asked
 
 
+def test_a_templates_gpus_are_the_ones_that_the_nodes_are_checked_for():
+    assert [load(pod_template="eks-efa", **keys).cluster.gpus for keys in ({}, {"gpus": 4})] == [8, 4]
+
+
 def test_an_arm_needs_an_image_of_its_own_or_the_templates():
     assert pod_of(image=None, pod_template={"containers": [{"image": "site"}]})["containers"][0]["image"] == "site"
     with pytest.raises(InputError, match=r"Set baseline\.image"):

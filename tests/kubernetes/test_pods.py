@@ -207,8 +207,10 @@ def evict(site, pod):
 
 
 def test_an_eviction_is_blamed_on_its_own_node_by_every_agent(site, tmp_path):
-    with (cluster := cluster_with()).lease() as lease, cluster.agents(lease, copy_agent(tmp_path), None) as agents:
-        eventually(lambda: agents.receive(1))
+    confined = {"securityContext": {"runAsUser": 1000, "readOnlyRootFilesystem": True}}
+    cluster = cluster_with(pod_template={"hostNetwork": True, "containers": [confined]})
+    with cluster.lease() as lease, cluster.agents(lease, copy_agent(tmp_path), None) as agents:
+        assert agents.receive(60)["event"] == "hello" and lease.coordinator_host == site.addresses[lease.hosts[0]]
         assert agents.diagnose(1) is None
         evict(site, lease.held.watch.pods[1].name)
         for _ in lease.hosts:
@@ -227,12 +229,12 @@ def test_an_oom_kill_is_named(site, tmp_path):
 
 
 def test_idle_pods_stay_while_the_controller_is_there_and_then_end_by_themselves(site, monkeypatch):
-    # The pods' minute takes 9 s.
-    monkeypatch.setattr(manifest, "_HOLD_POD", manifest._HOLD_POD.replace("sleep 5", "sleep 0.75"))
+    # The pods' minute takes 7 s.
+    monkeypatch.setattr(manifest, "_HOLD_POD", manifest._HOLD_POD.replace("sleep 5", "sleep 0.6"))
     monkeypatch.setattr(manifest, "_KEPT_SECONDS", 0)
     monkeypatch.setattr(leasing, "BEAT_SECONDS", 0.5)
     with cluster_with(nodes=1).lease() as lease:
-        time.sleep(11)
+        time.sleep(8.5)
         assert not why_ended(lease.held.watch)
         # It now leaves the pods to agents, and there are none.
         lease.held.has_agents = True

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from paceline.spec.container_options import ContainerOptions
-from paceline.spec.pod_template import Manifest, read_pod_template
+from paceline.spec.pod_template import Manifest, gpus_in, read_pod_template
 from paceline.spec.values import Command, Duration, Names, Program
 
 # The keys that say where and when a run takes place, but not what it measures.
@@ -217,6 +217,14 @@ class KubernetesSpec(ClusterSpec, frozen=True):
         if options:
             raise ValueError("the kubelet starts the containers. Put what these options do in cluster.pod_template.")
         return options
+
+    @model_validator(mode="after")
+    def _with_templates_gpus(self) -> Self:
+        """Make the template's count the default of `gpus`, so that it is planned for and checked on the nodes."""
+        whole = sum(count for resource, count in gpus_in(self.pod_template).items() if resource.endswith("/gpu"))
+        if whole and "gpus" not in self.model_fields_set:
+            return self.model_copy(update={"gpus": whole})
+        return self
 
 
 _SPEC_OF_KIND: dict[str, type[ClusterSpec]] = {

@@ -1,5 +1,6 @@
 """Reads `cluster.pod_template`, in any of its forms, into one PodTemplateSpec, and merges such templates."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ JOB_LABEL = "paceline/job"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("pod_templates").glob("*.yaml"))}
 
+# Whole GPUs, and their partitions.
+_ANY_GPU = re.compile(r"nvidia\.com/(gpu|mig-)|amd\.com/(gpu|[a-z]px_)")
 # The field that identifies an entry in each of these lists.
 _MERGE_KEYS = dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name") | {
     "volumeMounts": "mountPath"
@@ -69,6 +72,13 @@ def own_container(template: Manifest | None) -> Manifest:
     """Return the container that trains, which is empty if the template says nothing of it."""
     containers = (template or {}).get("spec", {}).get("containers", [])
     return next((container for container in containers if container["name"] == CONTAINER), {})
+
+
+def gpus_in(template: Manifest | None) -> dict[str, int]:
+    """Return the counts of GPUs that a template asks for, by resource."""
+    resources = own_container(template).get("resources", {})
+    named = resources.get("requests", {}) | resources.get("limits", {})
+    return {name: int(count) for name, count in named.items() if _ANY_GPU.match(name) and str(count).isdigit()}
 
 
 def _load(name: str, info: ValidationInfo) -> Manifest:

@@ -13,12 +13,12 @@ from paceline.clusters.kubernetes.lease import HeldPods
 from paceline.clusters.kubernetes.manifest import AGENT_FILE
 from paceline.clusters.pipes import receiving_arguments
 from paceline.records.diagnosis import Diagnosis
-from paceline.spec.pod_template import CONTAINER
+from paceline.spec.pod_template import CONTAINER, SCRATCH
 
-# Runs the first of two interpreters that the image has. Without the variable, JAX does not take the Job for
-# its own cluster, with one process in each pod.
+# Runs the first of two interpreters that the image has. Without the variable, JAX does not take the Job for a cluster
+# of its own, with one process in each pod.
 _START_AGENT = (
-    f"unset KUBERNETES_SERVICE_HOST; echo $$ >{AGENT_FILE}; "
+    f"unset KUBERNETES_SERVICE_HOST; [ -w /tmp ] || export TMPDIR={SCRATCH}; echo $$ >{AGENT_FILE}; "
     'for python in "$0" "$1"; do if command -v "$python" >/dev/null; then shift; exec "$python" "$@"; fi; done; '
     'echo "the image has no $0" >&2; exit 127'
 )

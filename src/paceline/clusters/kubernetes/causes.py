@@ -20,7 +20,7 @@ _REMEDIES = {
     "node-failure": f"See `kubectl describe node`. {_AGAIN}",
     "time-limit": "Raise gate.budget.",
     "cancelled": _AGAIN,
-    "container-start": "The image needs sh, sleep and Python. Check it, and cluster.pod_template.",
+    "container-start": "Check cluster.pod_template, and that the image has sh and sleep.",
 }
 # By the reason in a pod's DisruptionTarget condition. Any other is an eviction.
 _DISRUPTIONS = {

@@ -25,8 +25,8 @@ BEAT_SECONDS = 10
 ABANDONED = 75
 
 # The main container's first process. A shell reaps orphans while it waits. An agent ends by itself once the controller
-# is silent, so the pod waits for 30 s after an agent, and otherwise for 60 s after a beat. It never succeeds, so that the
-# end of one pod fails the Job and frees the other nodes.
+# is silent, so the pod waits for 30 s after an agent, and otherwise for 60 s after a beat. It never succeeds, so that
+# the end of one pod fails the Job and frees the other nodes.
 _HOLD_POD = f"""\
 trap 'exit 143' TERM
 rm -f {AGENT_FILE}

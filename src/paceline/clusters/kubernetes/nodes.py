@@ -1,6 +1,5 @@
 """What the cluster's nodes offer: which GPUs to ask for, and whether enough nodes could ever have them."""
 
-import re
 from collections.abc import Sequence
 
 from paceline.clusters.kubernetes.kubectl import Kubectl, KubectlError
@@ -9,11 +8,9 @@ from paceline.frameworks.peaks import gpu_named
 from paceline.spec.cluster import KubernetesSpec
 from paceline.spec.gpus import meant_for_cpu
 from paceline.spec.model import Spec
-from paceline.spec.pod_template import Manifest, own_container
+from paceline.spec.pod_template import Manifest, gpus_in, own_container
 
 _NVIDIA, _AMD = "nvidia.com/gpu", "amd.com/gpu"
-# Whole GPUs, and their partitions.
-_ANY_GPU = re.compile(r"nvidia\.com/(gpu|mig-)|amd\.com/(gpu|[a-z]px_)")
 
 
 def eligible_nodes(kubectl: Kubectl, cluster: KubernetesSpec) -> list[Manifest] | None:
@@ -29,12 +26,9 @@ def eligible_nodes(kubectl: Kubectl, cluster: KubernetesSpec) -> list[Manifest] 
 def gpu_request(spec: Spec, image: str, nodes: Sequence[Manifest] | None) -> GpuRequest | None:
     """Decide what each pod asks for. Where nothing gives a count, it is all of a node's GPUs, as under Slurm."""
     assert isinstance(spec.cluster, KubernetesSpec)
-    resources = own_container(spec.cluster.pod_template).get("resources", {})
-    named = resources.get("requests", {}) | resources.get("limits", {})
-    for name, count in named.items():
-        if _ANY_GPU.match(name) and str(count).isdigit():
-            return GpuRequest(name, spec.cluster.gpus or int(count))
-    if resources.get("claims"):
+    for resource, count in gpus_in(spec.cluster.pod_template).items():
+        return GpuRequest(resource, spec.cluster.gpus or count)
+    if own_container(spec.cluster.pod_template).get("resources", {}).get("claims"):
         return None
     offered = [name for name in (_NVIDIA, _AMD) if any(_offer(node, name) for node in nodes or ())]
     if len(offered) == 1:
