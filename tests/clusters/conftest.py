@@ -104,6 +104,9 @@ class Site:
         if self.kind == "local":
             # The reaper is a fork of the agent, and comes later.
             os.kill(min(self.find("/agent 1 head")), signal.SIGKILL)
+        elif self.kind == "slurm":
+            # After a cut link, Slurm would take a minute to free the job.
+            self.cluster.kill_slurmd(self.nodes[1])
         else:
             self.cluster.set_link(self.nodes[1], "down")
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from paceline.agent.masking import Masker
+from paceline.agent.masking import Masker, overwrite_secrets
 from paceline.agent.profiling.calls import Calls
 from paceline.agent.usage import Meter
 from paceline.agent.watch.wrapping import Callee
@@ -16,7 +16,7 @@ from paceline.explain.findings.assemble import Question, explain
 from paceline.explain.findings.lead import Slowdown
 from paceline.explain.recording import Recording
 from paceline.launch.profiling.schedule import Needs, choose_schedule
-from paceline.launch.profiling.secrets import hide_secrets, overwrite_secrets
+from paceline.launch.profiling.secrets import hide_secrets
 
 LOOP = """\
 def augment(batch):
