@@ -240,3 +240,18 @@ def test_idle_pods_stay_while_the_controller_is_there_and_then_end_by_themselves
         lease.held.has_agents = True
         eventually(lambda: not site.jobs())
         assert "had not heard from this machine" in why_ended(lease.held.watch).meaning
+
+
+def test_images_that_only_the_nodes_have_are_run_with_a_note_and_alternate(site, tmp_path):
+    names = {}
+    for arm in ("baseline", "candidate"):
+        pushed = site.add_image(f"loaded:{arm}", env={"SAY": f"in the {arm}"})
+        names[arm] = {"image": f"{REGISTRY}/never-pushed:{arm}"}
+        for node in site.nodes:
+            for words in (["pull", "--plain-http", pushed], ["tag", pushed, names[arm]["image"]]):
+                site.sh("ctr", "--namespace=k8s.io", "images", *words, host=node)
+    spec = spec_with() | names | {"gate": {"max_pairs": 4, "launch_noise": "50%"}}
+    _, result = site.paceline_json("gate", write_project(tmp_path, spec), "--out", tmp_path / "run")
+    assert result["pairs"] == 4 and "the nodes' copies ran" in str(result["notes"]), result
+    for log in (tmp_path / "run/launches").glob("*/*.log"):
+        assert f"in the {log.parent.name[4:]}" in log.read_text()

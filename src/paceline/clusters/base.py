@@ -27,6 +27,8 @@ class Lease:
     job: str | None = None
     # The nodes' folder for what is sent to them, if they share no files with this machine.
     scratch: str | None = None
+    # What the result must say of how they were had.
+    notes: tuple[str, ...] = ()
 
 
 class SentFile(NamedTuple):

@@ -24,10 +24,9 @@ from paceline.experiments.self_comparison import self_comparison
 from paceline.launch.commands import save_agent_commands
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, Nodes, lease_nodes, start_nodes
-from paceline.launch.plan import ArmPlan, plan_arms
+from paceline.launch.plan import ArmPlan, agent_image, plan_arms
 from paceline.launch.preflight.checks import preflight
 from paceline.launch.sending.project import send_project, with_import_roots
-from paceline.launch.sending.shell import agent_image
 from paceline.launch.sending.stacks import deliver_stacks
 from paceline.records.base import Arm, Say
 from paceline.records.errors import PacelineError, describe_error
@@ -125,20 +124,21 @@ def open_launcher(
         if failed := [check for check in checks if check.status == "failed"]:
             reasons = " ".join(f"Node {check.name} is not ready: {check.detail}." for check in failed)
             raise BadNodes(reasons, [check.name for check in failed])
-        plans = _plan_for_nodes(workload, nodes, progress.say)
+        plans = _plan_for_nodes(workload, nodes, lease, progress.say)
         if nodes.sender and not cluster.scheduler:
             # Like building, sending is no part of the budget where nobody is waiting for the nodes.
             deadline += time.monotonic() - began
         yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
 
 
-def _plan_for_nodes(workload: PreparedWorkload, nodes: Nodes, say: Say) -> dict[Arm, ArmPlan]:
+def _plan_for_nodes(workload: PreparedWorkload, nodes: Nodes, lease: Lease, say: Say) -> dict[Arm, ArmPlan]:
     """Get the stacks onto checked nodes, plan the arms for their GPUs, and store what will run."""
     spec, folder = workload.spec, workload.folder
     stacks = deliver_stacks(nodes, spec, workload.stacks, say)
     for arm, stack in stacks.items():
         if stack.on_nodes and stack.source:
-            stacks[arm] = add_installed(stack, folder.frozen, arm)
+            stack = add_installed(stack, folder.frozen, arm)
+        stacks[arm] = stack.model_copy(update={"notes": (*stack.notes, *lease.notes)})
     plans = with_import_roots(plan_arms(spec, stacks, nodes.machines[0].gpus))
     planned = {arm: plan.stack for arm, plan in plans.items()}
     check_same_stacks(folder, planned)

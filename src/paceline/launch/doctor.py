@@ -14,10 +14,10 @@ from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import Timetable, timetable_of
 from paceline.containers import pick_runtime
 from paceline.launch.nodes import lease_nodes, start_nodes
+from paceline.launch.plan import agent_image
 from paceline.launch.preflight.checks import Check, CheckStatus, preflight
 from paceline.launch.preflight.problems import gpu_tally
 from paceline.launch.sending.project import send_project
-from paceline.launch.sending.shell import agent_image
 from paceline.launch.sending.stacks import deliver_stacks
 from paceline.records.base import ARMS, Record
 from paceline.records.errors import PacelineError

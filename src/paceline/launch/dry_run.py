@@ -14,7 +14,7 @@ from paceline.clusters.registry import cluster_of
 from paceline.containers.host import ASSUMED_HOST, ASSUMED_HOST_NOTE
 from paceline.launch.assumed_gpus import assumed_gpus
 from paceline.launch.commands import RankCommand, rank_commands
-from paceline.launch.plan import ArmPlan, placement, plan_arms, plan_rank
+from paceline.launch.plan import ArmPlan, placement, plan_arms, plan_rank, switches_images
 from paceline.launch.ranks.slot import RankSlot
 from paceline.launch.sending.project import with_import_roots
 from paceline.records.base import Arm, Record, Say
@@ -76,7 +76,7 @@ def preview(spec: Spec, kind: RunKind, say: Say, *, gpu: str | None, out: Path |
     agents = cluster.agent_commands(lease, folder.work_folder / "carried" / "paceline" / "agent")
     return Preview(
         spec=spec.model_dump(mode="json"),
-        turns=kind == "gate" and spec.gate.turns != "off" and plans["baseline"].hooked,
+        turns=kind == "gate" and spec.gate.turns != "off" and plans["baseline"].hooked and not switches_images(plans),
         arms=arms,
         sbatch=request if cluster.scheduler and cluster.scheduler.name == "Slurm" else (),
         request=request,

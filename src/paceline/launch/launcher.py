@@ -10,11 +10,10 @@ from paceline.launch.commands import save_commands
 from paceline.launch.diagnosis import lost_node
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import FELL_SILENT, Nodes
-from paceline.launch.plan import ArmPlan, placement, plan_rank
+from paceline.launch.plan import ArmPlan, agent_image, placement, plan_rank
 from paceline.launch.profiling.keeping import keep_files
 from paceline.launch.ranks.slot import RankSlot
 from paceline.launch.sending.launches import LaunchFiles
-from paceline.launch.sending.shell import agent_image
 from paceline.launch.sources.folders import WorkingFolders
 from paceline.launch.watchdog import Watchdog
 from paceline.launch.watching.choice import has_seen_enough
@@ -54,11 +53,6 @@ class Launcher:
         self._launch_files = LaunchFiles(nodes)
         self._live: list[LiveLaunch] = []
         self._started = folder.launch_count()
-
-    @property
-    def switches_images(self) -> bool:
-        """Whether the nodes must change their image between the arms, which then cannot be resident together."""
-        return len({agent_image(plan.spec, plan.stack) for plan in self.plans.values()}) > 1
 
     def run(self, arm: Arm, pair: int) -> Launch:
         """Run one arm from start to end."""

@@ -102,6 +102,16 @@ def _profile_options(spec: Spec, arm: Arm) -> Options:
     return profile.options if profile else {}
 
 
+def agent_image(spec: Spec, stack: PreparedStack) -> str | None:
+    """Return the image that the agents must be in to launch this stack, if the cluster starts images itself."""
+    return stack.image.reference if stack.image and spec.cluster.starts_images else None
+
+
+def switches_images(plans: Mapping[Arm, ArmPlan]) -> bool:
+    """Tell whether the nodes must change their image between the arms, which then cannot be resident together."""
+    return len({agent_image(plan.spec, plan.stack) for plan in plans.values()}) > 1
+
+
 def source_trees(spec: Spec, arm: Arm) -> list[str]:
     """List the folders of an arm's PYTHONPATH, as its processes will find them."""
     path = spec.stack(arm).env.get("PYTHONPATH") or ""

@@ -10,6 +10,7 @@ from paceline.agent.watch.messages import WARM_UP_LAPS
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import Nodes
+from paceline.launch.plan import switches_images
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.verdict.failures import ran_out_while_sharing
@@ -39,7 +40,7 @@ class PairRunner:
             self._turn_steps = (timing.turn, timing.turn + 1) if timing.by_lines else (timing.turn,)
         self._failures = 0
         self._retry_alone = False
-        if launcher.switches_images:
+        if switches_images(launcher.plans):
             self._stop_sharing("the arms have different images, and a pod runs one at a time")
         self._start_together = self._sharing and _surely_fit_on_cpus(launcher)
 

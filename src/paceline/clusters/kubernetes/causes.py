@@ -34,9 +34,7 @@ _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "StartE
 _PASSING = re.compile(
     r"QPS exceeded|too ?many ?requests|connection reset|unexpected EOF|: 50\d |timed out waiting", re.I
 )
-_PULL_REMEDY = (
-    "Check the image's name, that the nodes reach its registry, and imagePullSecrets in cluster.pod_template."
-)
+PULL_REMEDY = "Check the image's name, that the nodes reach its registry, and imagePullSecrets in cluster.pod_template."
 
 
 class Wait(NamedTuple):
@@ -75,7 +73,7 @@ def why_pod_waits(kubectl: Kubectl, pod: Pod, image: str | None = None) -> Wait:
     if not reason:
         return Wait(f"on {pod.node}: {events[-1].get('message') if events else 'starting'}")
     if reason in _PULL_FAILURES:
-        problem, remedy = f"node {pod.node} cannot pull the image", _PULL_REMEDY
+        problem, remedy = f"node {pod.node} cannot pull the image", PULL_REMEDY
     else:
         problem, remedy = f"node {pod.node} cannot start {name}", _REMEDIES["container-start"]
     return Wait(f"{problem} ({reason}: {said})", None if _PASSING.search(said) else remedy)

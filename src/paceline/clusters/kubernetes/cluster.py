@@ -3,7 +3,8 @@
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from paceline.clusters.kubernetes.agents import PodAgents, agent_command
 from paceline.clusters.kubernetes.checks import check_access, check_job, check_queue
 from paceline.clusters.kubernetes.job import created_job
 from paceline.clusters.kubernetes.kubectl import Kubectl
-from paceline.clusters.kubernetes.lease import HeldPods, PodLease
+from paceline.clusters.kubernetes.lease import HeldPods, PodLease, PullFailed
 from paceline.clusters.kubernetes.manifest import active_seconds, job_manifest
 from paceline.clusters.kubernetes.nodes import eligible_nodes, gpu_request, shortage
 from paceline.clusters.kubernetes.pods import PodWatch
@@ -48,7 +49,7 @@ class KubernetesCluster:
 
     def request(self) -> list[str]:
         """Return the lines of the Job's manifest, without asking the cluster."""
-        job, _ = self._plan("paceline-RUN", None)
+        job, _ = self._plan("paceline-RUN", None, afresh=self._has_tags)
         notes = [f"# The pods also pull {image}, and change to it for its launches." for image in self._images()[1:]]
         if not self._cluster.gpus and not meant_for_cpu(self._spec) and not gpu_request(self._spec, "", None):
             notes.append("# As cluster.gpus is not set, each pod will ask for all the GPUs that the nodes advertise.")
@@ -59,7 +60,7 @@ class KubernetesCluster:
         check_access(self.kubectl)
         if self._cluster.queue:
             check_queue(self.kubectl, self._cluster.queue)
-        job, lacking = self._plan(_new_name(), eligible_nodes(self.kubectl, self._cluster))
+        job, lacking = self._plan(_new_name(), eligible_nodes(self.kubectl, self._cluster), afresh=self._has_tags)
         if lacking and not (self._cluster.queue or self._cluster.queue_wait):
             raise InputError(f"{lacking}. Ask for less or, if an autoscaler adds nodes, set cluster.queue_wait.")
         check_job(self.kubectl, job, queued=bool(self._cluster.queue))
@@ -69,14 +70,32 @@ class KubernetesCluster:
         self, progress: Progress = QUIET, *, name: str | None = None, kubectl: Kubectl | None = None
     ) -> Iterator[Lease]:
         """Create the Job, and hold its pods once they run and their nodes have both arms' images."""
-        name, kubectl, timetable = name or _new_name(), kubectl or self.kubectl, self._timetable
+        name, kubectl = name or _new_name(), kubectl or self.kubectl
         nodes = eligible_nodes(kubectl, self._cluster)
-        job, lacking = self._plan(name, nodes)
         if nodes is None and not meant_for_cpu(self._spec) and not gpu_request(self._spec, "", None):
             progress.say("The pods ask for no GPUs, as you may not list the nodes. For GPUs, set cluster.gpus.")
-        latest = time.monotonic() + active_seconds(timetable)
+        with ExitStack() as job:
+            try:
+                lease = job.enter_context(self._held(name, kubectl, nodes, progress, afresh=self._has_tags))
+            except PullFailed:
+                # A new Job would lose its place in a queue.
+                has_policy = "imagePullPolicy" in own_container(self._cluster.pod_template)
+                if self._cluster.queue or has_policy or not self._has_tags:
+                    raise
+                lease = job.enter_context(self._held(name, kubectl, nodes, progress, afresh=False))
+                lease = replace(
+                    lease, notes=("An image could not be pulled, so the nodes' copies ran. They may be old.",)
+                )
+            yield lease
+
+    @contextmanager
+    def _held(
+        self, name: str, kubectl: Kubectl, nodes: list[Manifest] | None, progress: Progress, *, afresh: bool
+    ) -> Iterator[PodLease]:
+        job, lacking = self._plan(name, nodes, afresh=afresh)
+        latest = time.monotonic() + active_seconds(self._timetable)
         with created_job(kubectl, job) as uid, PodWatch(kubectl, name, uid).following() as watch:
-            held = HeldPods(watch, wait_seconds=timetable.queue, status=progress.status)
+            held = HeldPods(watch, wait_seconds=self._timetable.queue, status=progress.status)
             with held.kept_alive():
                 held.await_start(self._cluster.nodes, self._images()[0], lacking)
                 for image in self._images():
@@ -84,11 +103,16 @@ class KubernetesCluster:
                 yield PodLease(
                     hosts=tuple(pod.node for pod in watch.pods),
                     coordinator_host=watch.pods[0].address,
-                    deadline=min(latest, time.monotonic() + 60 * timetable.minutes),
+                    deadline=min(latest, time.monotonic() + 60 * self._timetable.minutes),
                     job=name,
                     scratch=SCRATCH,
                     held=held,
                 )
+
+    @property
+    def _has_tags(self) -> bool:
+        """Whether an image may be a registry's tag, and not one that was loaded onto the nodes."""
+        return not all(image.startswith("localhost/") for image in self._images())
 
     def agent_commands(self, lease: Lease, agent: Path) -> list[list[str]]:
         if isinstance(lease, PodLease):
@@ -123,11 +147,11 @@ class KubernetesCluster:
                 )
         return list(dict.fromkeys(filter(None, images.values())))
 
-    def _plan(self, name: str, nodes: list[Manifest] | None) -> tuple[Manifest, str | None]:
+    def _plan(self, name: str, nodes: list[Manifest] | None, *, afresh: bool) -> tuple[Manifest, str | None]:
         """Return the Job for these nodes, if they are known, and what they lack for it."""
         image = self._images()[0]
         gpus = gpu_request(self._spec, image, nodes)
-        job = job_manifest(self._cluster, self._timetable, name=name, image=image, gpus=gpus)
+        job = job_manifest(self._cluster, self._timetable, name=name, image=image, gpus=gpus, afresh=afresh)
         return job, None if nodes is None else shortage(nodes, self._cluster.nodes, gpus)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from paceline.clusters.base import Lease
-from paceline.clusters.kubernetes.causes import Wait, why_ended, why_pod_waits, why_waiting
+from paceline.clusters.kubernetes.causes import PULL_REMEDY, Wait, why_ended, why_pod_waits, why_waiting
 from paceline.clusters.kubernetes.kubectl import KubectlError
 from paceline.clusters.kubernetes.manifest import BEAT_FILE, BEAT_SECONDS, PULLER
 from paceline.clusters.kubernetes.pods import Pod, PodWatch
@@ -20,9 +20,15 @@ from paceline.spec.units import format_duration
 
 _ASKING_SECONDS = 2
 _RESET_SECONDS = 30
+# The shortest has 14 digits. It is an odd number, so that two images that alternate each get them all.
+_ID_PREFIXES = 51
 # An autoscaler has said something of a pod by then.
 _AUTOSCALER_SECONDS = 40
 _AUTOSCALER_EVENTS = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
+
+
+class PullFailed(PacelineError):
+    """A node cannot pull an image."""
 
 
 class HeldPods:
@@ -96,14 +102,14 @@ class HeldPods:
             raise PacelineError(f"{image} was {wanted}, and the pods now run {self._running}. Name it by its digest.")
 
     def _new_name(self, image_id: str) -> str:
-        """Name an image by its digest, under a tag that is new and that runtimes ignore.
+        """Name an image anew: by its digest under a tag that runtimes ignore or, if it has none, by a part of its ID.
 
         A kubelet delays a container that returns to an image name, as if it had crashed, and then never starts it.
         """
         repository, at, digest = image_id.partition("@")
-        if not at:
-            raise PacelineError(f"Pods change images by digest, and {image_id} has none. Push it to a registry.")
         self._changes += 1
+        if not at:
+            return image_id[: len(image_id) - self._changes % _ID_PREFIXES]
         return f"{repository}:paceline-{self._changes}@{digest}"
 
     def _set_image(self, container: str, image: str, *, seconds: float | None = None) -> None:
@@ -135,7 +141,8 @@ class HeldPods:
                     wait = explain()
                 reason, next_asking = wait.reason.rstrip(". "), time.monotonic() + _ASKING_SECONDS
                 if wait.remedy:
-                    raise PacelineError(f"The pods cannot {what}: {reason}. {wait.remedy}")
+                    error = PullFailed if wait.remedy == PULL_REMEDY else PacelineError
+                    raise error(f"The pods cannot {what}: {reason}. {wait.remedy}")
                 if time.monotonic() > deadline:
                     raise PacelineError(
                         f"The pods did not {what} within {format_duration(seconds)}: {reason}. "

@@ -59,11 +59,14 @@ def active_seconds(timetable: Timetable) -> int:
 
 
 def job_manifest(
-    spec: KubernetesSpec, timetable: Timetable, *, name: str, image: str, gpus: GpuRequest | None
+    spec: KubernetesSpec, timetable: Timetable, *, name: str, image: str, gpus: GpuRequest | None, afresh: bool
 ) -> Manifest:
-    """Return the Job whose pods start in this image, with the spec's template merged in."""
+    """Return the Job whose pods start in this image, with the spec's template merged in.
+
+    `afresh` pulls even an image that a node has, whose tag may have moved since.
+    """
     template = spec.pod_template or {}
-    pod = merge(merge(_defaults(template), template), _essentials(name, image, gpus))
+    pod = merge(merge(_defaults(template, afresh), template), _essentials(name, image, gpus))
     # Another container would keep a pod and its GPUs after ours has ended, unless it is a sidecar.
     others = [each | {"restartPolicy": "Always"} for each in pod["spec"]["containers"] if each["name"] != CONTAINER]
     pod["spec"]["initContainers"] += others
@@ -85,13 +88,12 @@ def job_manifest(
     return dict(_without_nulls(job))
 
 
-def _defaults(template: Manifest) -> Manifest:
+def _defaults(template: Manifest, afresh: bool) -> Manifest:
     """Return what a template may change."""
     given = own_container(template)
     puller = {
         "name": PULLER,
-        # A node's copy of a tag may be old, and would be measured in place of the new one.
-        "imagePullPolicy": given.get("imagePullPolicy", "Always"),
+        "imagePullPolicy": given.get("imagePullPolicy", "Always" if afresh else "IfNotPresent"),
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
         "resources": {"requests": _PULLER_RESOURCES, "limits": _PULLER_RESOURCES},
         "securityContext": given.get("securityContext"),

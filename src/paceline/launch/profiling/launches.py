@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from paceline.agent.protocol import Profiling
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
+from paceline.launch.plan import switches_images
 from paceline.launch.profiling.schedule import TurnSchedule
 from paceline.launch.turns import lack_of_memory
 from paceline.launch.watching.timing import apply_timing
@@ -27,7 +28,7 @@ def run_profiled(
         return launcher.start(waiting.pop(0), 0, steps=schedule.before or None, profiling=profiling)
 
     while waiting:
-        live = [start() for _ in range(len(waiting) if start_together and not launcher.switches_images else 1)]
+        live = [start() for _ in range(len(waiting) if start_together and not switches_images(launcher.plans) else 1)]
         _wait(launcher, live)
         if waiting and _has_room_beside(launcher, live[0]):
             live.append(start())
@@ -51,4 +52,6 @@ def _wait(launcher: Launcher, live: Sequence[LiveLaunch]) -> None:
 def _has_room_beside(launcher: Launcher, first: LiveLaunch) -> bool:
     if first.plan.spec.gate.turns == "off" or not all(rank.parked and not rank.exit for rank in first.ranks):
         return False
-    return not first.failure and not launcher.switches_images and not lack_of_memory(launcher.nodes, [first, first])
+    return (
+        not first.failure and not switches_images(launcher.plans) and not lack_of_memory(launcher.nodes, [first, first])
+    )

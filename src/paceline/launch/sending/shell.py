@@ -7,15 +7,8 @@ from pathlib import Path
 from paceline.agent.protocol import RunReply, RunRequest
 from paceline.launch.nodes import Nodes
 from paceline.launch.sending.sender import Sender
-from paceline.records.stack import PreparedStack
-from paceline.spec.model import Spec
 
 _RUN_SECONDS = 300
-
-
-def agent_image(spec: Spec, stack: PreparedStack) -> str | None:
-    """Return the image that the agents must be in to launch this stack, if the cluster starts images itself."""
-    return stack.image.reference if stack.image and spec.cluster.starts_images else None
 
 
 class AgentShell:

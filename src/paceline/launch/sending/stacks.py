@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from paceline.launch.nodes import Nodes
+from paceline.launch.plan import agent_image
 from paceline.launch.sending.environments import EnvironmentSender, environment_of, environment_with, interpreter_of
 from paceline.launch.sending.project import list_project
-from paceline.launch.sending.shell import AgentShell, agent_image
+from paceline.launch.sending.shell import AgentShell
 from paceline.records.base import Arm, Say
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
