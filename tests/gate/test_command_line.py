@@ -86,6 +86,8 @@ def test_an_interrupted_gate_leaves_its_finished_launches_and_no_process(write, 
     gate.send_signal(number)
     assert b"Traceback" not in gate.communicate()[1]
     assert gate.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    if number == signal.SIGKILL:  # Nobody is left to wait for the agents, which stop at the end of their input.
+        eventually(lambda: not alive(pids))
     assert not alive(pids)
     assert json.loads((out / "launches/001-baseline/launch.json").read_text())["steps"][29]["step"] == 29
     if number == signal.SIGINT:

@@ -5,10 +5,6 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.agent.folders import remove_tree
-
-__all__ = ["remove_tree", "write_atomically"]
-
 
 def write_atomically(path: Path, text: str) -> None:
     """Write a file. If that fails, what it held before is kept, and the error names it."""

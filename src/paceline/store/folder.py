@@ -13,13 +13,14 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from paceline.agent.folders import remove_tree
 from paceline.records.base import Arm, Record
 from paceline.records.errors import InputError
 from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Result, RunResult, SuiteResult
 from paceline.records.run import Job, Manifest, Run
 from paceline.spec.model import Spec
-from paceline.store.files import remove_tree, write_atomically
+from paceline.store.files import write_atomically
 
 FORMAT = 1
 DEFAULT_PARENT = Path("paceline-runs")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from paceline.agent.folders import remove_tree
 from paceline.records.base import Record
 from paceline.records.errors import InputError
-from paceline.store.files import remove_tree
 from paceline.store.folder import RunFolder
 from paceline.store.lock import is_locked
 

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from paceline.agent.folders import remove_tree
 from paceline.agent.masking import Masker, overwrite_secrets
 from paceline.agent.profiling.files import PROGRAMS_SUFFIX, SAMPLES_SUFFIX, SOURCES_SUFFIX, ProgramIndex, SourceIndex
 from paceline.explain.code import CodeFile
 from paceline.launch.live import LiveLaunch
 from paceline.launch.profiling.secrets import hide_secrets
 from paceline.stacks.sources.inventory import may_hold_credentials
-from paceline.store.files import remove_tree
 from paceline.store.folder import RunFolder
 
 # So many of the programs that need most memory are kept, and of those with the longest text. The step is among them.
