@@ -9,6 +9,7 @@ from elftools.elf.elffile import ELFFile
 from paceline.agent import capture
 from paceline.agent.masking import Masker, looks_secret
 from paceline.agent.process_info import mapped_libraries
+from paceline.agent.rank import _STEPPING, Rank
 from paceline.launch.nodes import copy_agent
 
 
@@ -19,6 +20,14 @@ def test_a_carried_agent_needs_only_the_standard_library_and_cleans_up_at_end_of
     hello = json.loads(done.stdout)
     assert (done.returncode, hello["event"], hello["node"]) == (0, "hello", 7)
     assert not Path(hello["folder"]).exists()
+
+
+def test_versions_are_kept_though_a_stronger_source_that_has_none_came_first():
+    plan = {"marker": "rank.json", "launch": "001", "rank": 0, "host": "n1", "secrets": [], "patterns": []}
+    rank = Rank(plan, 0, print)
+    rank._add_evidence({"witness": "proc", "libraries": []}, _STEPPING)
+    rank.add_hook_evidence({"witness": "hook", "libraries": [], "versions": {"jax": "1"}})
+    assert rank._evidence == {"witness": "proc", "versions": {"jax": "1"}}
 
 
 def test_repeats_are_counted_and_step_lines_all_kept(tmp_path):

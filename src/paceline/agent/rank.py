@@ -137,12 +137,14 @@ class Rank:
         self._add_evidence(evidence, _JAX if evidence.get("platform") else _PYTHON)
 
     def _add_evidence(self, evidence: ProcessInfo, strength: int) -> None:
-        """Keep the libraries that any source saw, and the rest from the strongest source."""
+        """Keep the libraries that any source saw, and each other fact from the strongest source that has it."""
         with self._lock:
             for library in evidence.pop("libraries"):
                 self._libraries[library["path"]] = self._libraries.get(library["path"], {}) | library
             if strength >= self._strength:
                 self._evidence, self._strength = self._evidence | evidence, strength
+            else:
+                self._evidence = evidence | self._evidence
 
     def _members(self, max_age: float = 0) -> list[tree.Process]:
         assert self._process
