@@ -113,6 +113,29 @@ def test_a_node_needs_its_gpus_unless_the_cpu_is_meant(gpus, command, rows, sect
     assert check["status"] == status and words in check["detail"]
 
 
+@pytest.mark.parametrize(("env", "status"), [({}, "failed"), ({"JAX_PLATFORMS": "cpu"}, "ok")])
+def test_a_variable_that_hides_all_gpus_is_named_unless_the_cpu_is_meant(gpus, command, monkeypatch, env, status):
+    gpus([H100] * 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    [check] = command("doctor", baseline=env)[1]["checks"]
+    assert (check["status"], "CUDA_VISIBLE_DEVICES=2 hides all" in check["detail"]) == (status, not env)
+
+
+@pytest.mark.parametrize(
+    ("words", "launches"),
+    [
+        (["/opt/mpi/bin/mpirun", "-n", "2", "train"], True),
+        (["sh", "-c", "cd src && A=b mpirun -n 2 train"], True),
+        (["sh", "-c", "set -e\nexec srun train"], True),
+        (["sh", "-c", "train --out=logs/srun --name mpirun-2"], False),
+    ],
+)
+def test_the_gpus_are_left_to_a_launcher_that_the_command_starts(gpus, command, words, launches):
+    gpus([H100] * 2)
+    [rank] = command("run", "--dry-run", workload={"command": words})[1]["arms"]["baseline"]["ranks"]
+    assert ("JAX_LOCAL_DEVICE_IDS" not in rank["env"]) == launches
+
+
 def test_doctor_fails_on_a_broken_driver_without_a_spec_too(gpus, monkeypatch):
     gpus([MISMATCH], code=18)
     monkeypatch.setattr("paceline.launch.doctor._jax", lambda node: ("ok", "It is slow to try."))
@@ -182,8 +205,9 @@ def test_a_mig_slice_has_its_own_size(gpus, gpu, value, behaviour, slices):
         ("2,3", None, 2, ["0", "1"]),
         (None, "1,2", 2, ["0", "1"]),
         ("3", None, 2, ["0"] * 2),
+        ("0", "1,2,3", 1, ["0,1,2"]),
     ],
-    ids=["alone", "the shell's", "the arm's", "too few"],
+    ids=["alone", "the shell's", "the arm's", "too few", "the arm's over the shell's"],
 )
 def test_ranks_share_the_visible_gpus(gpus, command, monkeypatch, shell, arm, processes, devices):
     gpus([H100] * 4)

@@ -60,14 +60,14 @@ def _busy(gpus: Sequence[FoundGpu]) -> list[tuple[int, int]]:
     ]
 
 
-def survey(host: str, work: str, paths: list[str]) -> SurveyReply:
+def survey(host: str, work: str, paths: list[str], overridden: Sequence[str]) -> SurveyReply:
     """Report what may change from one job to the next. `work` is the folder that all nodes share."""
     # A quota shows only in a real write.
     with tempfile.NamedTemporaryFile(dir=work, buffering=0) as file:
         file.write(b"paceline")
         os.fsync(file.fileno())
     places = {"shm": "/dev/shm", "temporary": tempfile.gettempdir(), "work": work}
-    reading = read_gpus()
+    reading = read_gpus({name: value for name, value in os.environ.items() if name not in overridden})
     return SurveyReply(
         machine=describe_node(host, reading.gpus),
         busy_gpus=_busy(reading.gpus),

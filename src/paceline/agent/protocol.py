@@ -84,6 +84,8 @@ class SurveyRequest(TypedDict):
     kind: Literal["survey"]
     work: str
     paths: list[str]
+    # The variables that every arm sets or unsets itself, so that the node's values hide no GPU.
+    overridden: list[str]
 
 
 class ContainerHostRequest(TypedDict):

@@ -60,7 +60,8 @@ class RequestHandler:
         if request["kind"] == "run":
             return self._run(self._files.lead(request))
         if request["kind"] == "survey":
-            return survey(self._host, self._files.lead(request["work"]), self._files.lead(request["paths"]))
+            work, paths = self._files.lead(request["work"]), self._files.lead(request["paths"])
+            return survey(self._host, work, paths, request["overridden"])
         if request["kind"] == "container_host":
             return describe_container_host()
         if request["kind"] == "listen":

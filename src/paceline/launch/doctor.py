@@ -88,6 +88,8 @@ def _checks() -> Iterator[tuple[str, CheckStatus, str]]:
     has = f"{node.host}: {node.cores} cores, {node.available_bytes / _GIB:.1f} GiB free"
     if reading.error:
         yield "node", "failed", f"{has}. {reading.error}. Mend its GPU driver."
+    elif reading.hidden_by and not node.gpus:
+        yield "node", "warning", f"{has}. {reading.hidden_by} hides all of its GPUs."
     else:
         yield "node", "ok", f"{has}, {gpu_tally(node.gpus)}"
     yield "jax", *_jax(node)

@@ -75,7 +75,8 @@ def _survey(checker: NodeChecker, spec: Spec, stacks: Mapping[Arm, PreparedStack
     """Check each node's GPUs, disks, limits and shared files. Returns a few words on each node."""
     nodes, remote = checker.nodes, checker.nodes.remote
     paths = dict(_needed_paths(spec, stacks)) if remote else {}
-    request = protocol.SurveyRequest(kind="survey", work=str(work), paths=list(paths))
+    overridden = set.intersection(*({*spec.workload.env, *spec.stack(arm).env} for arm in stacks))
+    request = protocol.SurveyRequest(kind="survey", work=str(work), paths=list(paths), overridden=sorted(overridden))
     surveys: dict[int, SurveyReply] = checker.ask_all(
         "it cannot use the run folder or its disks", request, seconds=SILENCE_SECONDS + ANSWER_SECONDS
     )

@@ -58,6 +58,8 @@ def missing_gpus(gpus: Sequence[Gpu], spec: Spec, *, error: str | None, hidden_b
         return NodeProblem(error, fatal=False)
     if error:
         return NodeProblem(f"{error}. Mend its GPU driver" + ("" if wanted else f", or {_USE_CPU}"))
+    if hidden_by and not gpus and (wanted or not on_cpu):
+        return NodeProblem(f"{hidden_by} hides all of its GPUs. Unset that" + ("" if wanted else f", or {_USE_CPU}"))
     if wanted and len(gpus) < wanted:
         fewer = f"set it to {len(gpus)}" if gpus else f"set it to null and {_USE_CPU}"
         return NodeProblem(f"{has}, and cluster.gpus is {wanted}. Use nodes with so many, or {fewer}")

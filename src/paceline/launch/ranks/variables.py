@@ -1,7 +1,7 @@
 """The variables that tell a rank who it is, where the others are, and which GPUs are its own."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
 
 from paceline.agent.gpus.devices import VISIBILITY
 from paceline.clusters.tasks import device_ids, launcher_variables
@@ -10,7 +10,14 @@ from paceline.launch.ranks.slot import RankSlot
 from paceline.records.evidence import Gpu
 
 # JAX gives one GPU to each process that these start.
-_LAUNCHERS = ("mpirun", "mpiexec", "srun")
+_LAUNCHER = re.compile(
+    r"""
+    (?: ^ | [;&|(] ) \s*              # A word of the command, or a command in a shell's script,
+    (?: (?: exec | \w+=\S* ) \s+ )*   # after any `exec` and NAME=VALUE.
+    (?: [^\s=]*/ )? (?: mpirun | mpiexec | srun ) (?!\S)
+    """,
+    re.M | re.X,
+)
 
 
 def rank_variables(slot: RankSlot, place: Placement, argv: Iterable[str]) -> Mapping[str, str | None]:
@@ -35,7 +42,7 @@ def rank_variables(slot: RankSlot, place: Placement, argv: Iterable[str]) -> Map
         # Steps held back in a buffer would look like a hang.
         "PYTHONUNBUFFERED": 1,
     }
-    if place.gpus and not any(PurePosixPath(word).name in _LAUNCHERS for word in argv):
+    if place.gpus and not any(map(_LAUNCHER.search, argv)):
         variables["JAX_LOCAL_DEVICE_IDS"] = device_ids(len(place.gpus), *slot.share)
     return {**launcher_variables(cluster, slot.rank), **{name: str(value) for name, value in variables.items()}}
 
