@@ -42,7 +42,7 @@ class NodeFiles:
 
     def _open(self, request: OpenRequest) -> OpenReply:
         inherited = dict(os.environ)
-        self.mirror, self._keep = Mirror(request, self._node), request["keep"]
+        self.mirror, self._keep = Mirror(request, self._node, self._agent_folder), request["keep"]
         if not self._keep:
             reaper.remove_later(self._agent_folder, Path(self.mirror.root))
         os.environ.update({**request["secrets"], NODE_ROOT: self.mirror.root})

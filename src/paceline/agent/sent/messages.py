@@ -43,19 +43,15 @@ class OpenReply(TypedDict):
 
 
 class PlaceRequest(TypedDict):
-    """Make a tree from its stored listing, unless some of its files are not stored yet."""
+    """Make a tree from its stored listing, unless some of its files are not stored yet.
+
+    The reply has a character for each row, `1` if its file is needed. It is empty once the tree is in place.
+    """
 
     kind: Literal["place"]
     top: str
     listing: str
     tree: TreeKind
-
-
-class PlaceReply(TypedDict):
-    # A character for each row, `1` if its file is needed. Empty once the tree is in place.
-    missing: str
-    # Why a file that was sent could not be stored.
-    error: str | None
 
 
 class CompareRequest(TypedDict):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from ..folders import RestorableFolder
-from .messages import ListedFile, OpenRequest, PlaceReply, PlaceRequest, TreeKind
+from .messages import ListedFile, OpenRequest, PlaceRequest, TreeKind
 from .store import FileStore
 
 NODE_ROOT = "PACELINE_NODE_ROOT"
@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 class Mirror:
     """One run's folder on this node."""
 
-    def __init__(self, request: OpenRequest, node: int) -> None:
+    def __init__(self, request: OpenRequest, node: int, agent_folder: Path) -> None:
         scratch = Path(request["scratch"]).resolve()
         scratch.mkdir(parents=True, exist_ok=True)
         if os.statvfs(scratch).f_flag & os.ST_NOEXEC:
@@ -39,6 +39,8 @@ class Mirror:
         except FileExistsError:
             self.root += f"-{node}"
             Path(self.root).mkdir(0o700)
+        # A project in /tmp has these below it.
+        self._never_led = (self.root, str(agent_folder))
         self._tops: dict[str, TreeKind] = {request["work"]: "private", **request["placed"]}
         self._private: dict[str, RestorableFolder] = {}
         self._compile_tops()
@@ -58,7 +60,7 @@ class Mirror:
         path = found[0]
         # Such as data that the node has in a folder with the project's name.
         is_nodes_own = os.path.lexists(path) and not os.path.lexists(self.root + path)
-        if path.startswith(self.root) or (is_nodes_own and not path.startswith(self._only_copies)):
+        if path.startswith(self._never_led) or (is_nodes_own and not path.startswith(self._only_copies)):
             return path
         return self.root + path
 
@@ -68,24 +70,27 @@ class Mirror:
         tops = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
         self._paths = re.compile(rf"""(?<![\w./~$}}-])(?:{tops})(?![\w.+-])(?:/[^\s:,;'"=\0]*)?""")
 
-    def place(self, request: PlaceRequest) -> PlaceReply:
+    def place(self, request: PlaceRequest) -> str:
         """Make a tree, or say which of its files are needed first."""
         top = self.root + request["top"]
         if folder := self._private.get(top):
             folder.discard_changes()
             folder.restore()
-            return PlaceReply(missing="", error=None)
-        if not self.store.has(request["listing"]):
+            return ""
+        if self.store.error or not self.store.has(request["listing"]):
             raise OSError(0, self.store.error or "The list of its files did not arrive")
         packed = Path(self.store.path(request["listing"])).read_bytes()
         rows = [ListedFile(*row) for row in json.loads(zlib.decompress(packed))]
-        missing = "".join("1" if row.kind == "file" and not self.store.has(row.origin) else "0" for row in rows)
-        if "1" in missing:
-            return PlaceReply(missing=missing, error=self.store.error)
+        needed = {
+            row.origin: row.size for row in rows if row.kind == "file" and not self.store.has(row.origin, row.size)
+        }
+        if needed:
+            self.store.check_room(sum(needed.values()))
+            return "".join("1" if row.kind == "file" and row.origin in needed else "0" for row in rows)
         self._tops[request["top"]] = request["tree"]
         self._compile_tops()
         self._make_tree(top, rows, request["tree"])
-        return PlaceReply(missing="", error=None)
+        return ""
 
     def _make_tree(self, top: str, rows: list[ListedFile], kind: TreeKind) -> None:
         files = {top + row.path: row for row in rows if row.kind != "folder"}

@@ -1,6 +1,7 @@
 """The files that a node has been sent, kept by their content from one run to the next."""
 
 import os
+import shutil
 import stat
 import tempfile
 import time
@@ -39,20 +40,29 @@ class FileStore:
     def path(self, name: str) -> str:
         return f"{self._folder}/{name}-{self._dates[name]}"
 
-    def has(self, name: str) -> bool:
-        """Tell whether a file is stored and unchanged, and keep it for longer if so."""
+    def has(self, name: str, size: int | None = None) -> bool:
+        """Tell whether a file is stored and unchanged, and keep it for longer if so. A crash can cut one short."""
         if name not in self._dates:
             return False
         path = Path(self.path(name))
         with suppress(FileNotFoundError):
             status = path.stat()
-            if status.st_mtime_ns != self._dates[name]:
+            if status.st_mtime_ns != self._dates[name] or size not in (None, status.st_size):
                 path.unlink()
                 return False
             if status.st_ctime < time.time() - _DAY_SECONDS:
                 path.chmod(stat.S_IMODE(status.st_mode))
             return True
         return False
+
+    def check_room(self, size: int) -> None:
+        """Raise OSError unless so many bytes fit. What arrived of them would leave the disk full for everyone."""
+        if size > (free := shutil.disk_usage(self._folder).free):
+            raise OSError(
+                0,
+                f"it takes {size / 1e6:,.0f} MB, and {self._folder.parent} has {free / 1e6:,.0f} MB free. "
+                f"Give it a larger scratch folder, or delete what earlier runs sent, in {self._folder}",
+            )
 
     def receive(self, header: StoreFile, stream: IO[bytes], on_block: Callable[[], None]) -> None:
         """Store the file that follows its header. Its bytes are read even if they cannot be written."""

@@ -8,6 +8,7 @@ from paceline.frameworks.function import answer_folder
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import NodeLost, Nodes
 from paceline.launch.ranks.slot import RankSlot
+from paceline.launch.sending.listing import list_paths
 from paceline.launch.sources.proof import built_files
 
 
@@ -19,11 +20,17 @@ class LaunchFiles:
         self._caches: set[Path] = set()
 
     def send(self, place: Placement, slots: Sequence[RankSlot]) -> None:
-        """Give all nodes the same compile cache: only the first writes it, and ranks that disagree can deadlock."""
+        """Give all nodes a folder for the logs, and the same compile cache.
+
+        Only the first node writes that, and ranks that disagree about a hit can deadlock.
+        """
         if not (sender := self._nodes.sender):
             return
         for slot in slots:
             slot.log.touch()
+            # Or else a node would write its log at this machine's path, outside its mirror.
+            if str(logs := slot.log.parent.parent) not in sender.placed:
+                sender.place(list_paths(logs, [str(logs)]), "fixed")
         cache, others = place.compile_cache, range(1, len(self._nodes.machines))
         if cache not in self._caches:
             self._caches.add(cache)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from paceline.agent.protocol import Request
-from paceline.agent.sent.messages import ListRequest, PlaceReply, PlaceRequest, ReadRequest, TreeKind
+from paceline.agent.sent.messages import ListRequest, PlaceRequest, ReadRequest, TreeKind
 from paceline.clusters.base import SentFile
 from paceline.launch.sending.listing import Listing, list_tree
 from paceline.records.base import Say
@@ -69,8 +69,6 @@ class Sender:
         for node, reply in lacking.items():
             self._send_files(node, _missing(listing, reply))
         for reply in self._ask_to_place(listing, kind, list(lacking)).values():
-            if reply["error"]:
-                raise PacelineError(f"A node cannot store {listing.top}: {reply['error']}. Make room there.")
             changed = next(_missing(listing, reply)).path
             raise PacelineError(f"{changed} changed while it was sent. Stop what writes to it, and run this again.")
         self.placed[str(listing.top)] = kind
@@ -85,13 +83,13 @@ class Sender:
                 self._has_listing.add((node, file.name))
                 self._send_files(node, [SentFile(file.name, str(file), status.st_size, status.st_mtime_ns, 0o600)])
 
-    def _ask_to_place(self, listing: Listing, kind: TreeKind, nodes: Sequence[int]) -> dict[int, PlaceReply]:
+    def _ask_to_place(self, listing: Listing, kind: TreeKind, nodes: Sequence[int]) -> dict[int, str]:
         """Return the replies of the nodes that lack files."""
         request = PlaceRequest(kind="place", top=str(listing.top), listing=listing.name, tree=kind)
         replies = self._request(
             f"make its copy of {listing.top}", dict.fromkeys(nodes, request), seconds=TRANSFER_SECONDS
         )
-        return {node: reply for node, reply in replies.items() if reply["missing"]}
+        return {node: reply for node, reply in replies.items() if reply}
 
     def fetch(
         self, paths: Mapping[int, Sequence[str]], *, into: Path = Path("/"), secrets: Sequence[str] | None = None
@@ -114,10 +112,10 @@ class Sender:
         return is_new
 
 
-def _missing(listing: Listing, reply: PlaceReply) -> Iterator[SentFile]:
+def _missing(listing: Listing, reply: str) -> Iterator[SentFile]:
     """Yield the files that a node lacks, each content once."""
     seen = set()
-    for file, mark in zip(listing.files, reply["missing"], strict=True):
+    for file, mark in zip(listing.files, reply, strict=True):
         if file and mark == "1" and file.name not in seen:
             seen.add(file.name)
             yield file
