@@ -1,24 +1,35 @@
 """Agents that are sent over their own input, and the files that follow them. The nodes are local processes."""
 
+import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import venv
+import zlib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from libraries import SITE, write
 
 from paceline.clusters.base import Lease
 from paceline.clusters.pipes import piped_agents, receiving_arguments
 from paceline.frameworks.base import Placement
 from paceline.launch.nodes import BadNodes, start_nodes
-from paceline.launch.sending.environments import EnvironmentSender
+from paceline.launch.sending.environments import EnvironmentSender, editable_search_path
 from paceline.launch.sending.launches import LaunchFiles
-from paceline.launch.sending.listing import list_tree
-from paceline.launch.sending.project import list_project
+from paceline.launch.sending.listing import list_paths, list_tree
+from paceline.launch.sending.project import list_project, send_project
 from paceline.launch.sending.shell import AgentShell
 from paceline.records.errors import InputError, PacelineError
-from paceline.spec.load import load_spec
+from paceline.records.progress import QUIET
+from paceline.records.search import Bisection, Point
+from paceline.records.stack import PreparedStack
+from paceline.search.oracle import Oracle
+from paceline.spec.load import load_given, load_spec
+from paceline.store.searches import SearchFolder
 
 
 class TalkativeHosts:
@@ -81,6 +92,60 @@ def test_a_file_is_sent_once_unless_it_changes_here_or_was_written_to_there(conn
     data.write_bytes(b"\1" * before.st_size)
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert sends()
+
+
+def test_a_stored_file_that_a_crash_cut_short_is_sent_again(connect, tmp_path):
+    data = write(tmp_path / "data", "whole")
+    for _ in range(2):
+        with connect() as nodes:
+            nodes.sender.send_tree(data)
+            assert on_all(nodes, 'cat "$1"', data) == ["whole"] * 2
+        [stored] = tmp_path.glob(f"scratch/*/{list_tree(data).files[0].name}-*")
+        stored.write_text("")
+        shutil.copystat(data, stored)
+
+
+def test_nothing_is_sent_to_a_disk_that_it_would_fill(connect, tmp_path):
+    listing = list_tree(write(tmp_path / "data", "x"))
+    rows = [["", "file", "0", 10**17, 0, 0o600]]
+    with connect() as nodes, pytest.raises(BadNodes, match=r"a, b cannot make its copy of .* MB free"):
+        nodes.sender.place(replace(listing, packed=zlib.compress(json.dumps(rows).encode())), "plain")
+
+
+def test_the_agents_own_folder_is_not_taken_for_part_of_a_project_above_it(connect):
+    with connect() as nodes:
+        above = nodes.folders[0].parent
+        nodes.sender.place(list_paths(above, [str(above)]), "plain")
+        AgentShell(nodes, nodes.sender, None).run(["touch", str(nodes.folders[0] / "new")])
+        assert (nodes.folders[0] / "new").exists()
+
+
+def test_what_variables_links_and_a_bisection_lead_to_is_sent(connect, tmp_path):
+    checkout = tmp_path / "repo/conf/paceline-runs/a b/checkouts/0123456789ab"
+    write(checkout / ".git/paceline-built", "")
+    files = [tmp_path / name for name in ("repo/module.py", "build/libslow.so", "common/linked.py")]
+    for file in (*files, checkout / "built"):
+        write(file, "")
+    (tmp_path / "repo/conf/common").symlink_to("../../common")
+    env = {"PYTHONPATH": "..", "LD_PRELOAD": "../../build/libslow.so", "FLAGS": f"-L{checkout}/lib"}
+    spec = load_given({"workload": {"command": ["true"]}, "baseline": {"env": env}}, tmp_path / "repo/conf").spec
+    with connect() as nodes:
+        send_project(nodes, spec, {"baseline": PreparedStack(python="python")})
+        script = 'for path; do case $(realpath -e "$path") in "$PACELINE_NODE_ROOT"/*) ;; *) exit 1;; esac; done'
+        on_all(nodes, script, *files, checkout / "built", tmp_path / "repo/conf/common/linked.py")
+
+
+@pytest.mark.parametrize(("cluster", "mounts"), [({"kind": "ssh", "hosts": ["a"]}, 1), ({"kind": "kubernetes"}, 0)])
+def test_a_commits_checkout_is_mounted_in_a_container_but_not_in_a_pod(tmp_path, cluster, mounts):
+    spec = {"workload": {"command": ["true"]}, "baseline": {"image": "localhost/any"}, "cluster": cluster}
+    oracle = Oracle(Bisection(spec=spec, folder=tmp_path, points=()), SearchFolder(tmp_path), QUIET)
+    assert len(oracle.stack_at(Point(label="a", commit="a" * 40)).stack.mounts) == mounts
+
+
+def test_an_editable_packages_own_folder_is_never_put_on_the_path(tmp_path):
+    write(tmp_path / SITE / "__editable___a_finder.py", "MAPPING = {'a': '/project/a', 'b': '/project/renamed'}")
+    write(tmp_path / SITE / "c.pth", "import c\n/other/src\n")
+    assert editable_search_path(tmp_path) == [Path("/other/src"), Path("/project")]
 
 
 def test_a_private_tree_is_put_back_and_never_spoils_the_store(connect, tmp_path):

@@ -87,3 +87,13 @@ def test_a_branch_is_gated_and_explained_on_a_host_that_has_none_of_it(ssh, tmp_
     assert (code, result["findings"][0]["file"], result["findings"][0]["line"]) == (1, "src/loader.py", 3), result
     assert "Of those that differ, it loaded src/loader.py" in str(result["notes"])
     assert RunFolder(next(tmp_path.glob("paceline-runs/*"))).traces("candidate")
+    assert not ssh.path("n1", tmp_path).exists()
+
+
+def test_a_library_that_one_arm_names_and_only_this_machine_has_is_refused(ssh, tmp_path):
+    ssh.share_python()
+    library = parts.write(tmp_path / "libslow.so", "")
+    spec = {"workload": {"command": ["true"]}, "candidate": {"env": {"LD_PRELOAD": str(library)}}}
+    file = parts.write(tmp_path / "project/spec.json", json.dumps(spec | {"cluster": ssh.section()}))
+    done = ssh.paceline("gate", file, cwd=tmp_path)
+    assert done.returncode == 2 and f"{library}, which this machine has and n1" in done.stderr, done.stderr

@@ -70,7 +70,7 @@ class Oracle:
         checkout, marks = str(self._folder.checkout(point.commit)), (str(spec.folder / _MARK), _MARK)
         pattern = re.compile("|".join(map(re.escape, marks)))
         data = map_texts(stack.model_dump(mode="json"), lambda text: pattern.sub(lambda _: checkout, text))
-        if stack.image:
+        if stack.image and not spec.cluster.starts_images:
             data["mounts"].append(checkout)
         return LabelledStack(point.label, Stack.model_validate(data), point.commit)
 

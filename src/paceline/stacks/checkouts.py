@@ -1,10 +1,11 @@
 """Commits of the user's repository, built in clones. The repository itself is only read."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 from paceline.agent.masking import Masker
 from paceline.records.errors import InputError, PacelineError
 from paceline.stacks.sources.git import git
+
+_BUILT_MARK = ".git/paceline-built"
 
 
 def git_dir(folder: Path) -> Path:
@@ -35,7 +38,7 @@ def build_commit(
     repository: Path, commit: str, folder: Path, *, command: str | None, log: Path, secrets: Sequence[str]
 ) -> None:
     """Check a commit out in `folder` and run the build command there, unless that has been done."""
-    if (done := folder / ".git" / "paceline-built").exists():
+    if (done := folder / _BUILT_MARK).exists():
         return
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -53,6 +56,14 @@ def build_commit(
     if command and (code := _build(command, folder, log, Masker(secrets))):
         raise PacelineError(f"The build of {commit[:12]} ended with {code}. Its output is in {log}.")
     done.touch()
+
+
+def checkouts_in(text: str) -> Iterator[Path]:
+    """Yield the built checkouts whose paths are in a text, such as a variable's value or a shell command."""
+    for name in re.finditer(r"/checkouts/[0-9a-f]{12}", text):
+        # A path may hold any character, so it may begin at any slash.
+        paths = (text[slash.start() : name.end()] for slash in re.finditer("/", text[: name.end()]))
+        yield from (Path(path) for path in paths if os.path.exists(f"{path}/{_BUILT_MARK}"))  # noqa: PTH110
 
 
 def _build(command: str, folder: Path, log: Path, mask: Masker) -> int:

@@ -15,6 +15,7 @@ from paceline.records.swap import SearchPath
 from paceline.stacks.interpreters import run_captured
 
 _ASK_FOLDERS = "import sys, sysconfig; print(sys.base_prefix); print(sysconfig.get_path('stdlib'))"
+_FINDERS, _PATH_LINE = "__editable__*_finder.py", r"^(?P<path>/.*\S)"
 _SYSTEM_PREFIXES = ("/usr", "/usr/local")
 
 
@@ -30,14 +31,22 @@ def environment_with(program: Path) -> Path | None:
 
 def editable_roots(environment: Path) -> list[Path]:
     """List the folders and files outside an environment that its editable installs import."""
-    paths: list[str] = []
-    for site in environment.glob("lib/*/site-packages"):
-        for file in site.glob("*.pth"):
-            paths += [line.strip() for line in file.read_text(errors="replace").splitlines() if line.startswith("/")]
-        for file in site.glob("__editable__*_finder.py"):
-            paths += re.findall(r"'(/[^']+)'", file.read_text(errors="replace"))
+    paths = [*_find(environment, "*.pth", _PATH_LINE), *_find(environment, _FINDERS, r"'(?P<path>/[^']+)'")]
     found = (each for path in paths for each in (Path(path), Path(f"{path}.py")) if each.exists())
     return sorted({path for path in found if not path.is_relative_to(environment)})
+
+
+def editable_search_path(environment: Path) -> list[Path]:
+    """List the folders that, on Python's path, would stand in for an environment's editable installs."""
+    # A finder names a package's own folder, whose modules would hide others, such as `random`.
+    above_packages = _find(environment, _FINDERS, r"'(?P<name>\w+)': '(?P<path>/[^']+)/(?P=name)'")
+    return sorted(set(map(Path, [*_find(environment, "*.pth", _PATH_LINE), *above_packages])))
+
+
+def _find(environment: Path, files: str, pattern: str) -> Iterator[str]:
+    """Yield the group `path` of each match in these files of an environment's site folder."""
+    for file in environment.glob(f"lib/*/site-packages/{files}"):
+        yield from (found["path"] for found in re.finditer(pattern, file.read_text(errors="replace"), re.M))
 
 
 def interpreter_of(environment: Path) -> tuple[str, Path]:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from paceline.containers.mounts import parse_mounts
 from paceline.launch.nodes import Nodes
-from paceline.launch.plan import ArmPlan, source_trees
-from paceline.launch.sending.environments import editable_roots, environment_of
+from paceline.launch.plan import ArmPlan
+from paceline.launch.sending.environments import editable_search_path, environment_of
 from paceline.launch.sending.listing import Listing, list_paths
+from paceline.launch.sending.sender import Sender
 from paceline.records.base import Arm
 from paceline.records.errors import InputError
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
-from paceline.stacks.sources.paths import private_path, relative_paths, scripts_of, words_of
-from paceline.stacks.sources.scan import Scanner
+from paceline.stacks.checkouts import checkouts_in
+from paceline.stacks.sources.paths import SEARCH_PATHS, private_path, relative_paths, scripts_of, words_of
+from paceline.stacks.sources.scan import Entries, Scanner
 
 MAX_FILES = 200_000
 
@@ -34,25 +36,53 @@ def send_project(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack]) 
     if not (sender := nodes.sender):
         return
     covered: list[Path] = []
+    # A folder above the spec's is everything, unless code is imported from it.
+    named = {path for arm in stacks for path in _named_paths(spec, arm, stacks[arm])}
+    named = {path for path in named if not spec.folder.is_relative_to(path)}
     if not spec.private_folders:
-        sender.place(list_project(spec.folder) if _needs_folder(spec) else _only(spec.folder), "plain")
-        covered.append(spec.folder)
-    for path in sorted({path for arm, stack in stacks.items() for path in _named_paths(spec, arm, stack)}):
-        # A folder above the spec's is everything.
-        is_new = not spec.folder.is_relative_to(path) and not any(map(path.is_relative_to, covered))
-        if is_new and os.path.exists(path):  # noqa: PTH110 - a word may be too long for a name.
-            sender.place(list_project(path), "plain")
-            covered.append(path)
+        named |= {path for arm in stacks for path in _source_folders(spec, arm, stacks[arm])}
+        if _needs_folder(spec):
+            _send_with_links(sender, spec.folder, covered)
+        else:
+            sender.place(list_paths(spec.folder, [str(spec.folder)]), "plain")
+    for path in sorted(named):
+        _send_with_links(sender, path, covered)
+    # Those of a bisection are in its own folder, which no listing of the project has.
+    for checkout in sorted({each for arm in stacks for text in _texts(spec, arm) for each in checkouts_in(text)}):
+        if str(checkout) not in sender.placed:
+            sender.place(list_project(checkout), "plain")
+
+
+def _send_with_links(sender: Sender, top: Path, covered: list[Path]) -> None:
+    """Send a file or folder that is not `covered` yet, after what its relative links lead to outside it."""
+    if any(map(top.is_relative_to, covered)) or Path.home().is_relative_to(top) or not os.path.exists(top):  # noqa: PTH110 - a word may be too long for a name.
+        return
+    covered.append(top)
+    entries = _scan(top)
+    for path, entry in entries.items():
+        if entry.kind == "link" and not entry.origin.startswith("/"):
+            target = Path(os.path.normpath(Path(path).parent / entry.origin))
+            if not top.is_relative_to(target):
+                _send_with_links(sender, target, covered)
+    sender.place(list_paths(top, entries), "plain")
 
 
 def list_project(top: Path) -> Listing:
     """List a file or folder of the user's, without git's own files, bytecode, environments and runs."""
+    return list_paths(top, _scan(top))
+
+
+def _scan(top: Path) -> Entries:
     remedy = "Keep data outside it, on the nodes, and name that by its absolute path."
-    return list_paths(top, Scanner(limit=MAX_FILES, remedy=remedy, what="The nodes are sent").scan(top))
+    return Scanner(limit=MAX_FILES, remedy=remedy, what="The nodes are sent").scan(top)
 
 
-def _only(folder: Path) -> Listing:
-    return list_paths(folder, [str(folder)])
+def _variables(spec: Spec, arm: Arm) -> dict[str, str]:
+    return {name: value for name, value in (spec.workload.env | spec.stack(arm).env).items() if value}
+
+
+def _texts(spec: Spec, arm: Arm) -> list[str]:
+    return [*words_of(spec.workload_of(arm)), *_variables(spec, arm).values(), *spec.stack(arm).mounts]
 
 
 def _needs_folder(spec: Spec) -> bool:
@@ -71,11 +101,15 @@ def _needs_folder(spec: Spec) -> bool:
 def _named_paths(spec: Spec, arm: Arm, stack: PreparedStack) -> Iterator[Path]:
     """Yield the paths that an arm names as this machine's. Any other absolute path is the nodes' own."""
     workload, source = spec.workload_of(arm), stack.source
-    named = [Path(os.path.normpath(tree)) for tree in source_trees(spec, arm)]
-    named += scripts_of(workload, spec.folder)
-    if stack.image:
-        # What is not in the project is in the image.
-        named = [path for path in named if str(path) not in (*words_of(workload), *_search_path(spec, arm))]
+    # With an image, an absolute path outside the project is the image's.
+    named = [
+        path for path in scripts_of(workload, spec.folder) if not (stack.image and str(path) in words_of(workload))
+    ]
+    named += _source_folders(spec, arm, stack)
+    for name, value in _variables(spec, arm).items():
+        # In a private copy, only the search paths are led out of it.
+        if not source or name in SEARCH_PATHS:
+            named += (_from_folder(spec, part) for part in value.split(":") if part.startswith("../"))
     if not source:
         named += relative_paths(workload, spec.folder)
     yield from (path for path in named if not (source and path.is_relative_to(source.root)))
@@ -86,8 +120,14 @@ def _named_paths(spec: Spec, arm: Arm, stack: PreparedStack) -> Iterator[Path]:
                 yield mount.source
 
 
-def _search_path(spec: Spec, arm: Arm) -> list[str]:
-    return (spec.stack(arm).env.get("PYTHONPATH") or "").split(":")
+def _source_folders(spec: Spec, arm: Arm, stack: PreparedStack) -> list[Path]:
+    """List the folders of an arm's PYTHONPATH, but for those that are its image's."""
+    entries = filter(None, _variables(spec, arm).get("PYTHONPATH", "").split(":"))
+    return [_from_folder(spec, entry) for entry in entries if not (stack.image and entry.startswith("/"))]
+
+
+def _from_folder(spec: Spec, path: str) -> Path:
+    return Path(os.path.normpath(spec.folder / path))
 
 
 def with_import_roots(plans: Mapping[Arm, ArmPlan]) -> dict[Arm, ArmPlan]:
@@ -101,4 +141,5 @@ def _import_roots(plan: ArmPlan) -> Iterator[str]:
     if source := plan.stack.source:
         yield from (private_path(source, root) for root in source.import_roots)
     elif environment := environment_of(plan.stack):
-        yield from (str(root) for root in editable_roots(environment) if root.is_relative_to(plan.spec.folder))
+        roots = (root for root in editable_search_path(environment) if not root.is_relative_to(environment))
+        yield from (str(root) for root in roots if root.is_relative_to(plan.spec.folder))

@@ -5,14 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from paceline.agent.sources import place_in
 from paceline.launch.nodes import Nodes
 from paceline.launch.plan import agent_image
 from paceline.launch.sending.environments import EnvironmentSender, environment_of, environment_with, interpreter_of
 from paceline.launch.sending.project import list_project
 from paceline.launch.sending.shell import AgentShell
-from paceline.records.base import Arm, Say
+from paceline.records.base import ARMS, Arm, Say
+from paceline.records.phrases import first_few
 from paceline.records.stack import PreparedStack
 from paceline.spec.model import Spec
+from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.on_nodes.finish import finish_stacks
 
 
@@ -32,7 +35,32 @@ def deliver_stacks(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack]
         # Arms that differ in their build of Python must not both get the node's.
         environments.send(environment, exact=builds[abi] > 1)
     shells = {arm: AgentShell(nodes, sender, agent_image(spec, stack)) for arm, stack in stacks.items()}
+    for arm in stacks:
+        if not stacks[arm].image:
+            with in_arm(arm):
+                _check_variables(spec, arm, shells[arm], source.root if source else None)
     return finish_stacks(spec, stacks, shells, say)
+
+
+def _check_variables(spec: Spec, arm: Arm, shell: AgentShell, copied: Path | None) -> None:
+    """Refuse a file or a search path's folder that only this arm names, and that only this machine has.
+
+    The loader and most libraries go on without it, so the arms would run alike. Each gets its own of what is `copied`.
+    """
+    [other] = (spec.workload.env | spec.stack(each).env for each in ARMS if each != arm)
+    for name, value in (spec.workload.env | spec.stack(arm).env).items():
+        for entry in sorted({*(value or "").split(":")} - {"", *(other.get(name) or "").split(":")}):
+            path = str(spec.folder / entry)
+            is_here = os.path.exists(path) if name.endswith("PATH") else os.path.isfile(path)  # noqa: PTH110, PTH113
+            if not is_here or (copied and (not entry.startswith("/") or place_in(path, str(copied)))):
+                continue
+            found = shell.run_on_all(["sh", "-c", 'test -e "$0"', path])
+            if lacking := [host for host, done in found.items() if done.returncode]:
+                raise StackError(
+                    f"{name} names {path}, which this machine has and {first_few(lacking)} does not. An absolute path "
+                    "or link is the node's own. To have it sent, put it in the spec's folder or give a relative path.",
+                    key="env",
+                )
 
 
 def _environments(spec: Spec, arm: Arm, stack: PreparedStack) -> Iterator[Path]:
