@@ -92,8 +92,9 @@ def test_a_branch_is_gated_and_explained_on_a_host_that_has_none_of_it(ssh, tmp_
 
 def test_a_library_that_one_arm_names_and_only_this_machine_has_is_refused(ssh, tmp_path):
     ssh.share_python()
-    library = parts.write(tmp_path / "libslow.so", "")
-    spec = {"workload": {"command": ["true"]}, "candidate": {"env": {"LD_PRELOAD": str(library)}}}
+    # A watched program's launches work in private copies, so even the project's own file is not at this path there.
+    library = parts.write(tmp_path / "project/libslow.so", "")
+    spec = {"workload": {"command": ["true"], "hook": "auto"}, "candidate": {"env": {"LD_PRELOAD": str(library)}}}
     file = parts.write(tmp_path / "project/spec.json", json.dumps(spec | {"cluster": ssh.section()}))
     done = ssh.paceline("gate", file, cwd=tmp_path)
     assert done.returncode == 2 and f"{library}, which this machine has and n1" in done.stderr, done.stderr

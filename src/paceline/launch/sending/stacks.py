@@ -13,10 +13,11 @@ from paceline.launch.sending.project import list_project
 from paceline.launch.sending.shell import AgentShell
 from paceline.records.base import ARMS, Arm, Say
 from paceline.records.phrases import first_few
-from paceline.records.stack import PreparedStack
+from paceline.records.stack import PreparedStack, Source
 from paceline.spec.model import Spec
 from paceline.stacks.errors import StackError, in_arm
 from paceline.stacks.on_nodes.finish import finish_stacks
+from paceline.stacks.sources.paths import SEARCH_PATHS
 
 
 def deliver_stacks(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack], say: Say) -> dict[Arm, PreparedStack]:
@@ -38,29 +39,35 @@ def deliver_stacks(nodes: Nodes, spec: Spec, stacks: Mapping[Arm, PreparedStack]
     for arm in stacks:
         if not stacks[arm].image:
             with in_arm(arm):
-                _check_variables(spec, arm, shells[arm], source.root if source else None)
+                _check_variables(spec, arm, shells[arm], stacks[arm].source)
     return finish_stacks(spec, stacks, shells, say)
 
 
-def _check_variables(spec: Spec, arm: Arm, shell: AgentShell, copied: Path | None) -> None:
+def _check_variables(spec: Spec, arm: Arm, shell: AgentShell, source: Source | None) -> None:
     """Refuse a file or a search path's folder that only this arm names, and that only this machine has.
 
-    The loader and most libraries go on without it, so the arms would run alike. Each gets its own of what is `copied`.
+    The loader and most libraries go on without it, so the arms would run alike.
     """
     [other] = (spec.workload.env | spec.stack(each).env for each in ARMS if each != arm)
     for name, value in (spec.workload.env | spec.stack(arm).env).items():
         for entry in sorted({*(value or "").split(":")} - {"", *(other.get(name) or "").split(":")}):
             path = str(spec.folder / entry)
             is_here = os.path.exists(path) if name.endswith("PATH") else os.path.isfile(path)  # noqa: PTH110, PTH113
-            if not is_here or (copied and (not entry.startswith("/") or place_in(path, str(copied)))):
+            if not is_here or (source and _leads_into_copy(source, name, entry)):
                 continue
             found = shell.run_on_all(["sh", "-c", 'test -e "$0"', path])
             if lacking := [host for host, done in found.items() if done.returncode]:
                 raise StackError(
                     f"{name} names {path}, which this machine has and {first_few(lacking)} does not. An absolute path "
-                    "or link is the node's own. To have it sent, put it in the spec's folder or give a relative path.",
+                    "or link is the node's own. To have it sent, give its path from the spec's folder.",
                     key="env",
                 )
+
+
+def _leads_into_copy(source: Source, name: str, entry: str) -> bool:
+    """Tell whether a path in a variable leads into an arm's private copy, which is sent only before a launch."""
+    is_led = name in (*SEARCH_PATHS, *source.path_variables) and bool(place_in(entry, str(source.root)))
+    return is_led or not entry.startswith("/")
 
 
 def _environments(spec: Spec, arm: Arm, stack: PreparedStack) -> Iterator[Path]:
