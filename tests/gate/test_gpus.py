@@ -83,10 +83,11 @@ def test_a_dry_run_plans_for_this_machines_gpus(gpus, command, table, profile, b
         ([MISMATCH], {"code": 18}, f"failed with code 18: {MISMATCH}"),
         ([H100], {"code": 15}, "failed with code 15: it gave no reason"),
         ([H100, "Unable to determine the device handle for GPU1: Unknown Error"], {}, "reports a faulty GPU: Unable"),
+        ([H100, "NVIDIA H100, [N/A], [N/A], [N/A]"], {}, "reports a faulty GPU: NVIDIA H100"),
         (["oops, \xff\xfe"], {}, "printed no table of GPUs: oops"),
         ([H100], {"seconds": 60}, "did not answer within 1 s"),
     ],
-    ids=["mismatch", "fails after printing", "a lost GPU", "garbled", "hangs"],
+    ids=["mismatch", "fails after printing", "a lost GPU", "no architecture", "garbled", "hangs"],
 )
 def test_an_nvidia_smi_that_does_not_work_is_an_error(gpus, monkeypatch, rows, behaviour, error):
     gpus(rows, **behaviour)

@@ -33,6 +33,15 @@ def test_a_plain_initialize_joins_all_ranks(tmp_path, shell):
     assert (code, result["last_loss"]) == (0, 3), result
 
 
+@pytest.mark.full
+def test_a_candidate_whose_ranks_do_not_join_gets_no_pass(run_gate, spec_for):
+    program = "import os, jax\nif not os.environ.get('APART'): jax.distributed.initialize()\njax.devices()\n"
+    program += "for step in range(30): print(f'completed step: {step}, seconds: 1')"
+    workload = {"command": [sys.executable, "-c", program], "hook": False}
+    result = run_gate(spec_for(candidate={"APART": "1"}, workload=workload, cluster={"nodes": 2}))
+    assert result.verdict == "invalid" and "joined differently" in result.reasons[0], result.reasons
+
+
 @pytest.mark.parametrize(
     ("env", "devices"),
     [

@@ -107,6 +107,11 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     devices = [_devices(each) for each in (reference, launch)]
     if all(devices) and devices[0] != devices[1]:
         yield f"The devices differ: {first} ran on {devices[0]} and {other} on {devices[1]}."
+    elif all(joined := [_joined_devices(each) for each in (reference, launch)]) and joined[0] != joined[1]:
+        yield (
+            f"The ranks joined differently: a process of {first} saw {count(joined[0], 'device')} in all, and one of "
+            f"{other} {joined[1]}. Look for a missing jax.distributed.initialize()."
+        )
     ranks = [each.logging_ranks for each in (reference, launch)]
     # In a gate the arms have the same nodes, whatever their work.
     if all(ranks) and ranks[0] != ranks[1] and (same_work or launch.evidence):
@@ -142,6 +147,11 @@ def _devices(launch: Launch) -> str | None:
     kinds = [device for evidence in launch.evidence for device in evidence.devices]
     whole = all(evidence.devices for evidence in launch.evidence)
     return f"{len(kinds)} x {'/'.join(sorted(set(kinds)))}" if kinds and whole else None
+
+
+def _joined_devices(launch: Launch) -> int:
+    """Return the fewest devices that any rank's JAX saw across all processes, or 0 if none told."""
+    return min((each.global_devices for each in launch.evidence if each.global_devices), default=0)
 
 
 class _Tokens(NamedTuple):

@@ -8,7 +8,8 @@ from .devices import FoundGpu
 # Without persistence mode each call sets up every GPU anew, which takes half a minute on a node of eight.
 ANSWER_SECONDS = 120
 _ROW = re.compile(r"(.+?), *(\d+)\.(\d)(?:, *([^,]+), *([^,]+)(?:, *([^,]+))?)?")
-_FAULT = re.compile(r"Unable to determine|Unknown Error|ERR!|GPU is lost|requires reset", re.I)
+# The last alternative is a GPU that cannot tell its own architecture.
+_FAULT = re.compile(r"Unable to determine|Unknown Error|ERR!|GPU is lost|requires reset|^[^,]+, *\[N/A\]", re.I)
 _LISTED = re.compile(r"GPU \d+:|MIG (\S+) +Device +\d+: \(UUID: (\S+)\)")
 _NONE = "No devices were found"
 
