@@ -65,6 +65,11 @@ def test_a_gate_is_detached_found_cancelled_killed_and_resumed(kubernetes, tmp_p
     assert status()["state"] == "interrupted" and kubernetes.jobs()
     assert kubernetes.paceline_json("cancel", out)[1]["state"] == "interrupted" and not kubernetes.jobs()
 
+    elsewhere = kubernetes.kubeconfig("elsewhere")
+    elsewhere.write_text(kubernetes.kubeconfig().read_text().replace('"tests"', '"production"'))
+    refused = kubernetes.paceline("gate", "--resume", out, user="elsewhere")
+    assert refused.returncode == 2 and "would go on in the context 'production'" in " ".join(refused.stderr.split())
+
     kubernetes.paceline("gate", "--resume", out, "--detach")
     code, result = kubernetes.paceline_json("attach", out)
     assert (code, result["pairs"], status()["state"]) == (4, 3, "finished"), result

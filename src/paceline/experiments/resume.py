@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from paceline.clusters.base import NodeScheduler
 from paceline.clusters.registry import scheduler_of
 from paceline.experiments.follow import is_active
 from paceline.experiments.prepare import Experiment, PreparedWorkload, freeze, keep_inventory, with_sources
@@ -12,7 +13,7 @@ from paceline.experiments.validate import validate_cluster, validate_spec
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError, PacelineError
 from paceline.records.result import GateResult, Result, Verdict
-from paceline.records.run import ARMS_OF
+from paceline.records.run import ARMS_OF, Job
 from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
 from paceline.spec.model import Spec
@@ -43,6 +44,7 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
         for each in loaded.values():
             validate_spec(each, "gate")
         if job:
+            _check_same_place(job, each.spec, assignments)
             # Its controller may have died and left it holding nodes. A cluster that is gone holds none.
             with suppress(PacelineError):
                 scheduler_of(folder.spec()).cancel(job)
@@ -63,6 +65,18 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
             # A new job removes them itself.
             if folder.job() == job:
                 folder.clear_frozen()
+
+
+def _check_same_place(job: Job, spec: Spec, assignments: Sequence[str]) -> None:
+    """Refuse to move a run to another cluster or namespace merely because the user's current one has changed."""
+    if not job.place or any(each.partition("=")[0].strip() == "cluster.namespace" for each in assignments):
+        return
+    scheduler = scheduler_of(spec)
+    if isinstance(scheduler, NodeScheduler) and (place := scheduler.place()) != job.place:
+        was, now = (" and ".join(f"the {key} '{name}'" for key, name in each.items()) for each in (job.place, place))
+        raise InputError(
+            f"The run was in {was}, and would go on in {now}. Switch back or, to move it, --set cluster.namespace."
+        )
 
 
 def _unfinished(folder: RunFolder) -> list[RunFolder]:
