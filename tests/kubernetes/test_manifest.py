@@ -93,6 +93,7 @@ def test_a_variable_is_replaced_whole_and_may_come_from_a_secret():
         ({"containers": [{"resources": {"limits": 8}}]}, "'limits' needs a mapping"),
         ({"volumes": [{"name": "paceline-scratch", "nfs": {}}]}, "each pod's own"),
         ({"containers": [{"env": [{"name": "HF_TOKEN", "value": "hf_abcdefgh"}]}]}, "looks like a secret"),
+        ({"containers": [{"env": [{"name": "HF_TOKEN", "value": "hf_abcdefgh", "valueFrom": None}]}]}, "like a secret"),
         ({"containers": [{"env": [{"name": "INDEX", "value": "https://me:hf_abcdefgh@x/"}]}]}, "holds a login"),
         ({"metadata": {"annotations": {"note": "of the shell"}}}, "the value of SOME_TOKEN"),
     ],
@@ -130,6 +131,12 @@ def test_the_gpus_that_a_pod_asks_for(keys, nodes, asked):
 
 def test_a_templates_gpus_are_the_ones_that_the_nodes_are_checked_for():
     assert [load(pod_template="eks-efa", **keys).cluster.gpus for keys in ({}, {"gpus": 4})] == [8, 4]
+
+
+def test_only_a_registrys_tag_is_pulled_afresh():
+    images = ("image:1", "localhost/image:1", f"image@sha256:{'0' * 64}")
+    policies = [pod_of(image=image)["initContainers"][0]["imagePullPolicy"] for image in images]
+    assert policies == ["Always", "IfNotPresent", "IfNotPresent"]
 
 
 def test_an_arm_needs_an_image_of_its_own_or_the_templates():

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import time
+from functools import partial
 
 import pytest
 import yaml
@@ -54,8 +55,8 @@ def refusal(**keys):
     return str(refused.value)
 
 
-def failure_to_lease(site, progress=Progress(), **keys):  # noqa: B008
-    with pytest.raises(PacelineError) as failed, cluster_with(**keys).lease(progress):
+def failure_to_lease(site, progress=Progress(), error=PacelineError, **keys):  # noqa: B008
+    with pytest.raises(error) as failed, cluster_with(**keys).lease(progress):
         pass
     assert not site.jobs()
     return str(failed.value)
@@ -142,7 +143,7 @@ def test_a_pending_pod_and_an_image_that_cannot_be_pulled_are_named(site):
     said, greedy = [], {"containers": [{"resources": {"requests": {"cpu": 999}}}]}
     failure = failure_to_lease(site, Progress(status=said.append), pod_template=greedy, queue_wait="6s")
     assert "did not start within 6s" in failure and "Insufficient cpu" in failure and "Insufficient cpu" in said[-1]
-    failure = failure_to_lease(site, image=f"{REGISTRY}/python:missing")
+    failure = failure_to_lease(site, error=InputError, image=f"{REGISTRY}/python:missing")
     assert "cannot pull the image" in failure and "python:missing: not found" in failure
 
 
@@ -152,7 +153,10 @@ def test_two_images_alternate_for_a_user_with_only_the_documented_role(site, tmp
     spec = spec_with(namespace="team") | {"candidate": {"image": IMAGE_B}, "gate": gate}
     slower_in_b = 'test "$(cat /flavour)" = a || export SECONDS_PER_STEP=1.2; exec python3 train.py'
     spec["workload"]["command"] = ["sh", "-c", f'test -z "$KUBERNETES_SERVICE_HOST" || exit; {slower_in_b}']
-    spec["baseline"] |= {"secrets": ["LOGIN"], "env": {"SAY": "it is $LOGIN"}}
+    spec["baseline"] |= {"secrets": ["LOGIN"], "env": {"SAY": "it is $LOGIN, $JAX_DB"}}
+    site.sh("kubectl", "create", "secret", "generic", "db", "--namespace=team", "--from-literal=key=only-for-the-pods")
+    from_secret = {"name": "JAX_DB", "valueFrom": {"secretKeyRef": {"name": "db", "key": "key"}}}
+    spec["cluster"]["pod_template"] = {"containers": [{"env": [from_secret]}]}
     run = ("gate", write_project(tmp_path, spec), "--out", tmp_path / "run")
     options = {"user": "ada", "env": {"LOGIN": "only-for-the-ranks"}}
     refused = site.paceline(*run, **options)
@@ -170,10 +174,11 @@ def test_two_images_alternate_for_a_user_with_only_the_documented_role(site, tmp
     assert (process.returncode, json.loads(stdout)["ratio"]) == (1, pytest.approx(1 / 1.2, rel=0.01)), stdout + stderr
     assert "paceline-puller" in stored and "only-for-the-ranks" not in stored
     assert any("it is <LOGIN>" in log.read_text() for log in (tmp_path / "run").glob("launches/*/*.log"))
+    assert not [file for file in (tmp_path / "run").rglob("*.*") if b"only-for-the-" in file.read_bytes()]
     assert not site.jobs()
 
 
-def test_a_lease_takes_new_images_survives_a_missing_one_and_pins_a_tag(site, tmp_path):
+def test_a_lease_takes_new_images_survives_a_missing_one_and_pins_a_tag(site, tmp_path, monkeypatch):
     site.set_gpus(2)
     moving, agent = site.add_image("nightly:latest", {"/flavour": "old"}), copy_agent(tmp_path)
 
@@ -182,8 +187,14 @@ def test_a_lease_takes_new_images_survives_a_missing_one_and_pins_a_tag(site, tm
             assert [agents.receive(60)["event"] for _ in lease.hosts].count("error") == 0
             return {site.sh("kubectl", "exec", pod, "-c", "paceline", "--", "cat", "/flavour") for pod in pods}
 
+    def change_and_fail(change, *arguments):
+        change(*arguments)
+        raise PacelineError("no answer")
+
     try:
-        with (cluster := cluster_with()).lease() as lease:
+        assert "were given 2 of nvidia.com/gpu, and have no GPU device" in failure_to_lease(site)
+        device = {"containers": [{"volumeMounts": [{"name": "shm", "mountPath": "/dev/nvidiactl"}]}]}
+        with (cluster := cluster_with(pod_template=device)).lease() as lease:
             pods = [name for name in site.jobs() if name.startswith("pod/")]
             assert sorted(lease.hosts) == ["n1", "n2"]
             limits = [pod["spec"]["containers"][0]["resources"]["limits"] for pod in site.get("pods")]
@@ -191,9 +202,15 @@ def test_a_lease_takes_new_images_survives_a_missing_one_and_pins_a_tag(site, tm
             with pytest.raises(PacelineError, match="python:missing: not found"):
                 flavours(f"{REGISTRY}/python:missing")
             assert flavours(moving) == {"old"}
+            with pytest.raises(InputError, match="runs as user 1000, and the other image as 0"):
+                flavours(site.add_image("other-user:1", {"/usr/local/bin/id": "#!/bin/sh\necho 1000"}))
             site.add_image("nightly:latest", {"/flavour": "new"})
+            # The pods make this change, though the controller takes it for failed.
+            with monkeypatch.context() as patch, pytest.raises(PacelineError, match="no answer"):
+                patch.setattr(lease.held, "_set_image", partial(change_and_fail, lease.held._set_image))
+                flavours(IMAGE_A)
             # Under the same names, the kubelet would have stopped restarting them by now.
-            assert [flavours(image) for image in (IMAGE_A, moving, IMAGE_A)] == [{"a"}, {"old"}, {"a"}]
+            assert [flavours(image) for image in (moving, IMAGE_A)] == [{"old"}, {"a"}]
     finally:
         site.set_gpus(0)
     with (cluster := cluster_with(image=moving)).lease() as lease:
@@ -223,6 +240,8 @@ def test_an_eviction_is_blamed_on_its_own_node_by_every_agent(site, tmp_path):
 def test_an_oom_kill_is_named(site, tmp_path):
     spec = spec_with(nodes=1, pod_template={"containers": [{"resources": {"limits": {"memory": "200Mi"}}}]})
     spec["baseline"]["env"] = {"BALLAST_MB": 2000}
+    # `run` launches only the baseline.
+    spec["candidate"] = {"image": f"{REGISTRY}/python:missing"}
     done = site.paceline("run", write_project(tmp_path, spec), "--out", tmp_path / "run", "--json")
     assert done.returncode == 3 and "host-oom" in done.stdout and "OOMKilled" in done.stdout, done.stdout
     assert not site.jobs()
@@ -250,8 +269,10 @@ def test_images_that_only_the_nodes_have_are_run_with_a_note_and_alternate(site,
         for node in site.nodes:
             for words in (["pull", "--plain-http", pushed], ["tag", pushed, names[arm]["image"]]):
                 site.sh("ctr", "--namespace=k8s.io", "images", *words, host=node)
-    spec = spec_with() | names | {"gate": {"max_pairs": 4, "launch_noise": "50%"}}
+    spec = spec_with(setup="true") | names | {"gate": {"max_pairs": 4, "launch_noise": "50%"}}
     _, result = site.paceline_json("gate", write_project(tmp_path, spec), "--out", tmp_path / "run")
-    assert result["pairs"] == 4 and "the nodes' copies ran" in str(result["notes"]), result
+    assert result["pairs"] == 4, result
+    for words in ("the nodes' copies ran", "never-pushed:baseline", "cluster.setup runs once"):
+        assert words in " ".join(result["notes"])
     for log in (tmp_path / "run/launches").glob("*/*.log"):
         assert f"in the {log.parent.name[4:]}" in log.read_text()

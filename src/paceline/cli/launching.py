@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paceline.cli.dry_run import show_plan
 from paceline.cli.output import finish, show_progress
-from paceline.experiments.api import run_spec
+from paceline.experiments.api import run_spec, without_unused_image
 from paceline.records.run import RunKind
 from paceline.spec.load import LoadedSpec
 
@@ -20,7 +20,7 @@ def launch_spec(
     json: bool,
 ) -> None:
     if dry_run:
-        show_plan(loaded, kind, gpu=gpu, out=out, json=json)
+        show_plan(without_unused_image(loaded, kind), kind, gpu=gpu, out=out, json=json)
         return
     with show_progress() as progress:
         outcome = run_spec(loaded, kind, out=out, progress=progress, detach=detach)

@@ -19,7 +19,7 @@ from paceline.experiments.validate import validate
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, Result, SuiteResult
-from paceline.records.run import RunKind, Status
+from paceline.records.run import ARMS_OF, RunKind, Status
 from paceline.spec.load import LoadedSpec, SpecSource, load_spec
 from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
@@ -56,8 +56,18 @@ def run_spec(
 
     A caller that holds nodes for several runs gives their `lease`.
     """
+    loaded = without_unused_image(loaded, kind)
     validate(loaded, kind, out=out, detach=detach, leased=lease is not None)
     return _run(prepare(loaded, kind, out=out, say=progress.say), progress, detach=detach, lease=lease)
+
+
+def without_unused_image(loaded: LoadedSpec, kind: RunKind) -> LoadedSpec:
+    """Give a candidate that is never launched the baseline's image, where the cluster would pull both."""
+    spec = loaded.spec
+    if "candidate" in ARMS_OF[kind] or not spec.cluster.starts_images:
+        return loaded
+    candidate = spec.candidate.model_copy(update={"image": spec.baseline.image})
+    return loaded._replace(spec=spec.model_copy(update={"candidate": candidate}))
 
 
 def resume_gate(folder: RunFolder, assignments: Sequence[str], *, progress: Progress, detach: bool) -> Result | Status:

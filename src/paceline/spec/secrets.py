@@ -56,7 +56,7 @@ def _texts(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
         yield path, value
     elif isinstance(value, list | tuple) and path[-1] in ("command", "args"):
         yield path, " ".join(map(str, value))
-    elif isinstance(value, dict) and "pod_template" in path and value.keys() == {"name", "value"}:
+    elif isinstance(value, dict) and "pod_template" in path and value.keys() >= {"name", "value"}:
         # $(NAME) stands for another of the pod's variables.
         yield (*path, str(value["name"])), re.sub(r"\$\(\w+\)", "$X", str(value["value"]))
     elif isinstance(value, dict | list | tuple):

@@ -74,8 +74,7 @@ class PodAgents:
         """Look for a new OOM kill of a single process, which a pod's status does not show."""
         pod, kills = self._pods[node], self._held.oom_kills
         with suppress(KubectlError):
-            read = ("exec", pod.name, "-c", CONTAINER, "--", "sh", "-c", _READ_OOM_KILLS)
-            count = re.search(r"^oom_kill (\d+)", self._held.watch.kubectl.run(*read, seconds=5), re.M)
+            count = re.search(r"^oom_kill (\d+)", pod.run(self._held.watch.kubectl, _READ_OOM_KILLS, seconds=5), re.M)
             if count and int(count[1]) > kills.get(pod.running_id(CONTAINER), 0):
                 kills[pod.running_id(CONTAINER)] = int(count[1])
                 return diagnosis_of(pod, "host-oom", "ran out of memory, and the kernel killed a process (OOMKilled)")

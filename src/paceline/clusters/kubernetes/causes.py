@@ -16,7 +16,7 @@ _AGAIN = "Go on with --resume."
 _REMEDIES = {
     "host-oom": "Raise the memory limit in cluster.pod_template, or lower what the workload and /dev/shm hold.",
     "eviction": f"`kubectl describe node` says whether it is drained, or short of memory or disk. {_AGAIN}",
-    "preemption": f"Give the pods a higher priorityClassName in cluster.pod_template. {_AGAIN}",
+    "preemption": f"{_AGAIN} For a new run, give the pods a higher priorityClassName in cluster.pod_template.",
     "node-failure": f"See `kubectl describe node`. {_AGAIN}",
     "time-limit": "Raise gate.budget.",
     "cancelled": _AGAIN,

@@ -12,6 +12,7 @@ import yaml
 
 from paceline.clusters.base import Allocation, Lease
 from paceline.clusters.kubernetes.agents import PodAgents, agent_command
+from paceline.clusters.kubernetes.causes import PULL_REMEDY
 from paceline.clusters.kubernetes.checks import check_access, check_job, check_queue
 from paceline.clusters.kubernetes.job import created_job
 from paceline.clusters.kubernetes.kubectl import Kubectl
@@ -23,7 +24,7 @@ from paceline.clusters.kubernetes.scheduler import KubernetesScheduler
 from paceline.clusters.pipes import piped_agents
 from paceline.clusters.timetable import Timetable
 from paceline.records.base import ARMS
-from paceline.records.errors import InputError
+from paceline.records.errors import InputError, PacelineError
 from paceline.records.progress import QUIET, Progress
 from paceline.spec.cluster import KubernetesSpec
 from paceline.spec.gpus import meant_for_cpu
@@ -74,19 +75,21 @@ class KubernetesCluster:
         nodes = eligible_nodes(kubectl, self._cluster)
         if nodes is None and not meant_for_cpu(self._spec) and not gpu_request(self._spec, "", None):
             progress.say("The pods ask for no GPUs, as you may not list the nodes. For GPUs, set cluster.gpus.")
+        notes = []
+        if self._cluster.setup and len(self._images()) > 1:
+            notes.append("cluster.setup runs once. A change of image undoes all that it did outside the pods' volumes.")
         with ExitStack() as job:
             try:
                 lease = job.enter_context(self._held(name, kubectl, nodes, progress, afresh=self._has_tags))
-            except PullFailed:
+            except PullFailed as failure:
                 # A new Job would lose its place in a queue.
                 has_policy = "imagePullPolicy" in own_container(self._cluster.pod_template)
                 if self._cluster.queue or has_policy or not self._has_tags:
                     raise
                 lease = job.enter_context(self._held(name, kubectl, nodes, progress, afresh=False))
-                lease = replace(
-                    lease, notes=("An image could not be pulled, so the nodes' copies ran. They may be old.",)
-                )
-            yield lease
+                why = str(failure).removesuffix(f" {PULL_REMEDY}")
+                notes.append(f"An image could not be pulled, so the nodes' copies ran. They may be old. {why}")
+            yield replace(lease, notes=tuple(notes))
 
     @contextmanager
     def _held(
@@ -98,6 +101,7 @@ class KubernetesCluster:
             held = HeldPods(watch, wait_seconds=self._timetable.queue, status=progress.status)
             with held.kept_alive():
                 held.await_start(self._cluster.nodes, self._images()[0], lacking)
+                self._check_advertised_gpus(held, nodes)
                 for image in self._images():
                     held.pull(image)
                 yield PodLease(
@@ -109,10 +113,22 @@ class KubernetesCluster:
                     held=held,
                 )
 
+    def _check_advertised_gpus(self, held: HeldPods, nodes: list[Manifest] | None) -> None:
+        """Refuse pods that hold GPUs and cannot see them. Preflight only checks a count that the spec gives."""
+        gpus = gpu_request(self._spec, self._images()[0], nodes)
+        if self._cluster.gpus or not (gpus and gpus.count) or meant_for_cpu(self._spec):
+            return
+        if hosts := held.nodes_without_gpus():
+            raise PacelineError(
+                f"The pods on {', '.join(hosts)} were given {gpus.count} of {gpus.resource}, and have no GPU device. "
+                "Check the device plugin, and whether cluster.pod_template needs a runtimeClassName. "
+                "Set JAX_PLATFORMS=cpu in baseline.env if the CPU is meant."
+            )
+
     @property
     def _has_tags(self) -> bool:
-        """Whether an image may be a registry's tag, and not one that was loaded onto the nodes."""
-        return not all(image.startswith("localhost/") for image in self._images())
+        """Whether an image may be a registry's tag, and not a digest or one that was loaded onto the nodes."""
+        return not all(image.startswith("localhost/") or "@" in image for image in self._images())
 
     def agent_commands(self, lease: Lease, agent: Path) -> list[list[str]]:
         if isinstance(lease, PodLease):

@@ -14,21 +14,27 @@ from paceline.clusters.kubernetes.kubectl import KubectlError
 from paceline.clusters.kubernetes.manifest import BEAT_FILE, BEAT_SECONDS, PULLER
 from paceline.clusters.kubernetes.pods import Pod, PodWatch
 from paceline.records.base import Say
-from paceline.records.errors import PacelineError
+from paceline.records.errors import InputError, PacelineError
 from paceline.spec.pod_template import CONTAINER
 from paceline.spec.units import format_duration
 
 _ASKING_SECONDS = 2
 _RESET_SECONDS = 30
+_AT_ONCE = 16
 # The shortest has 14 digits. It is an odd number, so that two images that alternate each get them all.
 _ID_PREFIXES = 51
 # An autoscaler has said something of a pod by then.
 _AUTOSCALER_SECONDS = 40
 _AUTOSCALER_EVENTS = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
+_FIND_GPU = "if [ -e /dev/nvidiactl ] || [ -e /dev/kfd ] || command -v nvidia-smi; then echo found; fi"
 
 
 class PullFailed(PacelineError):
     """A node cannot pull an image."""
+
+
+class NoSuchImage(PullFailed, InputError):
+    """The registry has no such image. As on any cluster that is bad input, which a bisection skips."""
 
 
 class HeldPods:
@@ -43,7 +49,8 @@ class HeldPods:
         self.image_ids: dict[str, str] = {}
         # The kernel's OOM kills that have been reported, by container.
         self.oom_kills: dict[str | None, int] = {}
-        self._running = ""
+        # The digest that all main containers run. It is unknown after a change that failed halfway.
+        self._running: str | None = None
         self._changes = 0
         self._puller_is_stuck = False
 
@@ -71,7 +78,15 @@ class HeldPods:
             return wait
 
         self._await(lambda pods: sum(pod.running for pod in pods) == count, explain, "start", self._wait_seconds)
-        self._running = self.image_ids[image] = self._common_id(CONTAINER, image)
+        self.image_ids[image] = self._common_id(CONTAINER, image)
+        self._running = _digest(self.image_ids[image])
+
+    def nodes_without_gpus(self) -> list[str]:
+        """List the nodes whose pod has no sign of a GPU."""
+        pods = self.watch.pods
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            found = pool.map(lambda pod: pod.run(self._kubectl, _FIND_GPU, seconds=60), pods)
+            return [pod.node for pod, said in zip(pods, found, strict=True) if not said]
 
     def pull(self, image: str) -> None:
         """Have each node pull an image, unless it has in this lease. The pods outlive a failure."""
@@ -85,21 +100,35 @@ class HeldPods:
         except PacelineError:
             # The kubelet would go on trying, and a late success would be taken for the next image.
             with suppress(PacelineError):
-                self._set_image(PULLER, self._new_name(self._running), seconds=_RESET_SECONDS)
-                self._puller_is_stuck = _digest(self._common_id(PULLER, image)) != _digest(self._running)
+                first = next(iter(self.image_ids.values()))
+                self._set_image(PULLER, self._new_name(first), seconds=_RESET_SECONDS)
+                self._puller_is_stuck = _digest(self._common_id(PULLER, image)) != _digest(first)
             raise
         self._puller_is_stuck = False
+        self._check_same_user(image)
         self.image_ids[image] = self._common_id(PULLER, image)
 
     def use(self, image: str) -> None:
         """Have the main containers run an image as it was first pulled, wherever its tag has moved since."""
         self.pull(image)
         wanted = self.image_ids[image]
-        if _digest(wanted) != _digest(self._running):
+        if _digest(wanted) != self._running:
+            self._running = None
             self._set_image(CONTAINER, self._new_name(wanted))
-            self._running = self._common_id(CONTAINER, image)
-        if _digest(wanted) != _digest(self._running):
+            self._running = _digest(self._common_id(CONTAINER, image))
+        if _digest(wanted) != self._running:
             raise PacelineError(f"{image} was {wanted}, and the pods now run {self._running}. Name it by its digest.")
+
+    def _check_same_user(self, image: str) -> None:
+        """Refuse the puller's image if it has another user, who could not use what the pods have been sent."""
+        pod = self.watch.pods[0]
+        with suppress(KubectlError):  # An image need not have `id`.
+            old, new = (pod.run(self._kubectl, "id -u", seconds=20, container=each) for each in (CONTAINER, PULLER))
+            if old != new:
+                raise InputError(
+                    f"{image} runs as user {new.strip()}, and the other image as {old.strip()}. "
+                    "Give both the same with securityContext.runAsUser in cluster.pod_template."
+                )
 
     def _new_name(self, image_id: str) -> str:
         """Name an image anew: by its digest under a tag that runtimes ignore or, if it has none, by a part of its ID.
@@ -141,8 +170,7 @@ class HeldPods:
                     wait = explain()
                 reason, next_asking = wait.reason.rstrip(". "), time.monotonic() + _ASKING_SECONDS
                 if wait.remedy:
-                    error = PullFailed if wait.remedy == PULL_REMEDY else PacelineError
-                    raise error(f"The pods cannot {what}: {reason}. {wait.remedy}")
+                    raise _error_of(wait)(f"The pods cannot {what}: {reason}. {wait.remedy}")
                 if time.monotonic() > deadline:
                     raise PacelineError(
                         f"The pods did not {what} within {format_duration(seconds)}: {reason}. "
@@ -169,11 +197,11 @@ class HeldPods:
     def _beat_until(self, done: threading.Event) -> None:
         def beat(pod: Pod) -> None:
             with suppress(KubectlError):
-                self._kubectl.run("exec", pod.name, "-c", CONTAINER, "--", "sh", "-c", f": >{BEAT_FILE}", seconds=10)
+                pod.run(self._kubectl, f": >{BEAT_FILE}", seconds=10)
 
         while not done.wait(BEAT_SECONDS):
             if not self.has_agents:
-                with ThreadPoolExecutor(16) as pool:
+                with ThreadPoolExecutor(_AT_ONCE) as pool:
                     pool.map(beat, [pod for pod in self.watch.pods if pod.running])
 
 
@@ -182,6 +210,13 @@ class PodLease(Lease):
     """A lease with its pods, which any `KubernetesCluster` can start agents in."""
 
     held: HeldPods = field(kw_only=True, compare=False)
+
+
+def _error_of(wait: Wait) -> type[PacelineError]:
+    if wait.remedy != PULL_REMEDY:
+        return PacelineError
+    # As containerd and CRI-O say it.
+    return NoSuchImage if re.search(": not found|manifest unknown", wait.reason) else PullFailed
 
 
 def _digest(image_id: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from paceline.agent.masking import looks_secret
 from paceline.clusters.timetable import Timetable
 from paceline.spec.cluster import KubernetesSpec
 from paceline.spec.pod_template import (
@@ -70,7 +71,7 @@ def job_manifest(
     # Another container would keep a pod and its GPUs after ours has ended, unless it is a sidecar.
     others = [each | {"restartPolicy": "Always"} for each in pod["spec"]["containers"] if each["name"] != CONTAINER]
     pod["spec"]["initContainers"] += others
-    pod["spec"]["containers"] = [own_container(pod)]
+    pod["spec"]["containers"] = [_with_secrets_marked(own_container(pod))]
     job = {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -135,6 +136,18 @@ def _essentials(name: str, image: str, gpus: GpuRequest | None) -> Manifest:
         container["resources"] = {kind: {gpus.resource: gpus.count} for kind in ("requests", "limits")}
         spec["tolerations"] = [{"key": gpus.resource, "operator": "Exists", "effect": "NoSchedule"}]
     return {"metadata": {"labels": {JOB_LABEL: name}}, "spec": spec}
+
+
+def _with_secrets_marked(container: Manifest) -> Manifest:
+    """Repeat each variable that comes from a Secret under a name that ends in _SECRET, by which agents mask it."""
+    marked = [
+        {"name": f"{each['name']}_SECRET", "valueFrom": source}
+        for each in container.get("env", ())
+        if isinstance(source := each.get("valueFrom"), dict)
+        and source.get("secretKeyRef")
+        and not looks_secret(each["name"], "any value")
+    ]
+    return dict(merge({"env": marked}, container)) if marked else container
 
 
 def _without_nulls(value: Any) -> Any:

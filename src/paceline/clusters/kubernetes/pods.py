@@ -75,6 +75,10 @@ class Pod:
     def condition(self, kind: str) -> Manifest:
         return next((each for each in self.status.get("conditions", ()) if each["type"] == kind), {})
 
+    def run(self, kubectl: Kubectl, script: str, *, seconds: float, container: str = CONTAINER) -> str:
+        """Return what a shell script prints in one of its containers."""
+        return kubectl.run("exec", self.name, "-c", container, "--", "sh", "-c", script, seconds=seconds)
+
 
 def list_pods(kubectl: Kubectl, job: str) -> list[Pod]:
     pods = map(Pod, kubectl.items("pods", f"--selector={JOB_LABEL}={job}"))
