@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from .container_host import describe_container_host
@@ -76,7 +75,7 @@ class RequestHandler:
     def _run(self, request: RunRequest) -> RunReply:
         argv, cwd, seconds = request["argv"], request["cwd"], request["seconds"]
         # Where launches work in private copies, the spec's folder itself is not sent.
-        if self._files.mirror and not Path(cwd).is_dir():
+        if self._files.mirror and not os.access(cwd, os.X_OK):
             cwd = "."
         env = {name: value for name, value in {**os.environ, **request["env"]}.items() if value is not None}
         # Files, not pipes: a daemon that the command starts would hold a pipe open.
