@@ -131,6 +131,8 @@ class Nodes:
             needs = f"{python or sys.executable} (cluster.python) and the run folder"
             if self.sender:
                 needs = f"{python or 'python3'} (cluster.python), 3.10 or newer"
+            if image:
+                needs += f", in {image}"
             why = str(loss).partition(" was lost:")[2]
             raise BadNodes(
                 f"No agent started on {', '.join(loss.hosts)}:{why} Each node needs {needs}.", loss.hosts
