@@ -76,3 +76,8 @@ def browser_command(page):
         "--disable-background-networking --disable-component-update --dump-dom"
     )
     return ["chromium", *flags.split(), f"--user-data-dir={page.parent / 'profile'}", page]
+
+
+def said_in(log):
+    """Return a rank's first line that is no step. Its stdout and stderr reach the log in no fixed order."""
+    return next(line for line in log.read_text().splitlines() if not line.startswith("completed step"))

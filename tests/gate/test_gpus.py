@@ -7,6 +7,7 @@ from pathlib import Path
 import fake_gpus
 import pytest
 from fake_gpus import A100, H100, H200
+from support import said_in
 from typer.testing import CliRunner
 
 from paceline.agent.gpus import read_gpus
@@ -62,7 +63,7 @@ def test_a_gate_records_its_nodes_gpus_tunes_for_them_and_shares_them_out(gpus, 
     assert len((tmp_path / "bin/calls").read_text().splitlines()) == 1
     assert profiles(stored["stacks"]["candidate"]) == {"profile hopper"}
     logs = sorted(result.run.glob("launches/001-baseline/rank-*.log"))
-    assert [log.read_text().splitlines()[0] for log in logs] == ["devices: 0,1.", "devices: 2,3."]
+    assert [said_in(log) for log in logs] == ["devices: 0,1.", "devices: 2,3."]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +217,7 @@ def test_ranks_share_the_visible_gpus(gpus, command, monkeypatch, shell, arm, pr
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", shell)
     env = {"SAY": "$JAX_LOCAL_DEVICE_IDS"} | ({"CUDA_VISIBLE_DEVICES": arm} if arm else {})
     logs = Path(command("run", baseline=env, cluster={"processes": processes})[1]["run"]).glob("launches/*/*.log")
-    assert [log.read_text().splitlines()[0] for log in sorted(logs)] == devices
+    assert [said_in(log) for log in sorted(logs)] == devices
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import said_in
 
 pytestmark = pytest.mark.full
 
@@ -14,7 +15,7 @@ SAY = {"SAY": " ".join(f"${name}" for name in NAMES)}
 
 def said(result):
     assert result["ok"], result
-    return [log.read_text().splitlines()[0] for log in sorted(Path(result["run"]).glob("launches/*/rank-*.log"))]
+    return [said_in(log) for log in sorted(Path(result["run"]).glob("launches/*/rank-*.log"))]
 
 
 def test_an_exclusive_jobs_gpus_reach_its_ranks_unasked_and_each_rank_knows_its_place(slurm, write_spec, tmp_path):
