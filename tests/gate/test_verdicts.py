@@ -144,6 +144,13 @@ def test_a_setting_that_a_wrapper_overrules_is_invalid(run_gate, spec_for, setti
     assert "never arrived" in said(result)
 
 
+@pytest.mark.parametrize(("added", "verdict"), [("/absent/libfast.so", "invalid"), ("libm.so.6", "pass")])
+def test_a_library_that_only_one_arm_preloads_must_load(run_gate, spec_for, added, verdict):
+    result = run_gate(spec_for({"LD_PRELOAD": "/absent/libboth.so"}, {"LD_PRELOAD": f"/absent/libboth.so:{added}"}))
+    assert result.verdict == verdict
+    assert (f"ignored {added}" in said(result)) == (verdict == "invalid")
+
+
 def test_a_flag_with_a_backslash_arrives_as_xla_reads_it(run_gate, spec_for):
     assert run_gate(spec_for(), r"candidate.xla_flags.xla_dump_hlo_pass_re=spmd\.pass").verdict == "pass"
 

@@ -407,6 +407,8 @@ class Exit(FromRank):
     evidence: ProcessInfo
     # The line that warned of a fall-back to the CPU.
     cpu_fallback: str | None
+    # The libraries of LD_PRELOAD that the loader said it ignored.
+    not_preloaded: list[str]
     log_error: str | None
     # After a hang: the main thread's frames, innermost first.
     stack: list[str]

@@ -25,6 +25,7 @@ from .protocol import STACK_SIGNAL, TICKS_SUFFIX, Busy, Event, Exit, FromRank, P
 _KEEPER = Path(__file__).with_name("scripts") / "keeper.py"
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
 _CPU_FALLBACK = re.compile(r"[Ff]alling back to (?:cpu|CPU)")
+_NOT_PRELOADED = re.compile(r"ld\.so: object '(.+)' from LD_PRELOAD cannot be preloaded")
 _CONTAINER_TOOLS = re.compile(r"docker|podman|conmon|runc|crun|starter|apptainer|appinit|\w*fuse|enroot|srun")
 # The lines of faulthandler's dump, which ends with the main thread, innermost frame first.
 _THREAD = re.compile(r"(Current t|T)hread 0x.*most recent call first")
@@ -57,6 +58,7 @@ class Rank:
         self._libraries: dict[str, dict[str, str]] = {}
         self._banners: set[str] = set()
         self._fallback: str | None = None
+        self._not_preloaded: set[str] = set()
         self._stepping = threading.Event()
         self._running = threading.Event()
         self._stopped = self._frozen = self._ended = False
@@ -205,6 +207,7 @@ class Rank:
             frozen=self._frozen,
             evidence=evidence,
             cpu_fallback=self._fallback,
+            not_preloaded=sorted(self._not_preloaded),
             log_error=self._log.error.strerror if self._log.error else None,
             stack=self._stack or [],
             host_bytes=self._host_bytes,
@@ -241,6 +244,8 @@ class Rank:
                     self._banners.add(banner[0])
                 elif "alling back to" in line and _CPU_FALLBACK.search(line):
                     self._fallback = line[-300:]
+                elif "LD_PRELOAD" in line and (library := _NOT_PRELOADED.search(line)):
+                    self._not_preloaded.add(library[1])
 
     def _note_frame(self, line: str) -> bool:
         """Record a line of a stack dump that was asked for. Returns whether it is one."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.plan import ArmPlan
 from paceline.launch.sources.proof import other_python_problem, wrong_source
+from paceline.records.base import ARMS
 from paceline.records.evidence import Evidence
 from paceline.records.launch import Launch, TimingPlan
 from paceline.records.phrases import ranges
@@ -23,7 +24,7 @@ _PIN = re.compile(r"==\s*(\d+\.\d+\.\d+)(\s|$)")
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
     problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *wrong_source(live)]
-    problems += _wrong_packages(launch, live)
+    problems += [*_wrong_packages(launch, live), *_ignored_preloads(live)]
     for setting in map(live.plan.as_launched, live.plan.stack.settings):
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):
@@ -111,6 +112,23 @@ def _wrong_packages(launch: Launch, live: LiveLaunch) -> Iterator[str]:
 def _may_be_python_without_hook(rank: RankState) -> bool:
     program = rank.evidence and rank.evidence.executable
     return not (rank.usage or rank.ticks) and Path(program or "python").name.startswith("python")
+
+
+def _ignored_preloads(live: LiveLaunch) -> Iterator[str]:
+    """Yield a problem if the loader ignored a library that only this arm preloads, as the arms then ran alike."""
+    spec, arm = live.plan.spec, live.plan.arm
+    values = {each: (spec.workload.env | spec.stack(each).env).get("LD_PRELOAD") or "" for each in ARMS}
+    preloads = {each: set(value.replace(":", " ").split()) for each, value in values.items()}
+    # By name, since a node may have its copy in another folder.
+    own = {Path(library).name for library in preloads[arm] - set.intersection(*preloads.values())}
+    for rank in live.ranks:
+        for library in rank.exit["not_preloaded"] if rank.exit else ():
+            if Path(library).name in own:
+                yield (
+                    f"The {arm}'s LD_PRELOAD had no effect: the loader of {rank.name} ignored {library}. "
+                    f"Check that the node or image has that file; {rank.slot.log} has the loader's reason."
+                )
+                return
 
 
 def _wrong_devices(launch: Launch, live: LiveLaunch) -> Iterator[str]:

@@ -250,6 +250,7 @@ class LiveLaunch:
             frozen=False,
             evidence=ProcessInfo(witness="start"),
             cpu_fallback=None,
+            not_preloaded=[],
             log_error=None,
             stack=[],
             host_bytes=0,
