@@ -104,10 +104,15 @@ class Slurm(Network):
             self.throttle(node, None)
         if jobs := self.jobs():
             self.sh("scancel", *jobs)
-        for node in set(NODES) - self._daemons.keys():
+        stopped = set(NODES) - self._daemons.keys()
+        for node in stopped:
             self.kill_all(node)
             self._serve(node, "slurmd", "-D", "-c", "-N", node)
         eventually(self._all_idle)
+        if stopped:
+            # Slurm 22.05 may go on counting a node as busy that a job has lost, until it recounts.
+            self.sh("scontrol", "reconfigure")
+            eventually(self._all_idle)
 
     def _all_idle(self):
         if unwell := self.sh("sinfo", "--noheader", "--states=down,drain", "--partition=main", "--format=%N"):

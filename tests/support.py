@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def start_ranks(argv, *, ranks, devices=1, env=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = "{}:{}".format(*probe.getsockname())
     env = os.environ | (env or {}) | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    env |= {"WORLD_SIZE": str(ranks), "JAX_COORDINATOR_ADDRESS": address}
+    env |= {"WORLD_SIZE": str(ranks), "JAX_COORDINATOR_ADDRESS": address, "PYTHONFAULTHANDLER": "1"}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return [subprocess.Popen(list(map(str, argv)), env=env | {"RANK": str(rank)}, **streams) for rank in range(ranks)]
 
@@ -53,6 +54,11 @@ def start_ranks(argv, *, ranks, devices=1, env=None):
 def outputs_of(processes, *, succeed=True):
     try:
         outputs = [process.communicate(timeout=400)[0] for process in processes]
+    except subprocess.TimeoutExpired:
+        for process in processes:
+            process.send_signal(signal.SIGABRT)  # Has Python print its threads' stacks.
+        stacks = [process.communicate(timeout=30)[0][-5000:] for process in processes]
+        raise AssertionError("\n".join(["The ranks hung.", *stacks])) from None
     finally:
         for process in processes:
             process.kill()
