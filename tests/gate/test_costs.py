@@ -80,7 +80,8 @@ def test_compile_time_memory_and_recompiles_are_read_inside_jax(jax_gate, hook):
 @pytest.mark.full
 def test_with_a_limit_on_compile_time_every_launch_compiles_from_nothing(run_gate):
     spec = {"workload": {"extends": "llama-nano", "options": {"layers": 1, "steps": 12}}}
-    gate = {"max_growth": {"compile": "25%"}, "tolerance": "0.01%", "max_pairs": 2}
+    # Neither the limit nor the timing can decide after one pair, whatever else the machine does.
+    gate = {"max_growth": {"compile": "1000%"}, "tolerance": "0.01%", "launch_noise": "90%", "max_pairs": 2}
     launches = RunFolder(run_gate(spec | {"gate": gate}).run).load().launches
     assert [launch.warm_cache for launch in launches] == [False] * 4
 

@@ -100,7 +100,9 @@ def test_a_gpu_is_held_by_what_jax_reserved_not_by_what_it_used(monkeypatch, env
 @pytest.mark.parametrize("options", [{}, {"steps": 40}], ids=["open", "given"])
 def test_noisy_launches_get_more_steps_unless_the_spec_gives_their_number(run_gate, options):
     workload = {"extends": "llama-nano", "options": {"layers": 1, "seq_len": 32} | options}
-    result = run_gate({"workload": workload, "gate": {"tolerance": "0.01%", "max_pairs": 2}})
+    # With so much noise assumed, one pair decides nothing, whatever else the machine does.
+    gate = {"tolerance": "0.01%", "launch_noise": "90%", "max_pairs": 2, "profile": False}
+    result = run_gate({"workload": workload, "gate": gate})
     first, _, *later = [len(launch.steps) for launch in RunFolder(result.run).load().launches]
     assert first == 40 and later[0] == later[1]
     assert (later[0] > 40) == (not options)
@@ -110,7 +112,8 @@ def test_noisy_launches_get_more_steps_unless_the_spec_gives_their_number(run_ga
 def test_turns_keep_asynchronous_dispatch(run_gate, spec_for, tmp_path):
     workload = {"command": ["python", str(Path(__file__).with_name("overlap.py"))], "hook": True}
     env = {"JAX_PLATFORMS": "cpu", "EVENTS": str(tmp_path / "events"), "ARM": "baseline"}
-    gate = {"turns": "on", "max_pairs": 1, "hang_timeout": "1m", "budget": "5m"}
+    # A start that was slow by chance would be explained in further launches, which add events.
+    gate = {"turns": "on", "max_pairs": 1, "hang_timeout": "1m", "budget": "5m", "profile": False}
     result = run_gate(spec_for(env, {"ARM": "candidate"}, workload=workload, gate=gate))
     launches = RunFolder(result.run).load().launches
     assert [(launch.took_turns, launch.failure) for launch in launches] == [(True, None)] * 2
