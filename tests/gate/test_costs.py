@@ -1,5 +1,6 @@
 """Start-up, compilation, memory and numerics, measured in real processes."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -32,8 +33,8 @@ def costs(result):
 def test_host_memory_that_grew_is_in_the_headline_and_fails_only_over_its_limit(run_gate, spec_for):
     spec = spec_for(candidate={"BALLAST_MB": 200})
     result = run_gate(spec)
-    assert result.headline.startswith("Pass, but it needs 2")
-    assert "more host memory" in result.headline
+    said = re.match(r"Pass, but it needs (\d+) MB more host memory", result.headline)
+    assert said and int(said[1]) == pytest.approx(200, rel=0.1), result.headline
     grown = costs(result)["host_memory"]
     assert (grown.grew, grown.unit, grown.candidate - grown.baseline) == (True, "bytes", pytest.approx(2e8, rel=0.1))
     assert [measure.name for measure in result.measures] == ["throughput"]
