@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import IO, Any, Literal, TypedDict
 
 from .node import NodeInfo
+from .gpus.telemetry import TelemetryRequest
 from .sent.messages import FileRequest
 from .sources import SourceUse
 from .watch.messages import HookLap, HookSurvey, Watch
@@ -125,7 +126,7 @@ class CloseRequest(TypedDict):
 
 
 NodeRequest = RunRequest | SurveyRequest | ContainerHostRequest | ListenRequest | ConnectRequest | CloseRequest
-Request = NodeRequest | FileRequest
+Request = NodeRequest | FileRequest | TelemetryRequest
 
 
 # From the controller to an agent.

@@ -22,6 +22,7 @@ from paceline.experiments.publish import (
 from paceline.experiments.pytest_loop import PytestLoop
 from paceline.experiments.self_comparison import self_comparison
 from paceline.launch.commands import save_agent_commands
+from paceline.launch.fleet.preflight import check_node_speeds
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost, Nodes, lease_nodes, start_nodes
 from paceline.launch.plan import ArmPlan, agent_image, plan_arms
@@ -38,6 +39,8 @@ from paceline.spec.units import format_duration
 from paceline.stacks.sources.freeze import add_installed
 from paceline.store.folder import RunFolder
 from paceline.verdict.failures import faulty_node
+from paceline.verdict.slow_nodes import with_slow_nodes
+from paceline.verdict.telemetry import with_telemetry
 
 # Is given the hosts that failed. It raises Resubmitted, or returns the reasons why it does not.
 ReplaceNodes = Callable[[Sequence[str]], Sequence[str]]
@@ -128,7 +131,9 @@ def open_launcher(
         if nodes.sender and not cluster.scheduler:
             # Like building, sending is no part of the budget where nobody is waiting for the nodes.
             deadline += time.monotonic() - began
-        yield Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
+        launcher = Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
+        check_node_speeds(launcher, progress.say)
+        yield launcher
 
 
 def _plan_for_nodes(workload: PreparedWorkload, nodes: Nodes, lease: Lease, say: Say) -> dict[Arm, ArmPlan]:
@@ -172,9 +177,12 @@ def _run_workload(
                 loop = PytestLoop(launcher, progress, earlier=workload.folder.load().launches)
                 return loop.run() if kind == "run" else loop.gate()
             if kind == "run":
-                return run_benchmark(launcher, progress.say)
+                alone = run_benchmark(launcher, progress.say)
+                launches = workload.folder.load().launches
+                return with_telemetry(with_slow_nodes(alone, launches), launches)
             result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()
-            return add_findings(launcher, result, progress.say)
+            launches = workload.folder.load().launches
+            return with_telemetry(with_slow_nodes(add_findings(launcher, result, progress.say), launches), launches)
     except BadNodes as bad:
         return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
     except NodeLost as loss:

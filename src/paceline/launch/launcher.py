@@ -1,5 +1,6 @@
 """Starts, supervises and ends launches."""
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -33,7 +34,10 @@ _SILENCE_IN_A_HANG = 5 * HEARTBEAT_SECONDS
 
 
 class Launcher:
-    """Runs launches of the planned arms on the nodes, until `deadline` on the monotonic clock."""
+    """Runs launches of the planned arms on the nodes, until `deadline` on the monotonic clock.
+
+    Launches are numbered after those in `folder`, and after `launched`.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Launcher:
         gate: Gate,
         deadline: float,
         status: Say,
+        launched: int = 0,
     ) -> None:
         self.nodes, self.plans, self.folder, self.deadline = nodes, plans, folder, deadline
         self._work, self._status = work, status
@@ -52,7 +57,17 @@ class Launcher:
         self._working_folders = WorkingFolders(folder, nodes)
         self._launch_files = LaunchFiles(nodes)
         self._live: list[LiveLaunch] = []
-        self._started = folder.launch_count()
+        self._numbers = itertools.count(max(folder.launch_count(), launched) + 1)
+
+    def beside(self, plans: Mapping[Arm, ArmPlan], folder: RunFolder) -> "Launcher":
+        """Return a launcher of other arms on the same nodes. Each of the two supervises the launches of both."""
+        gate = plans["baseline"].spec.gate
+        other = Launcher(
+            self.nodes, plans, folder, work=self._work, gate=gate, deadline=self.deadline, status=self._status
+        )
+        other._live, other._numbers, other._watchdog = self._live, self._numbers, self._watchdog
+        other._launch_files = self._launch_files
+        return other
 
     def run(self, arm: Arm, pair: int) -> Launch:
         """Run one arm from start to end."""
@@ -60,8 +75,7 @@ class Launcher:
 
     def start(self, arm: Arm, pair: int, *, steps: int | None = None, profiling: Profiling | None = None) -> LiveLaunch:
         """Start an arm on all nodes. Given `steps`, it parks after that many. One that is profiled is never scored."""
-        self._started += 1
-        name, plan = f"{self._started:03}-{arm}", self.plans[arm]
+        name, plan = f"{next(self._numbers):03}-{arm}", self.plans[arm]
         self.nodes.use_image(agent_image(plan.spec, plan.stack))
         cluster, port = plan.spec.cluster, self.nodes.free_port()
         sharers = cluster.ranks if self.nodes.one_machine else cluster.processes

@@ -44,6 +44,8 @@ class ArmPlan:
     timing: TimingPlan | None = None
     # The project's folders that are put on its path, where an editable install would not lead to their copies.
     import_roots: tuple[str, ...] = ()
+    # Tells its compile cache from those of other candidates that share the nodes.
+    cache_suffix: str = ""
 
     @property
     def formats(self) -> tuple[LogFormat, ...]:
@@ -132,7 +134,7 @@ def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
         coordinator_port=slot.coordinator_port,
         output=slot.work / slot.launch,
         # Shared by the nodes: only rank 0 writes it, and ranks that disagree about a hit can deadlock.
-        compile_cache=slot.work / f"{slot.launch if cold else plan.arm}-cache",
+        compile_cache=slot.work / f"{slot.launch if cold else plan.arm + plan.cache_suffix}-cache",
     )
 
 

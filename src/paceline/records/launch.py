@@ -6,6 +6,7 @@ from paceline.records.base import Arm, Loss, Record
 from paceline.records.costs import CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.evidence import Evidence
+from paceline.records.fleet.telemetry import GpuTelemetry
 from paceline.records.steps import Dropped, Rounding, Size, Step
 
 # Rank, kind, stage, microbatch, and the seconds at which it starts and ends.
@@ -96,6 +97,7 @@ class Launch(Record, frozen=True):
     # Whether it found its programs in a compile cache.
     warm_cache: bool = False
     evidence: tuple[Evidence, ...] = ()
+    telemetry: tuple[GpuTelemetry, ...] = ()
     # Why its numbers cannot be trusted.
     problems: tuple[str, ...] = ()
     failure: Failure | None = None

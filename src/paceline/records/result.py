@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from paceline.records.base import Loss, Record
+from paceline.records.base import Arm, Loss, Record
 from paceline.records.costs import CostChange, CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.profile import Explanation, Finding, ProfileDifference
@@ -141,6 +141,10 @@ class GateResult(Record, frozen=True):
     # The weightiest first.
     findings: tuple[Finding, ...] = ()
     explanation: Explanation | None = None
+    # The hosts that held the others up.
+    slow_nodes: tuple[str, ...] = ()
+    # Of each arm's GPUs, where their driver gives their power.
+    tokens_per_joule: dict[Arm, float] = {}
     # Of a test suite.
     tests: PytestSummary | None = None
     # The conclusion in one line.
@@ -211,6 +215,10 @@ class RunResult(Record, frozen=True):
     last_eval_loss: Loss = None
     # Model FLOPs over the GPU's peak, where both are known.
     mfu: float | None = None
+    # Of the GPUs, where their driver gives their power.
+    tokens_per_joule: float | None = None
+    # The hosts that held the others up.
+    slow_nodes: tuple[str, ...] = ()
     # Of a collective test, from its last cycle.
     sizes: tuple[Size, ...] = ()
     # Of a test suite.

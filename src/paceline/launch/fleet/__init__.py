@@ -1,0 +1,1 @@
+"""Measures the nodes themselves: their devices and the links between them."""

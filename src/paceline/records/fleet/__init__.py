@@ -1,0 +1,1 @@
+"""What is known of the speed and the health of nodes."""
