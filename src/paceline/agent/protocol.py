@@ -13,8 +13,8 @@ import signal
 from collections.abc import Mapping
 from typing import IO, Any, Literal, TypedDict
 
-from .node import NodeInfo
 from .gpus.telemetry import TelemetryRequest
+from .node import NodeInfo
 from .sent.messages import FileRequest
 from .sources import SourceUse
 from .watch.messages import HookLap, HookSurvey, Watch
