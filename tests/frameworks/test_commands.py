@@ -74,7 +74,7 @@ def test_fp8_is_spelled_for_the_gpu(gpu, spelling):
         ({"framework": "levanter"}, {}, "has no data"),
         ({"framework": "t5x"}, {}, "needs the option 'gin_file'"),
         ("llama-3.1-70b-megatron", {"processes": 8}, "Set it to 1"),
-        ("all-reduce-nccl-tests", {"nodes": 2}, "needs MPI"),
+        ({"framework": "nccl-tests", "command": "mpirun all_reduce_perf"}, {"nodes": 2}, "starts MPI itself"),
     ],
 )
 def test_what_cannot_run_is_refused(workload, cluster, message):

@@ -18,7 +18,8 @@ class LogFormat:
     """How to read steps from a framework's log.
 
     `pattern` finds the lines that `parse` needs, anywhere in a line, and travels to the agents as data. Its group
-    `step`, where it has one and it took part in the match, is the step's number.
+    `step`, where it has one and it took part in the match, is the step's number. A line in which its group `heading`
+    matches only describes those that follow.
 
     `parse` gets one process's matching lines in order, without colour codes but with any prefix. It may yield several
     parts of one step: later values fill in what earlier ones left as None.
@@ -44,6 +45,8 @@ class Placement:
     output: Path
     # The arm's own, kept between its launches.
     compile_cache: Path
+    # How many processes share `gpus`.
+    sharers: int = 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Invocation:
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
+    # Variables that are to hold a random text, which all ranks of a launch share and which is stored nowhere.
+    tokens: tuple[str, ...] = ()
 
 
 class OptionError(ValueError):
@@ -114,3 +119,5 @@ class Framework:
     cpu_bytes: Callable[[Workload, ClusterSpec], int | None] = lambda workload, cluster: None
     # False if it has no steps, so that a launch without any is neither hung nor at fault.
     has_steps: bool = True
+    # The native programs that a launch runs one after another, each as a command without its options.
+    programs: Callable[[Workload], list[tuple[str, ...]]] = lambda workload: []

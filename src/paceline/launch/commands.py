@@ -10,6 +10,7 @@ from pathlib import Path
 from paceline.agent.masking import Masker
 from paceline.agent.protocol import RankPlan
 from paceline.frameworks.launching import script_file
+from paceline.frameworks.scripts.mpi import TOKEN
 from paceline.records.base import Record
 from paceline.store.folder import RunFolder
 
@@ -90,7 +91,7 @@ def rank_commands(ranks: Sequence[RankPlan]) -> list[RankCommand]:
             rank=plan["rank"],
             host=plan["host"],
             argv=tuple(map(mask, plan["argv"])),
-            env={name: value and mask(value) for name, value in plan["env"].items()},
+            env={name: value and mask(value) for name, value in plan["env"].items() if name != TOKEN},
             cwd=plan["cwd"],
             limits=plan["limits"],
             folders=(*plan["folders"], str(Path(plan["marker"]).parent)),

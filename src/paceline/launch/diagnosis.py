@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
 
+from paceline.frameworks.scripts.mpi import FAILED
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.logs.diagnose import diagnose_failure
 from paceline.records.diagnosis import Diagnosis
@@ -34,7 +35,10 @@ def diagnose_launch(live: LiveLaunch) -> Failure | None:
         return failure
     diagnosis = diagnose_failure({rank.slot.log: rank.slot.machine.host for rank in live.ranks})
     detail = failure.detail
-    if live.plan.spec.private_folders and failure.kind == "crash" and (error := _own_error(live)):
+    last_lines = _last_lines(live) if failure.kind == "crash" else []
+    if refusal := next((line.removeprefix(FAILED) for line in last_lines if line.startswith(FAILED)), None):
+        detail += f" ({refusal.rstrip('.')})"
+    elif live.plan.spec.private_folders and (error := _own_error(live, last_lines)):
         detail += f" ({error})"
     suspect = next((rank for rank in live.ranks if rank.exit and rank.exit["frozen"]), None)
     if suspect and not live.stuck:
@@ -55,20 +59,25 @@ def diagnose_launch(live: LiveLaunch) -> Failure | None:
     return failure.model_copy(update={"detail": detail, "diagnosis": diagnosis})
 
 
-def _own_error(live: LiveLaunch) -> str | None:
-    """Return the program's own last word on why it failed: its exception, or else its last line."""
+def _last_lines(live: LiveLaunch) -> list[str]:
+    """Return the end of the log of the rank that failed first."""
     failed = [rank for rank in live.ranks if rank.exit and rank.exit["code"] and not rank.exit["stopped"]]
     if not failed:
-        return None
+        return []
     with suppress(OSError), min(failed, key=lambda rank: rank.ended).slot.log.open(errors="replace") as log:
-        lines = [line.strip() for line in deque(log, _LAST_LINES) if line.strip() and not line.startswith("paceline:")]
-        errors = [line for line in lines if _EXCEPTION.match(line)]
-        error = (errors or lines or [""])[-1]
-        # A path in the private folder is the user's own, with that folder in front.
-        if source := live.plan.stack.source:
-            error = error.replace(str(source.private), "")
-        return error[:500].rstrip(".")
-    return None
+        return [line.strip() for line in deque(log, _LAST_LINES) if line.strip()]
+    return []
+
+
+def _own_error(live: LiveLaunch, last_lines: Sequence[str]) -> str:
+    """Return the program's own last word on why it failed: its exception, or else its last line."""
+    lines = [line for line in last_lines if not line.startswith("paceline:")]
+    errors = [line for line in lines if _EXCEPTION.match(line)]
+    error = (errors or lines or [""])[-1]
+    # A path in the private folder is the user's own, with that folder in front.
+    if source := live.plan.stack.source:
+        error = error.replace(str(source.private), "")
+    return error[:500].rstrip(".")
 
 
 def _straggler(stuck: Sequence[RankState]) -> RankState | None:

@@ -12,6 +12,7 @@ from paceline.agent.masking import Masker
 from paceline.clusters.base import Cluster, Lease
 from paceline.clusters.registry import cluster_of
 from paceline.containers.host import ASSUMED_HOST, ASSUMED_HOST_NOTE
+from paceline.frameworks.registry import framework
 from paceline.launch.assumed_gpus import assumed_gpus
 from paceline.launch.commands import RankCommand, rank_commands
 from paceline.launch.plan import ArmPlan, placement, plan_arms, plan_rank, switches_images
@@ -144,5 +145,7 @@ def _assumptions(spec: Spec, stacks: Mapping[Arm, PreparedStack], *, out: Path |
     for arm in stacks:
         if (stack := spec.stack(arm)).libraries or (stack.image and stack.packages):
             yield f"The {arm}'s command is shown before its libraries or packages are built into its stack."
+    if spec.cluster.ranks > 1 and framework(spec.workload.framework).programs(spec.workload):
+        yield "mpirun is Open MPI's or MPICH's. Rank 0 adds the flags for its release, and logs the whole command."
     if not spec.cluster.shares_files:
         yield "The paths are this machine's. On a node, each that was sent there leads into its copy."

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paceline.launch.live import LiveLaunch, RankState
 from paceline.launch.plan import ArmPlan
+from paceline.launch.ranks.collective_tests import collective_problems
 from paceline.launch.sources.proof import other_python_problem, wrong_source
 from paceline.records.base import ARMS
 from paceline.records.evidence import Evidence
@@ -24,7 +25,7 @@ _PIN = re.compile(r"==\s*(\d+\.\d+\.\d+)(\s|$)")
 def find_problems(launch: Launch, live: LiveLaunch, logged: Sequence[int]) -> tuple[str, ...]:
     """List why a launch cannot be trusted. `logged` is how many steps each rank logged."""
     problems = [*_missing_work(launch, live, logged), *_wrong_devices(launch, live), *wrong_source(live)]
-    problems += [*_wrong_packages(launch, live), *_ignored_preloads(live)]
+    problems += [*_wrong_packages(launch, live), *_ignored_preloads(live), *collective_problems(live)]
     for setting in map(live.plan.as_launched, live.plan.stack.settings):
         # A program may overrule a profile or the shell. The report shows what it had.
         if setting.source in ("spec", "workload") and (problem := _never_arrived(setting, launch, live.plan)):

@@ -12,6 +12,7 @@ from paceline.frameworks.registry import framework as framework_named
 from paceline.frameworks.registry import log_formats
 from paceline.launch.ranks.container import in_container
 from paceline.launch.ranks.slot import RankSlot
+from paceline.launch.ranks.tokens import launch_token
 from paceline.launch.ranks.variables import gpus_left_by, rank_variables
 from paceline.launch.sources.layout import overlay_scratch, private_mounts, private_variables, working_folder
 from paceline.records.base import Arm
@@ -135,6 +136,7 @@ def placement(plan: ArmPlan, slot: RankSlot) -> Placement:
         output=slot.work / slot.launch,
         # Shared by the nodes: only rank 0 writes it, and ranks that disagree about a hit can deadlock.
         compile_cache=slot.work / f"{slot.launch if cold else plan.arm + plan.cache_suffix}-cache",
+        sharers=slot.share[1],
     )
 
 
@@ -162,9 +164,20 @@ def plan_rank(
     if plan.stack.image and plan.stack.in_container:
         mounts = private_mounts(source, spec, plan.workload) if source else [str(spec.folder)]
         contained = in_container(
-            plan.stack.image, spec, plan.arm, slot, argv, env=env, mounts=mounts, workdir=cwd, limits=limits
+            plan.stack.image,
+            spec,
+            plan.arm,
+            slot,
+            argv,
+            env=env,
+            secrets=invocation.tokens,
+            mounts=mounts,
+            workdir=cwd,
+            limits=limits,
         )
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
+    # Outside the container's command line, which other users can read.
+    env |= dict.fromkeys(invocation.tokens, launch_token(slot))
     env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
     trees = source_trees(spec, plan.arm)
     if source:
@@ -196,6 +209,8 @@ def plan_rank(
         profile_folder=str(slot.profile_folder),
         keeps_programs=keeps_programs and slot.rank == 0,
         profiling=profiling,
+        # On GPUs a host that waits looks like one that works.
+        samples_activity=spec.cluster.nodes > 1 and not place.gpus and not profiling,
     )
 
 

@@ -56,6 +56,9 @@ class Watchdog:
             return LONGEST_START
         # Until the pace shows, the next step may compile again, or sit in a buffer.
         unsure = 2 * launch.startup if launch.waits < 2 else 0
+        # Each further program starts as slowly as the first.
+        if len(launch.plan.framework.programs(launch.plan.workload)) > 1:
+            unsure = BUSY_FACTOR * max(launch.startup, self.longest_start or 0)
         # Nothing is known of a program's evaluations and checkpoints until a survey has ended.
         if launch.plan.surveying:
             unsure = max(unsure, 10 * self.longest_whole or self.gate.budget / 3)

@@ -1,23 +1,24 @@
 """Merges several launches of one arm into one, so that no launch of the arm that has fewer counts twice."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from paceline.records.launch import Launch
-from paceline.records.steps import Dropped, Step
+from paceline.records.steps import Dropped, Size, Step
 from paceline.stats.clock import resolution_of
 from paceline.stats.steady import NO_TIMING, WARM_UP, cost, median_of, warm_up_length
 from paceline.stats.work import evened
+from paceline.verdict.measures import timed_sizes
 
 
 def pool(launches: Sequence[Launch]) -> Launch:
     """Take each step's mean over the launches that are past their warm-up. A median would hide pauses that move."""
-    if len(launches) == 1 or launches[0].sizes:
-        by_cycle = zip(*(launch.sizes for launch in launches), strict=False)
-        sizes = tuple(replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0) for rows in by_cycle)
-        return launches[0].model_copy(update={"sizes": sizes})
+    if len(launches) == 1:
+        return launches[0]
+    if launches[0].sizes:
+        return launches[0].model_copy(update={"sizes": tuple(_pooled_sizes(launches))})
     # Steps are merged by position, under the numbers of the launch that starts earliest.
     launches = sorted(launches, key=lambda launch: launch.steps[0].step)
     warm_ups = [warm_up_length(launch.steps, launch.dropped) for launch in launches]
@@ -48,6 +49,14 @@ def pool(launches: Sequence[Launch]) -> Launch:
     for number, loss in (each for launch in launches for each in launch.highest_losses.items()):
         highest[number] = max(loss, highest.get(number, loss))
     return launches[0].model_copy(update={"steps": tuple(steps), "dropped": tuple(dropped), "highest_losses": highest})
+
+
+def _pooled_sizes(launches: Sequence[Launch]) -> Iterator[Size]:
+    """Take each cycle's median time over the launches, which have the same measures."""
+    measures = [timed_sizes(launch) for launch in launches]
+    for name in measures[0]:
+        for rows in zip(*(each[name] for each in measures), strict=False):
+            yield replace(rows[0], seconds=median_of(row.seconds for row in rows) or 0)
 
 
 def _with_gaps(steps: Sequence[Step]) -> list[Step]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from paceline.logs.steps import Parsed, fill_in
-from paceline.records.steps import Size, Step
+from paceline.records.steps import Step
 from paceline.stats.clock import read_clock
 from paceline.stats.steady import cost, find_dropped, scored_steps
 from paceline.stats.work import evened
@@ -22,13 +22,11 @@ def merge_ranks(ranks: Iterable[Parsed]) -> Parsed:
     slowest, slowest_pace = Parsed(), 0.0
     merged: dict[int, Step] = {}
     highest: dict[int, float] = {}
-    sizes: list[Size] = []
     for rank in ranks:
         pace = _pace(rank)
         fuller = len(rank.steps) > len(slowest.steps) + 2 or not slowest.format
         if fuller or (len(rank.steps) >= len(slowest.steps) - 2 and pace > _SLOWER * slowest_pace):
             slowest, slowest_pace = rank, pace
-        sizes += rank.sizes
         for step in rank.steps:
             merged[step.step] = fill_in(merged[step.step], step) if step.step in merged else step
             if step.loss is not None:
@@ -39,7 +37,7 @@ def merge_ranks(ranks: Iterable[Parsed]) -> Parsed:
     higher = {
         step.step: highest[step.step] for step in steps if step.loss is not None and highest[step.step] > step.loss
     }
-    return replace(slowest, steps=steps, sizes=tuple(sizes), highest_losses=higher)
+    return replace(slowest, steps=steps, highest_losses=higher)
 
 
 def _with_times_of(slowest: Step | None, merged: Step) -> Step:

@@ -4,9 +4,9 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from paceline.frameworks.registry import log_formats
 from paceline.logs.files import LogFile, NotTextError, find_logs
@@ -17,7 +17,7 @@ from paceline.logs.steps import Parsed, parse_lines
 from paceline.logs.work import stated_work
 from paceline.records.errors import InputError
 from paceline.records.reading import Reading
-from paceline.records.steps import Size, Step, Summary
+from paceline.records.steps import Size, Step, Summary, median_sizes
 from paceline.stats.steady import cost, find_dropped, logged_startup, median_of, summarise
 
 _MAX_NODE_DIFFERENCE = 0.02
@@ -42,7 +42,7 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
     job = merge_ranks(parsed.values())
     logged = dict(_steps_by_rank(parsed))
     problems = (*parser.problems, *_short_ranks(logged))
-    steps, rows = job.steps, job.sizes
+    steps, rows = job.steps, tuple(_rows_of(parsed.values()))
     dropped = find_dropped(steps)
     summary = summarise(steps, dropped)
     non_finite = (step.step for step in steps if step.loss is not None and not math.isfinite(step.loss))
@@ -56,7 +56,7 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         dropped=dropped,
         no_steady_state=unsteady,
         non_finite_step=non_finite_step,
-        sizes=_per_size(rows),
+        sizes=median_sizes(rows),
         rows=rows,
         work={name: " and ".join(values) for name, values in parser.work.items()},
         repeats=parser.repeats.floods(),
@@ -179,17 +179,13 @@ def _why_unsteady(steps: Sequence[Step], summary: Summary, non_finite_step: int 
     return None
 
 
-def _per_size(rows: Sequence[Size]) -> tuple[Size, ...]:
-    """Reduce a collective test's cycles to one median for each message size."""
-    cycles = defaultdict(list)
-    for row in rows:
-        cycles[row.bytes].append(row)
-    return tuple(
-        Size(
-            bytes=size,
-            bus_gb_per_s=median(row.bus_gb_per_s for row in same),
-            seconds=median(row.seconds for row in same),
-            wrong=sum(row.wrong for row in same),
-        )
-        for size, same in sorted(cycles.items())
-    )
+def _rows_of(logs: Iterable[Parsed]) -> Iterator[Size]:
+    """Yield the rows of all logs, in which the tables without a name are numbered on from one log to the next."""
+    places: dict[tuple[int, str], int] = {}
+    for index, log in enumerate(logs):
+        for row in log.sizes:
+            if row.operation and not row.operation.startswith("table "):
+                yield row
+            else:
+                place = places.setdefault((index, row.operation), len(places) + 1)
+                yield replace(row, operation=f"table {place}") if place > 1 else row

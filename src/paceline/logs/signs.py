@@ -9,6 +9,7 @@ from paceline.logs.hosts import Hosts
 from paceline.logs.repeats import Repeats, message
 from paceline.logs.rulebook import Kind, Sign, classify
 from paceline.logs.scan import Line, scan
+from paceline.logs.steps import is_heading
 
 # Another rank may still print the step that was under way.
 _STEPS_TO_SURVIVE = 2
@@ -102,8 +103,9 @@ def find_signs(log: LogFile, repeats: Repeats, *, host: str | None = None) -> Lo
     for line in scan(log):
         signs = classify(line.text)
         sign = signs[0] if signs else None
-        if (sign is None or sign.kind in ("remark", "odd", "log")) and any(find(line.text) for find in step_finders):
-            sign = step
+        if sign is None or sign.kind in ("remark", "odd", "log"):
+            match = next(filter(None, (find(line.text) for find in step_finders)), None)
+            sign = step if match and not is_heading(match) else sign
         found.recognised |= sign is step or any(each.kind != "odd" for each in signs)
         if sign:
             found.add(sign, line)

@@ -48,13 +48,20 @@ def parse_lines(lines: Iterable[str], formats: Sequence[LogFormat], times: Itera
     finders = {each: re.compile(each.pattern).search for each in formats}
     timed = zip(map(plain, lines), repeat(None) if times is None else times, strict=False)
     matching = ((line, time) for line, time in timed if any(find(line) for find in finders.values()))
+    headings: list[tuple[str, float | None]] = []
     while sample := list(islice(matching, _SAMPLE_LINES)):
         texts = [line for line, _ in sample]
         parsed_counts = Counter({each: len(list(each.parse(filter(finders[each], texts)))) for each in formats})
         best, count = parsed_counts.most_common(1)[0]
         if count:
-            return _LogParser(best).parse(chain(sample, matching))
+            return _LogParser(best).parse(chain(headings, sample, matching))
+        headings += [each for each in sample if any(is_heading(find(each[0])) for find in finders.values())]
     return Parsed()
+
+
+def is_heading(match: re.Match[str] | None) -> bool:
+    """Tell whether a format's pattern has found a line that only describes those that follow."""
+    return match is not None and match.lastgroup == "heading"
 
 
 def fill_in(step: Step, other: Step) -> Step:

@@ -1,6 +1,9 @@
 """What a workload reports as it runs."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
 
 from paceline.records.base import Loss, Record
 
@@ -31,6 +34,56 @@ class Size:
     bus_gb_per_s: float
     seconds: float
     wrong: int = 0
+    # Such as all_reduce, float and sum. Each is empty if the log does not say. Of several operations
+    # without a name, each is called after its place: "table 2".
+    operation: str = ""
+    dtype: str = ""
+    reduction: str = ""
+    # How many GPUs took part.
+    ranks: int | None = None
+
+
+def by_series(sizes: Sequence[Size]) -> dict[str, list[Size]]:
+    """Group rows by operation, type and reduction, in the order of their bytes.
+
+    A group's name has only what tells it from the others, so a lone group has none.
+    """
+    groups = defaultdict(list)
+    for size in sizes:
+        groups[size.operation or "table 1", size.dtype, size.reduction].append(size)
+    varies = [len(set(column) - {""}) > 1 for column in zip(*groups, strict=True)]
+    series = defaultdict(list)
+    for key, rows in groups.items():
+        series[" ".join(word for word, shown in zip(key, varies, strict=True) if word and shown)] += rows
+    return {name: sorted(rows, key=lambda row: row.bytes) for name, rows in series.items()}
+
+
+def by_measure(sizes: Sequence[Size]) -> dict[str, list[Size]]:
+    """Group the cycles of each series and size, under names such as "all_gather half 1024 bytes" or "1024 bytes"."""
+    cycles = defaultdict(list)
+    for series, rows in by_series(sizes).items():
+        for row in rows:
+            cycles[f"{series} {row.bytes} bytes".lstrip()].append(row)
+    return dict(cycles)
+
+
+def split_measure(name: str) -> tuple[str, int]:
+    """Return the series and the bytes in a name that `by_measure` gave."""
+    *series, size, _ = name.split()
+    return " ".join(series), int(size)
+
+
+def median_sizes(sizes: Sequence[Size]) -> tuple[Size, ...]:
+    """Reduce a collective test's cycles to one median for each series and size."""
+    return tuple(
+        replace(
+            cycles[0],
+            bus_gb_per_s=median(row.bus_gb_per_s for row in cycles),
+            seconds=median(row.seconds for row in cycles),
+            wrong=sum(row.wrong for row in cycles),
+        )
+        for cycles in by_measure(sizes).values()
+    )
 
 
 @dataclass(frozen=True, slots=True)

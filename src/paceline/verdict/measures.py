@@ -1,7 +1,7 @@
 """The table of what a gate compares, and how a pair of launches is reduced to an estimate of each row."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from paceline.records.launch import Launch
 from paceline.records.result import Stall
-from paceline.records.steps import Step
+from paceline.records.steps import Size, Step, by_measure
 from paceline.stats.pair import PairEstimate, estimate_cycles, estimate_pair
 from paceline.stats.steady import steady_steps
 from paceline.verdict.timing import Timed, time_pair
@@ -80,12 +80,15 @@ def _samples_per_second(launch: Launch, same_work: bool) -> Iterator[Sample]:
 
 
 def _bus_bandwidth(launch: Launch, same_work: bool) -> Iterator[Sample]:
-    cycles: Counter[int] = Counter()
-    for size in sorted(launch.sizes, key=lambda size: size.bytes):
-        if size.bytes and size.seconds > 0:
+    for name, cycles in timed_sizes(launch).items():
+        for cycle, size in enumerate(cycles):
             # The time is compared, because the bandwidth of a small message is printed as 0.00.
-            yield Sample(cycles[size.bytes], size.bus_gb_per_s, size.seconds, f"{size.bytes} bytes")
-            cycles[size.bytes] += 1
+            yield Sample(cycle, size.bus_gb_per_s, size.seconds, name)
+
+
+def timed_sizes(launch: Launch) -> dict[str, list[Size]]:
+    """Return the cycles of each measure of a collective test. A row without bytes or time measures nothing."""
+    return by_measure([size for size in launch.sizes if size.bytes and size.seconds > 0])
 
 
 def _wall_time(launch: Launch, same_work: bool) -> Iterator[Sample]:

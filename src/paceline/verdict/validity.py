@@ -7,16 +7,20 @@ from typing import NamedTuple
 from paceline.records.base import ARMS
 from paceline.records.counts import count
 from paceline.records.launch import Launch
+from paceline.records.phrases import first_few
 from paceline.records.result import Cause, GateResult
+from paceline.records.steps import by_measure
 from paceline.stats.loss import first_non_finite
 from paceline.stats.pair import sample_variance
 from paceline.stats.steady import median_of, scored_steps
 from paceline.stats.work import HALF_DIGIT, find_work
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.measures import timed_sizes
 from paceline.verdict.results import invalid, regression, untrusted
 
 MIN_STEADY_STEPS = 3
 _DECLARE = "If that is meant, declare it: in the candidate's `options`, or for logs with --different-work."
+_COLLECTIVE_WORK = {"operation": "operation", "dtype": "data type", "reduction": "reduction", "ranks": "number of GPUs"}
 _MISSING_LOGS = "Give every node's log or, if the jobs are meant to differ in size, pass --different-work."
 
 
@@ -79,8 +83,9 @@ def _wrong_answer(launches: Sequence[Launch]) -> str | None:
         if (step := first_non_finite(curve)) is not None:
             value = "NaN" if math.isnan(curve[step]) else "infinite"
             return f"The {launch.arm}'s loss is {value} at step {step} of {launch.name}."
-        if size := next((size for size in launch.sizes if size.wrong), None):
-            return f"The {launch.arm} got {size.wrong} values wrong at {size.bytes} bytes in {launch.name}."
+        for name, cycles in by_measure(launch.sizes).items():
+            if size := next((size for size in cycles if size.wrong), None):
+                return f"The {launch.arm} got {size.wrong} values wrong at {name} in {launch.name}."
     return None
 
 
@@ -98,8 +103,7 @@ def _problems(launch: Launch) -> tuple[str, ...]:
 def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, same_length: bool) -> Iterator[str]:
     """Yield the ways in which a launch did other work than the baseline's first, though nothing says that it should."""
     first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
-    if {size.bytes for size in reference.sizes} != {size.bytes for size in launch.sizes}:
-        yield f"The message sizes differ between {first} and {other}."
+    yield from _other_collectives(reference, launch, same_work)
     if same_length and reference.lengthened == launch.lengthened and len(reference.steps) != len(launch.steps):
         yield _missing_steps(reference, launch)
     if losses(reference) and not losses(launch):
@@ -130,6 +134,28 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     if abs(after.mean - before.mean) > 0.02 * before.mean + before.chance + before.rounding + after.rounding:
         tokens = f"about {before.mean:.0f} tokens per device in {first} and {after.mean:.0f}"
         yield f"The work differs: a step has {tokens} in {other}. {_DECLARE}"
+
+
+def _other_collectives(reference: Launch, launch: Launch, same_work: bool) -> Iterator[str]:
+    """Yield how the collective tests of two launches differ in their sizes, operations, types or ranks."""
+    first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
+    before, after = timed_sizes(reference), timed_sizes(launch)
+    if before.keys() != after.keys():
+        lacking = [name for name in before if name not in after]
+        names = lacking or [name for name in after if name not in before]
+        yield (
+            f"The message sizes differ between {first} and {other}: "
+            f"only the {'former' if lacking else 'latter'} has {first_few(names, 3)}."
+        )
+        return
+    if not same_work:
+        return
+    for name, (size, *_) in before.items():
+        for field, label in _COLLECTIVE_WORK.items():
+            values = getattr(size, field), getattr(after[name][0], field)
+            if all(values) and values[0] != values[1]:
+                yield f"The work differs: the {label} is {values[0]} in {first} and {values[1]} in {other}. {_DECLARE}"
+                return
 
 
 def _missing_steps(reference: Launch, launch: Launch) -> str:

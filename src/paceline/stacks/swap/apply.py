@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from paceline.frameworks.registry import framework
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError, PacelineError, describe_error
 from paceline.records.image import Image
@@ -170,7 +171,9 @@ def _node_site(spec: Spec, arm: Arm, stack: PreparedStack, tree: FileTree) -> Ho
 
 
 def _host_site(spec: Spec, arm: Arm, stack: PreparedStack) -> HostSite:
-    command, interpreter = spec.workload.command, stack.python
+    programs = framework(spec.workload.framework).programs(spec.workload)
+    command = tuple(dict.fromkeys(word for program in programs for word in program)) or spec.workload.command
+    interpreter = stack.python
     if command and re.fullmatch(r".*/python[\d.]*", command[0]):
         interpreter = str(spec.folder / command[0])
     texts = [*command, *filter(None, (spec.workload.env | spec.stack(arm).env).values())]

@@ -1,0 +1,328 @@
+"""Paceline: run one rank of some MPI programs, one after another: [MPIRUN [FLAG...]] --test=NAME COMMAND... ...
+
+Every rank runs this. Rank 0 also runs the stack's own mpirun, to which each rank is a host. In place of ssh, mpirun gets
+a script that hands its daemon's command to that rank. The daemon starts only a placeholder, which passes MPI's
+variables to this process. So the program is a child of its own rank, with that rank's environment, log and exit code.
+"""
+
+# It runs on whichever Python an image has.
+from __future__ import annotations
+
+import hmac
+import json
+import os
+import re
+import resource
+import shlex
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from fcntl import ioctl
+from pathlib import Path
+from typing import IO, NoReturn
+
+NEXT_TEST = "--test="
+TOKEN = "PACELINE_MPI_TOKEN"
+FAILED = "paceline: cannot run the test: "
+MAPPED = " had mapped "
+
+_HOST = "paceline-rank-"
+_JOIN_SECONDS = 300
+_HANDSHAKE_SECONDS = 30
+# A rank that fails in another's wake waits so long, so that the other is reported first.
+_BYSTANDER_SECONDS = 3
+_NONCE_BYTES = _PROOF_BYTES = 32
+_GET_INTERFACE_ADDRESS = 0x8915
+# With these, mpirun would start its daemons through the scheduler, or take itself for one of its tasks.
+_SCHEDULER = re.compile(r"(SLURM|PBS|LSB|PMI)_|PMIX_(?!MCA_|INSTALL_)")
+_OF_MPI = ("OMPI_", "OPAL_", "PMI", "PRTE_")
+# mpirun's stand-in for ssh, which gets options, a host and a command.
+_LAUNCH_AGENT = """#!/bin/sh
+while [ "${1#-}" != "$1" ]; do shift; done
+host=${0%/*}/$1; shift
+printf %s "$*" >"$host.part" && mv "$host.part" "$host"
+"""
+_PLACEHOLDER = 'cd "$PACELINE_MPI_FOLDER" && cat /proc/$$/environ >part && mv part environ && read -r _ <release'
+
+
+def fail(message: str) -> NoReturn:
+    print(FAILED + message, flush=True)
+    os._exit(1)
+
+
+def fail_as_bystander(message: str) -> NoReturn:
+    time.sleep(_BYSTANDER_SECONDS)
+    fail(message)
+
+
+def authenticate(connection: socket.socket, token: bytes, own: bytes, other: bytes) -> IO[bytes]:
+    """Have both ends prove that they know the token, without sending it. `own` and `other` are their roles."""
+    connection.settimeout(_HANDSHAKE_SECONDS)
+    stream, challenge = connection.makefile("rb"), os.urandom(_NONCE_BYTES)
+    connection.sendall(challenge)
+    received = stream.read(_NONCE_BYTES)
+    connection.sendall(hmac.digest(token, own + received + challenge, "sha256"))
+    if not hmac.compare_digest(stream.read(_PROOF_BYTES), hmac.digest(token, other + challenge + received, "sha256")):
+        raise PermissionError(f"the other end has another {TOKEN}")
+    connection.settimeout(None)
+    return stream
+
+
+class MpiCoordinator:
+    """Rank 0's part: runs mpirun once for each test, and passes its daemons' commands to the ranks."""
+
+    def __init__(self, mpirun: list[str], env: dict[str, str], folder: Path, token: bytes) -> None:
+        self._folder, self._token, self._size = folder, token, int(env["WORLD_SIZE"])
+        self._ranks: dict[int, socket.socket] = {}
+        self._env = env | {"TMPDIR": str(folder)}
+        (folder / "hosts").write_text("".join(f"{_HOST}{rank}\n" for rank in range(self._size)))
+        (folder / "agent").write_text(_LAUNCH_AGENT)
+        (folder / "agent").chmod(0o700)
+        self._argv = [*mpirun, *self._flags(mpirun[0]), "-n", str(self._size), "/bin/sh", "-c", _PLACEHOLDER]
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if self._size > 256:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        threading.Thread(target=self._accept, args=(_listen(env),), daemon=True).start()
+
+    def _flags(self, mpirun: str) -> list[str]:
+        """Return the flags for this kind of MPI, and add its settings to the environment unless they are there."""
+        version = subprocess.run([mpirun, "--version"], env=self._env, capture_output=True, text=True)
+        said, hosts, agent = version.stdout + version.stderr, str(self._folder / "hosts"), str(self._folder / "agent")
+        if "HYDRA" in said:
+            return ["-launcher", "rsh", "-launcher-exec", agent, "-f", hosts, "-genvnone", "-pmi-port"]
+        if not (release := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", said)):
+            fail(f"{mpirun} is neither Open MPI's nor MPICH's. Its --version says: {' '.join(said.split())[:200]}")
+        if int(release[1]) >= 5:
+            prefix, shell = "PRTE_MCA_", "ssh"
+            own = {"prte_do_not_resolve": "1", "prte_leave_session_attached": "1"}
+        else:
+            prefix, shell = "OMPI_MCA_", "rsh"
+            own = {"opal_if_do_not_resolve": "1", "orte_leave_session_attached": "1"}
+        own |= {"plm": shell, f"plm_{shell}_agent": agent, f"plm_{shell}_no_tree_spawn": "1"}
+        self._env |= {prefix + name: value for name, value in own.items()}
+        return ["--allow-run-as-root", "--hostfile", hosts, "--map-by", "ppr:1:node", "--bind-to", "none"]
+
+    def _accept(self, server: socket.socket) -> None:
+        while True:
+            with suppress(OSError, RuntimeError):  # Out of files or threads, until a stranger's connections time out.
+                threading.Thread(target=self._admit, args=(server.accept()[0],), daemon=True).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        try:
+            rank = int(authenticate(connection, self._token, b"coordinator", b"rank").readline(20))
+            self._ranks.setdefault(rank, connection)
+        except (OSError, ValueError):
+            connection.close()
+
+    def run(self, tests: int) -> None:
+        if not wait_for(lambda: len(self._ranks) == self._size):
+            missing = min(set(range(self._size)) - set(self._ranks))
+            fail(f"rank {missing} did not join within {_JOIN_SECONDS} s. See its log.")
+        print(f"paceline: each test is joined by {shlex.join(self._argv)}", flush=True)
+        for _ in range(tests):
+            mpirun = subprocess.Popen(self._argv, env=self._env, stdin=subprocess.DEVNULL)
+            waiting = set(self._ranks)
+            while waiting and mpirun.poll() is None:
+                waiting -= {rank for rank in waiting if self._pass_on(rank)}
+                time.sleep(0.01)
+            if mpirun.wait() or waiting:
+                fail_as_bystander(f"mpirun ended with code {mpirun.returncode}. Rank 0's log has its reason.")
+
+    def _pass_on(self, rank: int) -> bool:
+        """Send a rank its daemon's command, if mpirun has given it by now."""
+        request = self._folder / f"{_HOST}{rank}"
+        if not request.exists():
+            return False
+        command = request.read_text()
+        request.unlink()
+        with suppress(OSError):  # It has failed, and says so itself.
+            self._ranks[rank].sendall(json.dumps(command).encode() + b"\n")
+        return True
+
+
+def _listen(env: dict[str, str]) -> socket.socket:
+    host, port, backlog = env["MASTER_ADDR"], int(env["MASTER_PORT"]), int(env["WORLD_SIZE"]) + 128
+    if host == "127.0.0.1":
+        return socket.create_server((host, port), backlog=backlog)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), backlog=backlog, family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port), backlog=backlog)
+
+
+class MpiRank:
+    """Every rank's part: starts MPI's daemon for each test, and learns from it the variables that join the test."""
+
+    def __init__(self, env: dict[str, str], folder: Path, token: bytes) -> None:
+        self._env, self._folder = env, folder
+        self._connection = _connect(env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+        self._commands = authenticate(self._connection, token, b"rank", b"coordinator")
+        self._connection.sendall(f"{env['RANK']}\n".encode())
+        os.mkfifo(folder / "release")
+
+    def join(self, mpirun: str) -> dict[str, str]:
+        """Wait for the next test, and return its environment."""
+        if not (line := self._commands.readline()):
+            fail_as_bystander("rank 0 has ended.")
+        path = os.pathsep.join([self._env.get("PATH", os.defpath), str(Path(mpirun).parent)])
+        own = {"PATH": path, "TMPDIR": str(self._folder), "PACELINE_MPI_FOLDER": str(self._folder)}
+        self._daemon = subprocess.Popen(["/bin/sh", "-c", json.loads(line)], env=self._env | own)
+        environ = self._folder / "environ"
+        wait_for(lambda: environ.exists() or bool(self._daemon.poll()))
+        if not environ.exists():
+            fail("MPI's daemon did not start. It needs the same MPI as rank 0, and must reach any TCP port there.")
+        given = dict(entry.split("=", 1) for entry in os.fsdecode(environ.read_bytes()).split("\0") if "=" in entry)
+        environ.unlink()
+        return self._test_environment(given)
+
+    def _test_environment(self, given: dict[str, str]) -> dict[str, str]:
+        env = given | self._env | {name: value for name, value in given.items() if name.startswith(_OF_MPI)}
+        # mpirun may put its own libraries first, where they would hide the stack's.
+        folders = [each for source in (self._env, given) for each in source.get("LD_LIBRARY_PATH", "").split(":")]
+        if added := [each for each in folders if each not in env.get("LD_LIBRARY_PATH", "").split(":") and each]:
+            env["LD_LIBRARY_PATH"] = ":".join([env["LD_LIBRARY_PATH"], *added])
+        # MPI only sets the test up, so it takes the one network that is known to lead to rank 0.
+        if not any(name.startswith(("OMPI_MCA_pml", "OMPI_MCA_btl")) for name in env):
+            env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
+            if interface := _interface_with(self._connection.getsockname()[0]):
+                env["OMPI_MCA_btl_tcp_if_include"] = interface
+        return env
+
+    def leave(self) -> None:
+        """End the placeholder, and with it the daemon."""
+        # Opened for reading too, so that it does not block if the placeholder is gone.
+        release = os.open(self._folder / "release", os.O_RDWR)
+        os.write(release, b"\n")
+        self._daemon.wait()
+        os.close(release)
+
+
+def _connect(host: str, port: int) -> socket.socket:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while True:
+        try:
+            return socket.create_connection((host, port), _HANDSHAKE_SECONDS)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                fail(f"rank 0 cannot be reached at {host}:{port} ({error}). The nodes must reach any TCP port there.")
+            time.sleep(0.05)
+
+
+def _interface_with(address: str) -> str | None:
+    """Name the network interface that has this IPv4 address."""
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # It has none.
+                answer = ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
+
+
+def wait_for(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def run_test(command: list[str], env: dict[str, str], watched: list[str]) -> list[str]:
+    """Run one test, and return the `watched` libraries that it mapped. If it fails, so does this process."""
+    test = subprocess.Popen(command, env=env, start_new_session=True)
+    mapped: dict[str, str] = {}
+    pause = 0.005
+    try:
+        while test.poll() is None and not set(watched) <= set(mapped.values()):
+            mapped |= _mapped_libraries(test.pid, watched)
+            with suppress(subprocess.TimeoutExpired):
+                test.wait(pause)
+            pause = min(1.3 * pause, 1)
+        code = test.wait()
+    finally:
+        test.kill()
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):  # SIGKILL has no handler.
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    if code:
+        os._exit(code)
+    return sorted(mapped)
+
+
+def _mapped_libraries(session: int, watched: list[str]) -> dict[str, str]:
+    """Find the files with these name patterns that a session's processes have mapped. Gives each path's pattern."""
+    paths = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has just exited.
+            if os.getsid(int(process.name)) == session:
+                rows = (line.split(maxsplit=5) for line in (process / "maps").read_text(errors="replace").splitlines())
+                paths |= {row[5] for row in rows if len(row) == 6 and "x" in row[1]}
+    return {path: pattern for path in paths for pattern in watched if re.match(pattern, Path(path).name)}
+
+
+def split_arguments(words: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """Return mpirun's command, and each test's name and command."""
+    mpirun: list[str] = []
+    tests: list[tuple[str, list[str]]] = []
+    for word in words:
+        if word.startswith(NEXT_TEST):
+            tests.append((word.removeprefix(NEXT_TEST), []))
+        else:
+            (tests[-1][1] if tests else mpirun).append(word)
+    return mpirun, tests
+
+
+def run_tests(mpirun: list[str], tests: list[tuple[str, list[str]]], folder: Path, watched: list[str]) -> None:
+    token, env = os.environ.pop(TOKEN, "").encode(), dict(os.environ)
+    rank = coordinating = None
+    if mpirun:
+        if not token:
+            fail(f"export {TOKEN} as one random text on all ranks.")
+        env = {name: value for name, value in env.items() if not _SCHEDULER.match(name)}
+        if env["RANK"] == "0":
+            coordinator = MpiCoordinator(mpirun, env, Path(tempfile.mkdtemp(dir=folder)), token)
+            coordinating = threading.Thread(target=coordinator.run, args=(len(tests),), daemon=True)
+            coordinating.start()
+        rank = MpiRank(env, folder, token)
+    for number, (name, command) in enumerate(tests, 1):
+        own = rank.join(shutil.which(mpirun[0]) or "") if rank else env
+        print(f"paceline: test {number} of {len(tests)} is {name}: {shlex.join(command)}", flush=True)
+        mapped = run_test(command, own, watched)
+        if watched:
+            print(f"paceline: test {number} of {len(tests)}{MAPPED}{json.dumps(mapped)}", flush=True)
+        if rank:
+            rank.leave()
+    if coordinating:
+        coordinating.join()
+
+
+def main() -> None:
+    mpirun, tests = split_arguments(sys.argv[1:])
+    if mpirun and not shutil.which(mpirun[0]):
+        fail(
+            f"there is no {mpirun[0]}. Put the MPI that the tests were built with on PATH, or set the option 'mpirun'."
+        )
+    for _, (program, *_) in tests:
+        if not shutil.which(program):
+            fail(f"there is no {program}. Put the tests on PATH, or give one's path as workload.command.")
+    threading.excepthook = lambda hooked: fail(repr(hooked.exc_value))
+    # The agent removes the folder of this file, however the rank ends.
+    settings = Path(os.environ["PACELINE_RANK"])
+    watched = json.loads(settings.read_text())["libraries"] if settings.exists() else []
+    try:
+        with tempfile.TemporaryDirectory(dir=settings.parent, prefix="mpi-") as folder:
+            run_tests(mpirun, tests, Path(folder), watched)
+    except OSError as error:
+        fail(f"{error}.")
+
+
+if __name__ == "__main__":
+    main()
