@@ -1,25 +1,69 @@
 """`paceline workloads`."""
 
 import json
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from paceline.cli.options import Json
+from paceline.records.errors import InputError, suggest
 
 
 def workloads(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="A workload to show in full, or a part of names to list.")
     ] = None,
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="After 'import': a models.json.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="DIR", help="Where 'import' writes. Default: paceline-specs/.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """List the workloads that a spec can name, or show one's settings."""
+    """List the workloads that a spec can name, or show one's settings.
+
+    'paceline workloads import models.json' writes a spec for each of madengine's models, and a suite for each tag.
+    """
+    if name == "import" and file:
+        _import(file, out or Path("paceline-specs"), as_json=as_json)
+    elif name == "import" or file or out:
+        raise InputError("Give one workload's name, or import a file: paceline workloads import models.json --out DIR")
+    else:
+        _show_catalog(name, as_json=as_json)
+
+
+def _import(file: Path, out: Path, *, as_json: bool) -> None:
+    from paceline.cli.output import show
+    from paceline.records.counts import count
+    from paceline.spec.madengine.importer import JUDGED, import_models
+
+    done = import_models(file, out)
+    if as_json:
+        print(done.model_dump_json(indent=2))
+        return
+    lines = []
+    for model in done.models:
+        lines += [f"{model.spec.name}: {model.name}", *(f"  - {note.field}: {note.text}" for note in model.notes)]
+    for suite in done.suites:
+        lines.append(f"{suite.spec.name}: {count(len(suite.models), 'model')} with the tag {suite.tag}")
+        lines += [f"  - {note.field}: {note.text}" for note in suite.notes]
+    lines += [f"Skipped {each.name}: {each.reason}" for each in done.skipped]
+    skipped = f", and skipped {len(done.skipped):,}" if done.skipped else ""
+    show(
+        "\n".join(lines),
+        f"\nWrote {count(len(done.models), 'model')} and {count(len(done.suites), 'suite')} to {out}{skipped}. "
+        "What is not carried over is listed under each, and in its spec.",
+        JUDGED,
+        f"To try one: paceline run {shlex.quote(str(done.models[0].spec))}",
+    )
+
+
+def _show_catalog(name: str | None, *, as_json: bool) -> None:
     import yaml
     from rich.table import Table
 
     from paceline.cli.output import show
-    from paceline.records.errors import InputError, suggest
     from paceline.spec.catalog import workload_catalog
     from paceline.spec.load import load_spec
 

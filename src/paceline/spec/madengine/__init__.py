@@ -1,0 +1,1 @@
+"""Turns the model cards of madengine into specs."""
