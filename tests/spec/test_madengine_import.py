@@ -44,7 +44,8 @@ def run_command(model, **env):
 
 
 def figures_of(done, tmp_path):
-    (log := tmp_path / "log").write_text(done.stdout)
+    # A rank's log has no empty lines.
+    (log := tmp_path / "log").write_text(done.stdout.lstrip())
     return reported_figures(log)
 
 

@@ -1,7 +1,9 @@
 """`paceline workloads`."""
 
+import io
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -40,8 +42,11 @@ def _import(file: Path, out: Path, *, as_json: bool) -> None:
 
     done = import_models(file, out)
     if as_json:
-        print(done.model_dump_json(indent=2))
+        print(json.dumps(done.model_dump(mode="json"), indent=2))
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The files are written by now, so a name that the locale cannot print must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     lines = []
     for model in done.models:
         lines += [f"{model.spec.name}: {model.name}", *(f"  - {note.field}: {note.text}" for note in model.notes)]

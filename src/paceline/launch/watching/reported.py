@@ -18,7 +18,7 @@ def reported_figures(log: Path) -> Figures:
     try:
         with log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            _, found, rest = file.read().rpartition(_LEAD)
+            _, found, rest = (b"\n" + file.read()).rpartition(_LEAD)
         return _FIGURES.validate_json(rest.partition(b"\n")[0]) if found else {}
     except (OSError, ValueError):
         return {}

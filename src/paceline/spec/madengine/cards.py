@@ -138,7 +138,8 @@ def _entries(path: Path) -> list[Any]:
         # Numbers stay as they were typed, so "8" and 8 are alike and 1.10 is not 1.1.
         entries = json.loads(content, parse_int=str, parse_float=str, parse_constant=str)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. It must hold {_SHAPE}.") from None
+        hint = f"It must hold {_SHAPE}, with no comments and no comma after a last item."
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. {hint}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
     except RecursionError:

@@ -3,6 +3,7 @@
 import math
 import re
 import textwrap
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -93,7 +94,8 @@ class _SpecFolder:
 
     def free_name(self, wanted: str) -> str:
         """Make a name that is safe for a file, and that no other spec has."""
-        name = base = re.sub(r"[^a-z0-9_.-]+", "-", self._mask(wanted).lower())[:100].strip(".-") or "model"
+        plain = unicodedata.normalize("NFKD", self._mask(wanted)).encode("ascii", "ignore").decode()
+        name = base = re.sub(r"[^a-z0-9_.-]+", "-", plain.lower())[:100].strip(".-") or "model"
         number = 1
         while f"{name}.yaml" in self.texts:
             number += 1
