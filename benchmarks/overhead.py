@@ -25,7 +25,7 @@ print(json.dumps([result.headline, resource.getrusage(resource.RUSAGE_SELF).ru_m
 SUPERVISED = """
 import sys
 from paceline.clusters.local import LocalCluster
-from paceline.experiments.execute import open_launcher
+from paceline.experiments.leased.launchers import open_launcher
 from paceline.experiments.prepare import prepare
 from paceline.records.progress import QUIET
 from paceline.spec.load import load_spec

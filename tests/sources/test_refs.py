@@ -5,7 +5,7 @@ import pytest
 from support import paceline
 
 from paceline import InputError
-from paceline.experiments.api import resume_gate
+from paceline.experiments.api import resume_run
 from paceline.history.entries import entry_of
 from paceline.records.progress import QUIET
 from paceline.store.folder import RunFolder
@@ -119,7 +119,7 @@ def test_edits_during_a_gate_change_nothing_and_a_resumed_one_keeps_its_commit_o
     assert (result.verdict, result.ratio) == ("inconclusive", pytest.approx(1)), result
 
     def resume():
-        return resume_gate(RunFolder(result.run), ["gate.max_pairs=3"], progress=QUIET, detach=False)
+        return resume_run(RunFolder(result.run), "gate", ["gate.max_pairs=3"], progress=QUIET, detach=False)
 
     with pytest.raises(InputError, match=r"candidate's source .* has changed since the run started"):
         resume()

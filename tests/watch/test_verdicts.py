@@ -2,7 +2,7 @@
 
 import pytest
 
-from paceline.experiments.api import resume_gate
+from paceline.experiments.api import resume_run
 from paceline.records.progress import QUIET
 from paceline.store.folder import RunFolder
 from paceline.verdict.failures import losses
@@ -177,7 +177,7 @@ def test_a_resumed_gate_is_timed_as_before(launch):
     first = launch("python styles.py plain", SHORT, "gate.max_pairs=1", "gate.tolerance=0.01%", "gate.launch_noise=40%")
     assert first.verdict == "inconclusive"
     folder = RunFolder(first.run)
-    result = resume_gate(folder, ["gate.max_pairs=2"], progress=QUIET, detach=False)
+    result = resume_run(folder, "gate", ["gate.max_pairs=2"], progress=QUIET, detach=False)
     assert (result.pairs, result.step_function) == (2, "train_step")
     assert [each.survey for each in folder.load().launches] == [True] * 2 + [False] * 4
 

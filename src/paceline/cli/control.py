@@ -8,7 +8,7 @@ from paceline.cli.options import RunPath
 def control(run: RunPath) -> None:
     """Execute a submitted run: in its job, or in the background on this machine."""
     from paceline.cli.output import exit_code, show_progress
-    from paceline.experiments.execute import Resubmitted
+    from paceline.experiments.leased.replacing import Resubmitted
     from paceline.experiments.submit import control as control_job
     from paceline.store.folder import RunFolder
 

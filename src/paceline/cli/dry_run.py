@@ -11,9 +11,13 @@ from paceline.experiments.validate import validate_spec
 from paceline.frameworks.launching import script_file
 from paceline.launch.commands import ShellTemplate, rank_lines, request_lines, wrapped
 from paceline.launch.dry_run import ArmPreview, Preview, preview
+from paceline.records.counts import count
+from paceline.records.phrases import point_name, ranges
 from paceline.records.run import RunKind
+from paceline.reports.text import one_line
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import LoadedSpec
+from paceline.spec.matrix import lease_groups, sharing_groups
 from paceline.spec.units import format_duration
 from paceline.store.folder import check_unused
 
@@ -25,6 +29,9 @@ def show_plan(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path |
     validate_spec(loaded, kind)
     if out:
         check_unused(out)
+    if loaded.spec.point:
+        _show_matrix(loaded, kind, gpu=gpu, out=out, json=json)
+        return
     members, plans = loaded.suite or (loaded,), []
     with show_progress() as (say, _):
         for member in members:
@@ -39,6 +46,29 @@ def show_plan(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path |
     for member, plan in zip(members, plans, strict=True):
         print(*_plan_lines(member, kind, plan), "", sep="\n")
     print("Dry run: nothing was started.")
+
+
+def _show_matrix(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path | None, json: bool) -> None:
+    """List a matrix's points and leases, and show the plan of the first point that takes all of its lease."""
+    specs = [each.spec for each in loaded.suite]
+    points = [spec.point.values for spec in specs if spec.point]
+    leases = lease_groups(specs)
+    shown = max((loaded.suite[index] for index in leases[0]), key=lambda each: each.spec.cluster.nodes)
+    cluster, number = shown.spec.cluster, loaded.suite.index(shown) + 1
+    with show_progress() as (say, _):
+        ranks = range(cluster.ranks) if json else _listed(cluster.ranks, cluster.processes)
+        plan = preview(shown.spec, kind, say, gpu=gpu, out=out, ranks=ranks)
+    if json:
+        print(dumps({"points": points, "leases": len(leases), "workloads": [plan.model_dump(mode="json")]}, indent=2))
+        return
+    print(f"Point {number}, as an example:", *_plan_lines(shown, kind, plan), "", sep="\n")
+    print(f"matrix    {count(len(points), 'point')} in {count(len(leases), 'lease')}, within one budget")
+    for index, point in enumerate(points, 1):
+        print(f"  {index:>4}  {one_line(point_name(point))}")
+    for group in sharing_groups(specs) if kind == "gate" else ():
+        if len(group) > 1:
+            print(f"sharing   points {ranges(index + 1 for index in group)} can share their baseline's launches")
+    print("\nDry run: nothing was started.")
 
 
 def _listed(count: int, on_a_node: int = 1) -> Sequence[int]:

@@ -41,3 +41,6 @@ Detach = Annotated[
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
 EXIT_CODES = {"pass": 0, "regression": 1, "invalid": 3, "inconclusive": 4}
+Resume = Annotated[
+    Path | None, typer.Option("--resume", metavar="RUN", help="Go on from what an interrupted run has finished.")
+]

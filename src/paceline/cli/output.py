@@ -13,9 +13,12 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from paceline.cli.options import EXIT_CODES
 from paceline.records.progress import Progress
-from paceline.records.result import GateResult, Result, RunResult, SuiteResult
+from paceline.records.result import AnySuiteResult, GateResult, Result, RunResult, SuiteResult, SuiteRunResult, Verdict
 from paceline.records.run import Status
-from paceline.reports.terminal import gate_summary, run_summary
+from paceline.reports.findings import lead_of
+from paceline.reports.matrix.tables import is_matrix, name_of, suite_tables
+from paceline.reports.terminal import gate_summary, run_summary, tables_summary
+from paceline.reports.text import MAX_SENTENCES
 from paceline.reports.wording import headline
 
 
@@ -39,14 +42,29 @@ def show_result(result: Result, *, json: bool) -> None:
     if json:
         print(result.model_dump_json(indent=2))
         return
-    if isinstance(result, SuiteResult):
+    if isinstance(result, SuiteRunResult) or (isinstance(result, SuiteResult) and is_matrix(result)):
+        show(_points_summary(result))
+    elif isinstance(result, SuiteResult):
         for each in result.results:
             show(f"== {each.workload}", gate_summary(each), "\n")
         show(result.headline, *(f"  {each.workload}: {headline(each)}" for each in result.results), *result.notes)
     else:
         show(gate_summary(result) if isinstance(result, GateResult) else run_summary(result))
-    if not isinstance(result, RunResult) and result.resumable:
+    if isinstance(result, GateResult | SuiteResult) and result.resumable:
         show(f"To go on from the finished pairs: paceline gate --resume {shlex.quote(str(result.run))}")
+
+
+def _points_summary(suite: AnySuiteResult) -> RenderableType:
+    """Summarise a matrix in its tables, and a line on each of the first points that did not pass."""
+    closing = []
+    if isinstance(suite, SuiteResult):
+        for each in [each for each in suite.results if each.verdict != Verdict.PASS][:MAX_SENTENCES]:
+            why = [*map(str, lead_of(each).top), *each.reasons][:1]
+            closing += [f"{name_of(each)}: {headline(each)}", *(f"  {line}" for line in why)]
+        if any(each.verdict == Verdict.INCONCLUSIVE for each in suite.results) and not suite.resumable:
+            closing.append(f"To go on with the points in doubt: paceline gate --resume {shlex.quote(str(suite.run))}")
+    closing += [*suite.notes, *([f"Report: {suite.report}"] if suite.report else [])]
+    return tables_summary(suite.headline, suite_tables(suite), closing)
 
 
 def show_status(status: Status, *, json: bool) -> None:
@@ -67,7 +85,7 @@ def show_status(status: Status, *, json: bool) -> None:
 
 
 def exit_code(result: Result) -> int:
-    if isinstance(result, RunResult):
+    if isinstance(result, RunResult | SuiteRunResult):
         return 0 if result.ok else 3
     return EXIT_CODES[result.verdict]
 

@@ -25,15 +25,18 @@ def report(
     from paceline.store.folder import RunFolder
 
     folder = RunFolder(run.absolute())
-    if folder.members() and not out and (suite := folder.result()):
-        for member in folder.members():
-            _write_page(member, member.report)
-        show_result(suite, json=json)
-        return
-    stored = folder.load()
     if out and out.is_dir():
         out /= folder.report.name
     page = out.absolute() if out else folder.report
+    if folder.members() and (suite := folder.result()) and (suite.report or not out):
+        for member in () if out else folder.members():
+            _write_page(member, member.report)
+        if suite.report:
+            _write_page(folder, page)
+            suite = suite.model_copy(update={"report": page})
+        show_result(suite, json=json)
+        return
+    stored = folder.load()
     _write_page(folder, page)
     if stored.result:
         show_result(stored.result.model_copy(update={"report": page}), json=json)

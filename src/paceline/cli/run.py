@@ -2,7 +2,7 @@
 
 import typer
 
-from paceline.cli.options import Against, Detach, DryRun, Function, GpuName, Json, Out, Set, SpecPath
+from paceline.cli.options import Against, Detach, DryRun, Function, GpuName, Json, Out, Resume, Set, SpecPath
 from paceline.cli.program import one_line
 
 
@@ -16,11 +16,18 @@ def run(
     dry_run: DryRun = False,
     gpu: GpuName = None,
     detach: Detach = False,
+    resume: Resume = None,
     json: Json = False,
 ) -> None:
-    """Benchmark the baseline alone."""
-    from paceline.cli.launching import launch_spec
+    """Benchmark the baseline alone, at every point if the spec is a matrix."""
+    from paceline.cli.launching import launch_spec, resume_folder
     from paceline.spec.load import load_spec
 
-    loaded = load_spec(spec, set or (), one_line(context, function=function, against=against))
+    program = one_line(context, function=function, against=against)
+    if resume:
+        resume_folder(
+            resume, "run", set or (), program, names_spec=bool(spec or out or dry_run), detach=detach, json=json
+        )
+        return
+    loaded = load_spec(spec, set or (), program)
     launch_spec(loaded, "run", out=out, dry_run=dry_run, gpu=gpu, detach=detach, json=json)

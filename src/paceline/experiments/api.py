@@ -20,7 +20,7 @@ from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, Result, SuiteResult
 from paceline.records.run import ARMS_OF, RunKind, Status
-from paceline.spec.load import LoadedSpec, SpecSource, load_spec
+from paceline.spec.load import LoadedSpec, SpecSource, as_suite, load_spec
 from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
 
@@ -32,7 +32,7 @@ def gate(
     set: Sequence[str] = (),
     _progress: Progress = QUIET,
 ) -> GateResult | SuiteResult:
-    """Train both arms and judge the candidate against the baseline. Several workloads give a SuiteResult.
+    """Train both arms and judge the candidate against the baseline. A suite or a matrix gives a SuiteResult.
 
     `spec` is the path of a YAML spec, or the same as a mapping; None runs the embedded example. `out` and
     `set` are the command line's --out and --set. `_progress` is for the command line, and is not public.
@@ -64,15 +64,20 @@ def run_spec(
 def without_unused_image(loaded: LoadedSpec, kind: RunKind) -> LoadedSpec:
     """Give a candidate that is never launched the baseline's image, where the cluster would pull both."""
     spec = loaded.spec
+    if loaded.suite:
+        return as_suite([without_unused_image(each, kind) for each in loaded.suite])
     if "candidate" in ARMS_OF[kind] or not spec.cluster.starts_images:
         return loaded
     candidate = spec.candidate.model_copy(update={"image": spec.baseline.image})
     return loaded._replace(spec=spec.model_copy(update={"candidate": candidate}))
 
 
-def resume_gate(folder: RunFolder, assignments: Sequence[str], *, progress: Progress, detach: bool) -> Result | Status:
-    """Go on with an interrupted gate from its finished pairs."""
-    return _run(reopen(folder, assignments, say=progress.say, detach=detach), progress, detach=detach, lease=None)
+def resume_run(
+    folder: RunFolder, kind: RunKind, assignments: Sequence[str], *, progress: Progress, detach: bool
+) -> Result | Status:
+    """Go on with an interrupted gate from its finished pairs, or with a run of several points from those finished."""
+    reopened = reopen(folder, kind, assignments, say=progress.say, detach=detach)
+    return _run(reopened, progress, detach=detach, lease=None)
 
 
 def attach_run(folder: RunFolder, progress: Progress) -> Result:
@@ -85,14 +90,13 @@ def _run(
 ) -> Result | Status:
     """Execute the experiment in this process if it has nodes, and otherwise in a job."""
     with preparing as experiment:
-        spec, folder = experiment.spec, experiment.folder
-        if decided := publish_self_comparisons(experiment):
-            left = [each for each in experiment.workloads if each.folder not in decided]
-            if not left:
-                return publish_experiment(folder, decided)
-            experiment = experiment._replace(workloads=left)
-        cluster = cluster_of(with_pod_images(spec))
-        if lease or not cluster.needs_job:
+        folder = experiment.folder
+        decided = publish_self_comparisons(experiment)
+        if not (left := [each for each in experiment.workloads if each.folder not in decided]):
+            return publish_experiment(folder, decided)
+        experiment = experiment._replace(workloads=left)
+        cluster = cluster_of(with_pod_images(experiment.spec))
+        if lease or not cluster.needs_job or not experiment.needs_one_lease:
             return _execute_here(experiment, progress, lease)
         if isinstance(cluster.scheduler, NodeScheduler) and not detach:
             with exiting_on_sigterm():

@@ -9,6 +9,7 @@ from paceline.records.base import Say
 from paceline.records.evidence import Node
 from paceline.records.launch import Launch
 from paceline.records.result import RunResult
+from paceline.records.steps import median_sizes
 from paceline.stacks.swap import prove
 from paceline.stats.loss import first_non_finite
 from paceline.stats.steady import summarise
@@ -56,7 +57,7 @@ def run_benchmark(launcher: Launcher, say: Say) -> RunResult:
         first_eval_loss=held_out[0] if held_out else None,
         last_eval_loss=held_out[-1] if held_out else None,
         mfu=_mfu(summary.tokens_per_s_per_device, launch, plan, launcher.nodes.machines[0]),
-        sizes=tuple({size.bytes: size for size in launch.sizes}.values()),
+        sizes=median_sizes(launch.sizes),
         reasons=tuple(reasons),
         diagnosis=diagnosis_of(launch),
         notes=tuple(notes),

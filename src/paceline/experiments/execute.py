@@ -1,53 +1,28 @@
-"""Step 3: leases and checks the nodes, and runs each workload on them."""
+"""Step 3: leases the nodes, and runs each workload on them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 from paceline.clusters.base import Lease
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
-from paceline.experiments.benchmark import run_benchmark
-from paceline.experiments.explain import add_findings
-from paceline.experiments.gate_loop import GateLoop
+from paceline.experiments.leased.launchers import open_launcher as open_launcher
+from paceline.experiments.leased.replacing import ReplaceNodes, Replacer, Resubmitted
+from paceline.experiments.leased.workload import SetupOnce, result_of_error, run_workload
+from paceline.experiments.matrix.schedule import run_gates
 from paceline.experiments.prepare import Experiment, PreparedWorkload
-from paceline.experiments.proofs import check_same_stacks
-from paceline.experiments.publish import (
-    aborted_result,
-    lost_result,
-    publish_experiment,
-    publish_interrupted,
-    publish_workload,
-)
-from paceline.experiments.pytest_loop import PytestLoop
-from paceline.experiments.self_comparison import self_comparison
-from paceline.launch.commands import save_agent_commands
-from paceline.launch.fleet.preflight import check_node_speeds
-from paceline.launch.launcher import Launcher
-from paceline.launch.nodes import BadNodes, NodeLost, Nodes, lease_nodes, start_nodes
-from paceline.launch.plan import ArmPlan, agent_image, plan_arms
-from paceline.launch.preflight.checks import preflight
-from paceline.launch.sending.project import send_project, with_import_roots
-from paceline.launch.sending.stacks import deliver_stacks
-from paceline.records.base import Arm, Say
+from paceline.experiments.publish import aborted_result, publish_experiment, publish_interrupted, publish_workload
+from paceline.launch.nodes import lease_nodes
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, Result, RunResult
-from paceline.records.run import RunKind
+from paceline.reports.wording import headline
+from paceline.spec.matrix import lease_groups, spec_to_lease
 from paceline.spec.model import Spec
 from paceline.spec.units import format_duration
-from paceline.stacks.sources.freeze import add_installed
 from paceline.store.folder import RunFolder
-from paceline.verdict.failures import faulty_node
-from paceline.verdict.slow_nodes import with_slow_nodes
-from paceline.verdict.telemetry import with_telemetry
-
-# Is given the hosts that failed. It raises Resubmitted, or returns the reasons why it does not.
-ReplaceNodes = Callable[[Sequence[str]], Sequence[str]]
-
-
-class Resubmitted(PacelineError):
-    """Another job goes on with the experiment."""
 
 
 def execute(
@@ -58,41 +33,75 @@ def execute(
     lease: Lease | None = None,
     replace_nodes: ReplaceNodes = lambda hosts: (),
 ) -> Result:
-    """Run the workloads in order within `seconds`, and publish each one's result and then the whole's.
+    """Run the workloads within `seconds`, and publish each one's result and then the whole's.
 
-    Each gets an equal share of the time that is left, so one that hangs cannot starve the next.
+    Only a matrix can need more than one lease. Each then gets its points' share of the time that is left.
     """
-    budget_ends = time.monotonic() + seconds
-    suite, results = bool(experiment.folder.members()), {}
-    with (
-        _reporting_interruption(experiment.folder),
-        nullcontext(lease) if lease else lease_nodes(experiment.spec, progress) as nodes,
-    ):
-        ends = last_launch_deadline(experiment.spec, nodes, budget_ends)
-        for index, workload in enumerate(experiment.workloads):
-            share = max(0, ends - time.monotonic()) / (len(experiment.workloads) - index)
-            if suite:
-                progress.say(f"Workload {workload.folder.path.name}, with {format_duration(share)} of the budget")
-            if index > 0:
-                workload = _without_setup(workload)
+    ends, execution = time.monotonic() + seconds, _Execution(experiment, progress, replace_nodes)
+    groups = lease_groups([each.spec for each in experiment.workloads])
+    with _reporting_interruption(experiment.folder):
+        for index, group in enumerate(groups):
+            workloads = [experiment.workloads[each] for each in group]
+            share = (ends - time.monotonic()) * len(group) / sum(map(len, groups[index:]))
             try:
-                result = _run_workload(workload, experiment.kind, nodes, share, progress, replace_nodes)
-                if (host := faulty_node(result)) and host in nodes.hosts:
-                    progress.say(result.reasons[0])
-                    result = result.model_copy(update={"reasons": (*result.reasons, *replace_nodes([host]))})
-            except Exception as error:
-                if not suite or isinstance(error, Resubmitted):
+                execution.lease_and_run(workloads, lease, seconds=share)
+            except PacelineError as error:
+                if len(groups) == 1 or isinstance(error, Resubmitted):
                     raise
-                why = (
-                    describe_error(error)
-                    if isinstance(error, PacelineError | OSError)
-                    else f"internal error: {error!r}"
+                for each in execution.without_result(workloads):
+                    execution.publish(each, aborted_result(experiment.kind, "it had no nodes", [describe_error(error)]))
+    return publish_experiment(experiment.folder, execution.results)
+
+
+@dataclass
+class _Execution:
+    experiment: Experiment
+    progress: Progress
+    replace_nodes: ReplaceNodes
+    results: dict[RunFolder, GateResult | RunResult] = field(default_factory=dict)
+
+    def without_result(self, workloads: Sequence[PreparedWorkload]) -> list[PreparedWorkload]:
+        return [each for each in workloads if each.folder not in self.results]
+
+    def lease_and_run(self, workloads: Sequence[PreparedWorkload], held: Lease | None, *, seconds: float) -> None:
+        budget_ends, spec = time.monotonic() + seconds, spec_to_lease([each.spec for each in workloads])
+        timetable = timetable_of(spec).cut_to(max(1, min(seconds, spec.gate.budget)))
+        with nullcontext(held) if held else lease_nodes(spec, self.progress, timetable) as lease:
+            ends = last_launch_deadline(spec, lease, budget_ends)
+            allowed = bool(getattr(spec.cluster, "replace_bad_nodes", 0))
+            self._replacer = Replacer(self.replace_nodes, lease.hosts, allowed, self.progress.say)
+            if spec.point and self.experiment.kind == "gate":
+                run_gates(
+                    workloads, lease, ends=ends, progress=self.progress, replacer=self._replacer, publish=self._conclude
                 )
-                result = aborted_result("gate", "it could not run", [why])
-            results[workload.folder] = publish_workload(workload.folder, result, notify=not suite)
-            if suite and isinstance(result, GateResult):
-                progress.say(f"{workload.spec.workload.name}: {result.headline}")
-    return publish_experiment(experiment.folder, results)
+            else:
+                self._run_in_order(workloads, lease, ends)
+
+    def publish(self, workload: PreparedWorkload, result: GateResult | RunResult) -> None:
+        is_whole = workload.folder == self.experiment.folder
+        self.results[workload.folder] = publish_workload(workload.folder, result, notify=is_whole)
+        if not is_whole:
+            name = workload.folder.path.name if workload.spec.point else workload.spec.workload.name
+            self.progress.say(f"{name}: {headline(result)}")
+
+    def _conclude(self, workload: PreparedWorkload, result: GateResult | RunResult) -> None:
+        self.publish(workload, self._replacer.replace_failed(result))
+
+    def _run_in_order(self, workloads: Sequence[PreparedWorkload], lease: Lease, ends: float) -> None:
+        """Give each an equal share of the time that is left, so that one that hangs cannot starve the next."""
+        kind, setup_once = self.experiment.kind, SetupOnce()
+        for index, workload in enumerate(workloads):
+            share = max(0, ends - time.monotonic()) / (len(workloads) - index)
+            if in_suite := workload.folder != self.experiment.folder:
+                limit = f", with {format_duration(share)} of the budget" if share < float("inf") else ""
+                self.progress.say(f"Workload {workload.folder.path.name}{limit}")
+            try:
+                result = run_workload(setup_once(workload), kind, lease, share, self.progress, self._replacer)
+            except Exception as error:
+                if not in_suite:
+                    raise
+                result = result_of_error(kind, error, self._replacer)
+            self._conclude(workload, result)
 
 
 @contextmanager
@@ -111,90 +120,3 @@ def last_launch_deadline(spec: Spec, lease: Lease, budget_ends: float) -> float:
     """Return when launches must have ended. A scheduler will end the controller too, so it needs time to report."""
     reporting = timetable_of(spec).reporting if cluster_of(spec).scheduler else 0
     return min(budget_ends, lease.deadline) - reporting
-
-
-@contextmanager
-def open_launcher(
-    workload: PreparedWorkload, lease: Lease, *, deadline: float, progress: Progress
-) -> Iterator[Launcher]:
-    """Start the agents, check the nodes, and plan the arms for their GPUs. On leaving, no process is left."""
-    spec, stacks, folder = workload
-    cluster, image, began = cluster_of(spec), agent_image(spec, stacks["baseline"]), time.monotonic()
-    with folder.work() as work, start_nodes(cluster, lease, work, spec=spec, image=image, say=progress.say) as nodes:
-        save_agent_commands(folder, cluster.agent_commands(lease, nodes.agent))
-        send_project(nodes, spec, stacks)
-        checks = preflight(nodes, spec, stacks, work=work, say=progress.say)
-        if failed := [check for check in checks if check.status == "failed"]:
-            reasons = " ".join(f"Node {check.name} is not ready: {check.detail}." for check in failed)
-            raise BadNodes(reasons, [check.name for check in failed])
-        plans = _plan_for_nodes(workload, nodes, lease, progress.say)
-        if nodes.sender and not cluster.scheduler:
-            # Like building, sending is no part of the budget where nobody is waiting for the nodes.
-            deadline += time.monotonic() - began
-        launcher = Launcher(nodes, plans, folder, work=work, gate=spec.gate, deadline=deadline, status=progress.status)
-        check_node_speeds(launcher, progress.say)
-        yield launcher
-
-
-def _plan_for_nodes(workload: PreparedWorkload, nodes: Nodes, lease: Lease, say: Say) -> dict[Arm, ArmPlan]:
-    """Get the stacks onto checked nodes, plan the arms for their GPUs, and store what will run."""
-    spec, folder = workload.spec, workload.folder
-    stacks = deliver_stacks(nodes, spec, workload.stacks, say)
-    for arm, stack in stacks.items():
-        if stack.on_nodes and stack.source:
-            stack = add_installed(stack, folder.frozen, arm)
-        stacks[arm] = stack.model_copy(update={"notes": (*stack.notes, *lease.notes)})
-    plans = with_import_roots(plan_arms(spec, stacks, nodes.machines[0].gpus))
-    planned = {arm: plan.stack for arm, plan in plans.items()}
-    check_same_stacks(folder, planned)
-    folder.save_manifest(folder.manifest().model_copy(update={"stacks": planned, "nodes": nodes.machines}))
-    return plans
-
-
-def _run_workload(
-    workload: PreparedWorkload,
-    kind: RunKind,
-    lease: Lease,
-    seconds: float,
-    progress: Progress,
-    replace_nodes: ReplaceNodes,
-) -> GateResult | RunResult:
-    is_pytest = workload.spec.workload.framework == "pytest"
-    # The launcher's passing state is of steps, and a suite's loop tells of its tests.
-    of_launcher = Progress(say=progress.say) if is_pytest else progress
-    result = None
-    try:
-        with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=of_launcher) as launcher:
-            # Only now are stacks known that exist on the nodes alone.
-            stacks = {arm: plan.stack for arm, plan in launcher.plans.items()}
-            if (
-                kind == "gate"
-                and not workload.spec.cluster.shares_files
-                and (same := self_comparison(workload.spec, stacks))
-            ):
-                return same
-            if is_pytest:
-                loop = PytestLoop(launcher, progress, earlier=workload.folder.load().launches)
-                return loop.run() if kind == "run" else loop.gate()
-            if kind == "run":
-                alone = run_benchmark(launcher, progress.say)
-                launches = workload.folder.load().launches
-                return with_telemetry(with_slow_nodes(alone, launches), launches)
-            result = GateLoop(launcher, progress.say, earlier=workload.folder.load().launches).run()
-            launches = workload.folder.load().launches
-            return with_telemetry(with_slow_nodes(add_findings(launcher, result, progress.say), launches), launches)
-    except BadNodes as bad:
-        return aborted_result(kind, f"not ready: {', '.join(bad.hosts)}", [str(bad), *replace_nodes(bad.hosts)])
-    except NodeLost as loss:
-        return result or lost_result(kind, loss)
-    except (KeyboardInterrupt, SystemExit):
-        if result:
-            notes = (*result.notes, "The run was interrupted after its verdict, before that was explained.")
-            publish_workload(workload.folder, result.model_copy(update={"notes": notes}), notify=False)
-        raise
-
-
-def _without_setup(workload: PreparedWorkload) -> PreparedWorkload:
-    """Drop the nodes' setup commands, which run only before a suite's first workload."""
-    cluster = workload.spec.cluster.model_copy(update={"setup": ()})
-    return workload._replace(spec=workload.spec.model_copy(update={"cluster": cluster}))

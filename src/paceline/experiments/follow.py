@@ -9,7 +9,7 @@ from typing import Literal
 
 from paceline.clusters.base import BatchScheduler, JobState, NodeScheduler
 from paceline.clusters.registry import scheduler_of
-from paceline.experiments.execute import Resubmitted
+from paceline.experiments.leased.replacing import Resubmitted
 from paceline.experiments.local_controller import await_controller, logged
 from paceline.experiments.prepare import Experiment
 from paceline.experiments.publish import publish_aborted, publish_interrupted, send_unsent

@@ -8,10 +8,15 @@ from typing import NamedTuple
 
 from paceline import __version__
 from paceline.agent.masking import Masker
+from paceline.experiments.publish import aborted_result, publish_workload
 from paceline.records.base import Arm, Say
+from paceline.records.errors import PacelineError
+from paceline.records.phrases import axis_value, point_name
+from paceline.records.result import GateResult, RunResult
 from paceline.records.run import ARMS_OF, Manifest, RunKind
 from paceline.records.stack import PreparedStack
 from paceline.spec.load import LoadedSpec
+from paceline.spec.matrix import lease_groups, spec_to_lease
 from paceline.spec.model import Spec
 from paceline.stacks.prepare import prepare_arms
 from paceline.stacks.sources.freeze import FrozenSources, attach_sources, freeze_sources
@@ -38,8 +43,13 @@ class Experiment(NamedTuple):
 
     @property
     def spec(self) -> Spec:
-        """The first workload's spec, for the cluster and the budget, which all of them share."""
-        return self.workloads[0].spec
+        """A spec with the budget that all workloads share, and the cluster of the first lease that they need."""
+        specs = [each.spec for each in self.workloads]
+        return spec_to_lease([specs[index] for index in lease_groups(specs)[0]])
+
+    @property
+    def needs_one_lease(self) -> bool:
+        return len(lease_groups([each.spec for each in self.workloads])) == 1
 
 
 @contextmanager
@@ -49,20 +59,27 @@ def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) ->
     arms = ARMS_OF[kind]
     projects = [open_project(spec, arms) if spec.private_folders else None for spec in specs]
     # Sources are frozen first, so that the user can go on editing while stacks are built.
-    built = None if any(projects) else [prepare_arms(spec, arms, say) for spec in specs]
-    folder = create_run_folder(out, workload="suite" if loaded.suite else loaded.spec.workload.name)
+    built = None if any(projects) else _build(specs, arms, say)
+    subject = "matrix" if loaded.spec.point else "suite" if loaded.suite else loaded.spec.workload.name
+    folder = create_run_folder(out, workload=subject)
     try:
         check_writable(folder)
         with lock_folder(folder):
-            folders = add_members(folder, [spec.workload.name for spec in specs]) if loaded.suite else [folder]
+            folders = add_members(folder, [_folder_name(spec) for spec in specs]) if loaded.suite else [folder]
             frozen = [
                 _freeze_new(project, spec, arms, member, say) if project else None
                 for project, spec, member in zip(projects, specs, folders, strict=True)
             ]
-            stacks = built or [prepare_arms(spec, arms, say) for spec in specs]
-            workloads = list(map(with_sources, specs, stacks, folders, frozen))
-            for workload in workloads:
-                workload.folder.save_manifest(_manifest(workload, kind))
+            workloads = []
+            for spec, stacks, member, sources in zip(
+                specs, built or _build(specs, arms, say), folders, frozen, strict=True
+            ):
+                if isinstance(stacks, PacelineError):
+                    member.save_manifest(_manifest(PreparedWorkload(spec, {}, member), kind))
+                    publish_workload(member, unbuilt_result(kind, stacks), notify=False)
+                else:
+                    workloads.append(with_sources(spec, stacks, member, sources))
+                    member.save_manifest(_manifest(workloads[-1], kind))
             say(f"Run folder: {folder.path}")
             yield Experiment(kind, folder, workloads)
     finally:
@@ -70,6 +87,33 @@ def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) ->
         # A job removes them itself.
         if not folder.job():
             folder.clear_frozen()
+
+
+def _build(specs: Sequence[Spec], arms: Sequence[Arm], say: Say) -> list[Mapping[Arm, PreparedStack] | PacelineError]:
+    """Prepare each spec's stacks. A point of a matrix gets its error instead, unless no point can be built."""
+    built: list[Mapping[Arm, PreparedStack] | PacelineError] = []
+    for spec in specs:
+        try:
+            built.append(prepare_arms(spec, arms, say))
+        except PacelineError as error:
+            if not spec.point:
+                raise
+            say(f"{point_name(spec.point.values)} cannot be prepared. {error}")
+            built.append(error)
+    if isinstance(built[0], PacelineError) and all(isinstance(each, PacelineError) for each in built):
+        raise built[0]
+    return built
+
+
+def unbuilt_result(kind: RunKind, error: PacelineError) -> GateResult | RunResult:
+    return aborted_result(kind, "its stacks could not be prepared", [str(error)])
+
+
+def _folder_name(spec: Spec) -> str:
+    if not spec.point:
+        return spec.workload.name
+    # The end of a path or of an image's name tells most.
+    return "-".join(axis_value(value)[-40:] for value in spec.point.values.values())
 
 
 def freeze(project: Project, spec: Spec, arms: Sequence[Arm], folder: RunFolder, say: Say) -> FrozenSources:

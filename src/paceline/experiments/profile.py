@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from paceline.clusters.base import Lease
-from paceline.experiments.execute import open_launcher
+from paceline.experiments.leased.launchers import open_launcher
 from paceline.experiments.prepare import prepare
 from paceline.experiments.publish import publish
 from paceline.experiments.surveys import survey_alone

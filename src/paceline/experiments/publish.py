@@ -19,20 +19,20 @@ from paceline.history.entries import entry_of
 from paceline.launch.diagnosis import lost_node
 from paceline.launch.nodes import NodeLost
 from paceline.records.errors import PacelineError, remedy_of
-from paceline.records.result import GateResult, Result, RunResult, SuiteResult
-from paceline.records.run import Run, RunKind
+from paceline.records.result import AnySuiteResult, GateResult, Result, RunResult, SuiteRunResult
+from paceline.records.run import Manifest, Run, RunKind
 from paceline.reports.html import render_report
 from paceline.reports.junit import render_junit
 from paceline.reports.madengine import PERF_COLUMNS, RESULTS_COLUMNS, Row, render_csv, result_rows
 from paceline.reports.markdown import render_suite_summary, render_summary
+from paceline.reports.matrix.tables import is_matrix, name_of
 from paceline.reports.notify import send
 from paceline.spec.notify import Notify
 from paceline.store.files import write_atomically
 from paceline.store.folder import RunFolder
-from paceline.verdict.judge import judge_suite
 from paceline.verdict.results import invalid
+from paceline.verdict.suite import judge_suite
 
-WorkloadResult = TypeVar("WorkloadResult", GateResult, RunResult)
 AnyResult = TypeVar("AnyResult", bound=Result)
 # What renders each file.
 Files = dict[Path, Callable[[], str]]
@@ -40,13 +40,17 @@ _UNSENT = "The notification to {} failed"
 
 
 def publish_workload(folder: RunFolder, result: GateResult | RunResult, *, notify: bool) -> GateResult | RunResult:
-    """Publish one workload's result, which for a gate has the workload's name in it."""
-    if isinstance(result, RunResult):
-        return publish(folder, result, notify=notify)
-    return publish(folder, result.model_copy(update={"workload": folder.manifest().workload}), notify=notify)
+    """Publish one workload's result, with its name and its point in it."""
+    return publish(folder, _named(result, folder.manifest()), notify=notify)
 
 
-def publish(folder: RunFolder, result: WorkloadResult, *, notify: bool = True) -> WorkloadResult:
+def _named(result: GateResult | RunResult, manifest: Manifest) -> GateResult | RunResult:
+    point = manifest.spec.get("point")
+    values = point["values"] if isinstance(point, dict) else None
+    return result.model_copy(update={"workload": manifest.workload, "point": values})
+
+
+def publish(folder: RunFolder, result: GateResult | RunResult, *, notify: bool = True) -> GateResult | RunResult:
     """Store a result with its reports, add it to the history, and send the spec's notifications."""
     result = result.model_copy(update={"run": folder.path, "report": folder.report})
     notes: list[str] = []
@@ -77,7 +81,7 @@ def publish_experiment(folder: RunFolder, published: Mapping[RunFolder, GateResu
     if not (members := folder.members()):
         return published.get(folder) or folder.result() or invalid("its result is missing")
     results = [published.get(member) or member.result() for member in members]
-    return _publish_suite(folder, judge_suite([result for result in results if isinstance(result, GateResult)]))
+    return _publish_suite(folder, judge_suite([each for each in results if isinstance(each, GateResult | RunResult)]))
 
 
 def publish_aborted(folder: RunFolder, headline: str, reasons: Sequence[str]) -> Result:
@@ -102,21 +106,21 @@ def publish_interrupted(folder: RunFolder) -> None:
             run = member.load()
             result = run.result or _interrupted_result(folder, run.manifest.kind)
             _write(_workload_files(member, run, result))
-            if isinstance(result, GateResult):
-                results.append(result.model_copy(update={"workload": run.manifest.workload}))
+            results.append(_named(result, run.manifest))
         if folder.members() and not folder.has_result():
             _write(_suite_files(folder, judge_suite(results)))
 
 
 def _interrupted_result(folder: RunFolder, kind: RunKind) -> GateResult | RunResult:
     reasons = ["It was cancelled or interrupted before it had a result."]
-    if kind == "gate":
-        reasons.append(resume_hint(folder))
+    if kind == "gate" or folder.members():
+        reasons.append(resume_hint(folder, kind))
     return aborted_result(kind, "the run was interrupted", reasons)
 
 
-def resume_hint(folder: RunFolder) -> str:
-    return f"Its finished pairs are kept: `paceline gate --resume {shlex.quote(str(folder.path))}` goes on from them."
+def resume_hint(folder: RunFolder, kind: RunKind = "gate") -> str:
+    kept, run = "pairs" if kind == "gate" else "runs", shlex.quote(str(folder.path))
+    return f"Its finished {kept} are kept: `paceline {kind} --resume {run}` goes on from them."
 
 
 def aborted_result(kind: RunKind, headline: str, reasons: Sequence[str]) -> GateResult | RunResult:
@@ -148,13 +152,16 @@ def send_unsent(folder: RunFolder, result: Result) -> Result:
     return _with_notes(folder, result, _notify(folder, result, again=job.unsent))
 
 
-def _publish_suite(folder: RunFolder, suite: SuiteResult) -> SuiteResult:
+def _publish_suite(folder: RunFolder, suite: AnySuiteResult) -> AnySuiteResult:
     """Store a suite's result with its reports, and send the notifications that its workloads left out."""
-    suite = suite.model_copy(update={"run": folder.path})
+    has_page = is_matrix(suite) or isinstance(suite, SuiteRunResult)
+    suite = suite.model_copy(update={"run": folder.path, "report": folder.report if has_page else None})
     notes: list[str] = []
     with _failure_as_note(notes, f"The result could not be stored in {folder.path}"):
         folder.save_result(suite)
-    notes += _write(_suite_files(folder, suite))
+    notes += _write(
+        _suite_files(folder, suite) | ({folder.report: lambda: render_suite_page(suite)} if has_page else {})
+    )
     notes += [*_replacement_notes(folder), *_notify(folder, suite)]
     return _with_notes(folder, suite, notes)
 
@@ -169,27 +176,39 @@ def _workload_files(folder: RunFolder, run: Run, result: GateResult | RunResult)
     }
 
 
-def _suite_files(folder: RunFolder, suite: SuiteResult) -> Files:
+def _suite_files(folder: RunFolder, suite: AnySuiteResult) -> Files:
     """A suite's files for CI."""
-    members = folder.members()
-    names = _distinct_names([result.workload or "workload" for result in suite.results])
+    members, results = folder.members(), list[GateResult | RunResult](suite.results)
+    names = _distinct_names([name_of(result) for result in results])
 
     def rows() -> list[Row]:
         return [
             row
-            for name, member, result in zip(names, members, suite.results, strict=False)
+            for name, member, result in zip(names, members, results, strict=False)
             for row in result_rows(name, member.load().model_copy(update={"result": result}))
         ]
 
     return {
-        folder.junit: lambda: render_junit(list(zip(names, suite.results, strict=True))),
+        folder.junit: lambda: render_junit(list(zip(names, results, strict=True))),
         folder.summary: lambda: render_suite_summary(suite, names),
         **_csv_files(folder, rows),
     }
 
 
+def render_suite_page(suite: AnySuiteResult) -> str:
+    # Matplotlib is slow to load, and a gate would hold it in memory all the while it measures.
+    from paceline.reports.matrix.page import render_matrix
+
+    return render_matrix(suite)
+
+
 def write_report(folder: RunFolder, path: Path) -> None:
-    write_atomically(path, render_report(folder.load()))
+    """Write the page of a run, or of a matrix that has its result."""
+    result = folder.result() if folder.members() else None
+    if isinstance(result, AnySuiteResult) and result.report:
+        write_atomically(path, render_suite_page(result))
+    else:
+        write_atomically(path, render_report(folder.load()))
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:

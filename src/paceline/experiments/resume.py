@@ -1,7 +1,7 @@
 """Steps 1 and 2 for a gate that was cut short or inconclusive: checks that it can go on, and prepares it again."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from paceline.clusters.base import NodeScheduler
@@ -9,11 +9,11 @@ from paceline.clusters.registry import scheduler_of
 from paceline.experiments.follow import is_active
 from paceline.experiments.prepare import Experiment, PreparedWorkload, freeze, keep_inventory, with_sources
 from paceline.experiments.proofs import check_same_stacks
-from paceline.experiments.validate import validate_cluster, validate_spec
+from paceline.experiments.validate import validate_leases, validate_spec
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError, PacelineError
-from paceline.records.result import GateResult, Result, Verdict
-from paceline.records.run import ARMS_OF, Job
+from paceline.records.result import GateResult, Result, RunResult, Verdict
+from paceline.records.run import ARMS_OF, Job, RunKind
 from paceline.spec.cluster import PLACEMENT_KEYS
 from paceline.spec.load import LoadedSpec, load_resolved
 from paceline.spec.model import Spec
@@ -28,30 +28,32 @@ _MAY_CHANGE = ("gate.budget", "gate.max_pairs", "notify", *(f"cluster.{key}" for
 
 
 @contextmanager
-def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: bool) -> Iterator[Experiment]:
-    """Lock and reopen a gate's folder, with its whole budget again. Nothing in it changes unless it can go on."""
+def reopen(
+    folder: RunFolder, kind: RunKind, assignments: Sequence[str], *, say: Say, detach: bool
+) -> Iterator[Experiment]:
+    """Lock and reopen a run's folder, with its whole budget again. Nothing in it changes unless it can go on."""
     for assignment in assignments:
         if (key := assignment.partition("=")[0].strip()) not in _MAY_CHANGE:
             raise InputError(f"--set {key} would change what is measured. --resume takes: {', '.join(_MAY_CHANGE)}.")
-    _unfinished(folder)
+    _unfinished(folder, kind)
     job = folder.job()
     if job and is_active(folder, job):
         raise InputError(f"Job {job.id} is still at work. Use `paceline attach {shlex.quote(str(folder.path))}`.")
     with lock_folder(folder):
         if folder.job() != job:
             raise InputError(f"{folder.path} has just been resumed by another command.")
-        loaded = {member: load_resolved(member.manifest().spec, assignments) for member in _unfinished(folder)}
+        loaded = {member: load_resolved(member.manifest().spec, assignments) for member in _unfinished(folder, kind)}
         for each in loaded.values():
-            validate_spec(each, "gate")
+            validate_spec(each, kind)
         if job:
             _check_same_place(job, each.spec, assignments)
             # Its controller may have died and left it holding nodes. A cluster that is gone holds none.
             with suppress(PacelineError):
                 scheduler_of(folder.spec()).cancel(job)
-        validate_cluster(each.spec, detach=detach)
+        validate_leases([each.spec for each in loaded.values()], detach=detach)
         check_writable(folder)
         try:
-            workloads = [_prepare(member, each, say) for member, each in loaded.items()]
+            workloads = list(_prepare_all(loaded, say))
             folder.reopen()
             for spec, stacks, member in workloads:
                 member.reopen()
@@ -60,7 +62,7 @@ def reopen(folder: RunFolder, assignments: Sequence[str], *, say: Say, detach: b
                 known = member.manifest().stacks | {arm: each for arm, each in stacks.items() if not each.unfinished}
                 changes = {"spec": spec.model_dump(mode="json"), "stacks": known}
                 member.save_manifest(member.manifest().model_copy(update=changes))
-            yield Experiment("gate", folder, workloads)
+            yield Experiment(kind, folder, workloads)
         finally:
             # A new job removes them itself.
             if folder.job() == job:
@@ -79,11 +81,14 @@ def _check_same_place(job: Job, spec: Spec, assignments: Sequence[str]) -> None:
         )
 
 
-def _unfinished(folder: RunFolder) -> list[RunFolder]:
+def _unfinished(folder: RunFolder, kind: RunKind) -> list[RunFolder]:
     """List the folders of the workloads that can go on. Raises InputError if there is none."""
     members = folder.members() or (folder,)
-    if members[0].manifest().kind != "gate":
+    stored = members[0].manifest().kind
+    if stored != "gate" and not folder.members():
         raise InputError(f"{folder.path} holds a single launch, which has no pairs to go on from. Run it again.")
+    if stored != kind:
+        raise InputError(f"{folder.path} was made by `paceline {stored}`. Use `paceline {stored} --resume`.")
     if unfinished := [each for each in members if _can_go_on(each.result())]:
         return unfinished
     shown = f"paceline report {shlex.quote(str(folder.path))}"
@@ -91,7 +96,22 @@ def _unfinished(folder: RunFolder) -> list[RunFolder]:
 
 
 def _can_go_on(result: Result | None) -> bool:
+    if isinstance(result, RunResult):
+        return not result.ok
     return not isinstance(result, GateResult) or result.resumable or result.verdict == Verdict.INCONCLUSIVE
+
+
+def _prepare_all(loaded: Mapping[RunFolder, LoadedSpec], say: Say) -> Iterator[PreparedWorkload]:
+    """Prepare the workloads again. A point that could never be built is tried, and keeps its result if that fails."""
+    unbuilt = []
+    for member, each in loaded.items():
+        try:
+            yield _prepare(member, each, say)
+        except PacelineError as error:
+            unbuilt.append(member)
+            if member.manifest().stacks or len(unbuilt) == len(loaded):
+                raise
+            say(f"{member.path.name} still cannot be prepared. {error}")
 
 
 def prepare_again(folder: RunFolder, say: Say) -> Experiment:

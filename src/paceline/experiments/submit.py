@@ -14,7 +14,8 @@ from functools import partial
 from paceline.clusters.base import BatchScheduler, NodeScheduler, Scheduler
 from paceline.clusters.registry import scheduler_of
 from paceline.clusters.timetable import timetable_of
-from paceline.experiments.execute import Resubmitted, execute
+from paceline.experiments.execute import execute
+from paceline.experiments.leased.replacing import Resubmitted
 from paceline.experiments.local_controller import Cancelled, logged, start_detached, stopping_if_cancelled
 from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.publish import publish_aborted, publish_interrupted
@@ -26,6 +27,7 @@ from paceline.records.result import Result
 from paceline.records.run import Job
 from paceline.records.stack import PreparedStack
 from paceline.spec.load import load_resolved
+from paceline.spec.model import Spec
 from paceline.stacks.images.shipping import pull_command, save_archive
 from paceline.stacks.images.tools import ENGINES
 from paceline.stacks.on_nodes.start import with_pod_images
@@ -116,7 +118,9 @@ def _lease_and_execute(experiment: Experiment, job: Job, scheduler: NodeSchedule
 def _new_job(experiment: Experiment, scheduler: Scheduler) -> Job:
     """Describe a job, under a unique name that is also a DNS label with room to spare."""
     spec = experiment.spec
-    subject = "suite" if experiment.folder.members() else re.sub(r"[^a-z0-9]+", "-", spec.workload.name.lower())[:32]
+    subject = re.sub(r"[^a-z0-9]+", "-", spec.workload.name.lower())[:32]
+    if experiment.folder.members():
+        subject = "matrix" if spec.point else "suite"
     name, ends = f"paceline-{subject}-{secrets.token_hex(4)}", datetime.now(UTC) + timedelta(seconds=spec.gate.budget)
     if isinstance(scheduler, NodeScheduler):
         return Job(name=name, user=os.getuid(), ends=ends, id=name, place=scheduler.place())
@@ -164,10 +168,9 @@ def resubmit_without(
 ) -> list[str]:
     """Submit again without these nodes, in what is left of the budget, and raise Resubmitted. Or else say why not."""
     spec, replaced = folder.spec(), (*job.replaced, tuple(hosts))
-    scheduler, timetable = scheduler_of(spec), timetable_of(spec)
-    assert isinstance(scheduler, BatchScheduler)
+    bad, timetable = [host for each in replaced for host in each], timetable_of(spec)
     left = timetable.cut_to(max(1, _seconds_left(job)))
-    scheduler = scheduler.excluding([host for bad in replaced for host in bad], left)
+    scheduler = _batch_scheduler(spec).excluding(bad, left)
     by_hand = f"To leave these nodes out, add --set 'cluster.exclude=[{', '.join(scheduler.excluded)}]'."
     cut_short = tuple(dict.fromkeys([*job.cut_short, *_candidate_cut_short(folder)]))
     if len(job.replaced) >= scheduler.max_replacements:
@@ -179,20 +182,30 @@ def resubmit_without(
     if left.budget <= timetable.reporting:
         return [f"The budget has no time left for other nodes. {by_hand}"]
     try:
-        scheduler.check()
         experiment = prepared()
-        unfinished = [each for each in experiment.workloads if not each.folder.has_result()]
+        experiment = experiment._replace(
+            workloads=[each for each in experiment.workloads if not each.folder.has_result()]
+        )
+        # The points of a matrix that are left may need more nodes than its first did.
+        scheduler = _batch_scheduler(experiment.spec).excluding(bad, left)
+        scheduler.check()
         job = job.model_copy(update={"replaced": replaced, "cut_short": cut_short})
-        job = _submit_job(experiment._replace(workloads=unfinished), job, scheduler, say)
+        job = _submit_job(experiment, job, scheduler, say)
     except PacelineError as error:
         return [f"No other nodes can be had. {str(error).splitlines()[0]}"]
     raise Resubmitted(f"Excluded {', '.join(hosts)} and submitted job {job.id} instead.")
 
 
+def _batch_scheduler(spec: Spec) -> BatchScheduler:
+    scheduler = scheduler_of(spec)
+    assert isinstance(scheduler, BatchScheduler)
+    return scheduler
+
+
 def _candidate_cut_short(folder: RunFolder) -> Iterator[str]:
     """Yield the candidate's latest launch in an unfinished workload, if it never ended or a node's fault ended it."""
     for member in folder.members() or (folder,):
-        started = max(member.launch_folder("").glob("*-candidate"), default=None)
+        started = next(reversed(member.started("candidate")), None)
         if started and not member.has_result():
             launch = next((each for each in member.load().launches if each.name == started.name), None)
             if not launch or blames_cluster(launch):
@@ -204,19 +217,22 @@ def _seconds_left(job: Job) -> float:
 
 
 def _pack_stacks(folder: RunFolder, workloads: Sequence[PreparedWorkload]) -> dict[str, str]:
-    """Put each workload's stacks in a variable, with the fields that are never stored."""
+    """Put each workload's stacks in a variable, with the fields that are never stored, or name one that has them."""
 
     def whole(stack: PreparedStack) -> dict[str, object]:
         unstored = {name: getattr(stack, name) for name, field in PreparedStack.model_fields.items() if field.exclude}
         return stack.model_dump(mode="json") | unstored | ({"inherited": {}} if _inherits_from_job(stack) else {})
 
-    members = folder.members() or (folder,)
-    return {
-        _STACKS.format(members.index(each.folder)): json.dumps(
-            {arm: whole(stack) for arm, stack in each.stacks.items()}
-        )
-        for each in workloads
-    }
+    numbers = {member: number for number, member in enumerate(folder.members() or (folder,))}
+    variables: dict[str, str] = {}
+    holders: dict[str, str] = {}
+    for each in workloads:
+        name = _STACKS.format(numbers[each.folder])
+        text = json.dumps({arm: whole(stack) for arm, stack in each.stacks.items()})
+        # A thousand points mostly have the same stacks, and an environment's size is limited.
+        variables[name] = holders.get(text, text)
+        holders.setdefault(text, name)
+    return variables
 
 
 def _inherits_from_job(stack: PreparedStack) -> bool:
@@ -227,7 +243,8 @@ def _inherits_from_job(stack: PreparedStack) -> bool:
 def _unpack_experiment(folder: RunFolder) -> Experiment:
     """Rebuild the experiment from its folder and from the stacks in the job's environment."""
     members = folder.members() or (folder,)
-    packed = {member: os.environ.pop(_STACKS.format(index), "") for index, member in enumerate(members)}
+    texts = {name: os.environ.pop(name, "") for name in map(_STACKS.format, range(len(members)))}
+    packed = {member: texts.get(text, text) for member, text in zip(members, texts.values(), strict=True)}
     workloads = []
     for member in filter(packed.get, members):
         stacks = {arm: PreparedStack.model_validate(stack) for arm, stack in json.loads(packed[member]).items()}

@@ -17,6 +17,7 @@ from paceline.records.base import Arm
 from paceline.records.errors import InputError
 from paceline.records.run import ARMS_OF, RunKind
 from paceline.spec.load import LoadedSpec
+from paceline.spec.matrix import lease_groups, spec_to_lease
 from paceline.spec.model import Spec
 from paceline.spec.units import format_duration
 from paceline.stacks.settings import check_stack
@@ -31,14 +32,39 @@ def validate(
     if out:
         check_unused(out)
     if not leased:
-        validate_cluster(loaded.spec, detach=detach)
+        validate_leases([each.spec for each in loaded.suite or (loaded,)], detach=detach)
+
+
+def check_single(loaded: LoadedSpec, rule: str) -> None:
+    """Refuse a matrix or a suite, for a command of which `rule` says that it takes one workload."""
+    if loaded.spec.point:
+        raise loaded.document.error(("matrix",), f"{rule}, not a matrix. Leave it out with --set matrix=null.")
+    if loaded.suite:
+        raise loaded.document.error(("workload",), f"{rule}, not a suite. Choose it with --set workload=NAME.")
+
+
+def validate_leases(specs: Sequence[Spec], *, detach: bool) -> None:
+    """Check that each lease that these specs need can be had."""
+    leases = [spec_to_lease([specs[index] for index in group]) for group in lease_groups(specs)]
+    if len(leases) > 1 and detach:
+        raise InputError(
+            f"--detach leaves one job to run, and this matrix needs {len(leases)}, as its points ask for different "
+            "nodes. Use nohup instead, or run a part at a time with --set."
+        )
+    held = [spec for spec in leases if cluster_of(spec).scheduler and not cluster_of(spec).needs_job]
+    if len(held) > 1:
+        raise InputError(
+            "This is inside an allocation, and the matrix's points ask for different nodes, which they would not "
+            "get. Run it outside any allocation."
+        )
+    for spec in leases:
+        validate_cluster(spec, detach=detach)
 
 
 def validate_spec(loaded: LoadedSpec, kind: RunKind) -> None:
     """Check that each workload of the spec can have this kind of run."""
-    if loaded.suite and kind != "gate":
-        remedy = "Choose one with --set workload=NAME, or use `paceline gate`."
-        raise loaded.document.error(("workload",), f"this takes one workload, not a suite. {remedy}")
+    if kind not in ("gate", "run"):
+        check_single(loaded, "this takes one workload")
     for each in loaded.suite or (loaded,):
         framework = validate_workload(each, ARMS_OF[kind])
         check_project(each.spec)

@@ -10,6 +10,7 @@ from paceline.records.base import Arm
 from paceline.records.costs import CostName
 from paceline.records.evidence import Node
 from paceline.records.history import TESTS_PASSED, Entry
+from paceline.records.phrases import point_name
 from paceline.records.result import GateResult, PytestSummary, RunResult
 from paceline.records.run import Run
 from paceline.spec.model import Spec
@@ -38,7 +39,7 @@ def entry_of(run: Run) -> Entry | None:
         id=entry_id(manifest.started.timestamp(), manifest.workload, manifest.kind),
         time=manifest.started,
         workload=manifest.workload,
-        stack=spec.history if isinstance(spec.history, str) else _stack_name(spec, run, arm),
+        stack=_with_point(spec.history if isinstance(spec.history, str) else _stack_name(spec, run, arm), spec),
         platform=platform_of(manifest.nodes),
         work=work_of(spec),
         nodes=tuple(node.host for node in manifest.nodes),
@@ -139,6 +140,13 @@ def _stack_name(spec: Spec, run: Run, arm: Arm) -> str:
     base = repository_of(stack.image) if stack.image else "python"
     swaps = prepared.swaps if prepared else ()
     return " + ".join([base, *sorted({swap.soname.partition(".so")[0] for swap in swaps})])
+
+
+def _with_point(stack: str, spec: Spec) -> str:
+    """Give each point of a matrix a series of its own. Workloads and sizes have theirs already."""
+    values = spec.point.values if spec.point else {}
+    own = {key: value for key, value in values.items() if key not in ("workload", "cluster.nodes", "history")}
+    return f"{stack} ({point_name(own)})" if own else stack
 
 
 def _stack_facts(spec: Spec, run: Run, arm: Arm) -> Iterator[tuple[str, str]]:

@@ -21,9 +21,7 @@ def choose_steps(plans: Mapping[Arm, ArmPlan], pairs: Sequence[Pair], *, same_wo
     A launch should have the steps with which a few pairs can pass identical arms. Beyond that they are wasted, and
     with fewer the start is paid too often.
     """
-    if any(not plan.framework.extensible or "steps" in plan.workload.options for plan in plans.values()):
-        return None
-    if plans["baseline"].timing or plans["baseline"].last_step:
+    if not can_lengthen(plans):
         return None
     if pairs[-1].baseline.lengthened:  # before the run was resumed
         return len(pairs[-1].baseline.steps)
@@ -40,6 +38,13 @@ def choose_steps(plans: Mapping[Arm, ArmPlan], pairs: Sequence[Pair], *, same_wo
     affordable = min(MOST_STEP_TIME * start, seconds / (2 * ENOUGH_PAIRS) - start) / step_seconds
     steps = 10 * math.floor(min(wanted, affordable, MOST_STEPS) / 10)
     return steps if steps >= 1.25 * have else None
+
+
+def can_lengthen(plans: Mapping[Arm, ArmPlan]) -> bool:
+    """Tell whether the number of steps is Paceline's to choose."""
+    if any(not plan.framework.extensible or "steps" in plan.workload.options for plan in plans.values()):
+        return False
+    return not (plans["baseline"].timing or plans["baseline"].last_step)
 
 
 def lengthen(plan: ArmPlan, steps: int) -> ArmPlan:

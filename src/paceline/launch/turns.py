@@ -3,14 +3,14 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
 from paceline.agent.watch.messages import WARM_UP_LAPS
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.launch.nodes import Nodes
-from paceline.launch.plan import switches_images
+from paceline.launch.plan import ArmPlan, switches_images
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Launch
 from paceline.verdict.failures import ran_out_while_sharing
@@ -42,7 +42,7 @@ class PairRunner:
         self._retry_alone = False
         if switches_images(launcher.plans):
             self._stop_sharing("the arms have different images, and a pod runs one at a time")
-        self._start_together = self._sharing and _surely_fit_on_cpus(launcher)
+        self._start_together = self._sharing and surely_fit_on_cpus(launcher.nodes, launcher.plans.values())
 
     def run(self, pair: int, order: Sequence[Arm]) -> Iterator[list[Launch]]:
         """Run one pair, and yield launches as they end, so that the caller can stop halfway through."""
@@ -76,7 +76,7 @@ class PairRunner:
 
     def _await_parked(self, arms: list[LiveLaunch]) -> bool:
         """Wait until the arms have warmed up and parked, and say whether they can take turns."""
-        self._launcher.wait(lambda: _failed(arms) or all(not arm.running or _lacks_hook(arm) for arm in arms))
+        self._launcher.wait(lambda: _failed(arms) or all(not arm.running or lacks_hook(arm) for arm in arms))
         if _failed(arms):
             return False
         if not all(rank.parked for arm in arms for rank in arm.ranks):
@@ -141,12 +141,12 @@ def lack_of_memory(nodes: Nodes, arms: list[LiveLaunch]) -> str | None:
     return None
 
 
-def _surely_fit_on_cpus(launcher: Launcher) -> bool:
-    """Tell whether both arms can be started at once without having seen how much memory one holds."""
-    machines, needed = launcher.nodes.machines, 0
+def surely_fit_on_cpus(nodes: Nodes, plans: Iterable[ArmPlan]) -> bool:
+    """Tell whether these arms can be started at once without having seen how much memory one holds."""
+    machines, needed = nodes.machines, 0
     if any(machine.gpus for machine in machines):
         return False
-    for plan in launcher.plans.values():
+    for plan in plans:
         if (own := plan.framework.cpu_bytes(plan.workload, plan.spec.cluster)) is None:
             return False
         needed += _ESTIMATE_MARGIN * own + plan.spec.cluster.ranks * _RUNTIME_BYTES
@@ -157,6 +157,7 @@ def _failed(arms: list[LiveLaunch]) -> bool:
     return any(arm.failure for arm in arms)
 
 
-def _lacks_hook(arm: LiveLaunch) -> bool:
+def lacks_hook(arm: LiveLaunch) -> bool:
+    """Tell whether some ranks have long been parked, while others have shown no sign of the hook."""
     waited = arm.first_parked is not None and time.monotonic() > arm.first_parked + _HOOK_SECONDS
     return waited and not all(rank.ticks or rank.laps for rank in arm.ranks)

@@ -1,7 +1,8 @@
 """Ratios, costs and steps in plain words, the same in every headline and report."""
 
+import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from paceline.records.costs import UNITS, CostName
@@ -74,6 +75,18 @@ def cost_figure(name: CostName, value: float) -> str:
 def first_few(items: Sequence[str], limit: int = 8) -> str:
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def axis_value(value: object) -> str:
+    """Write one value of a matrix's axis. A workload that is given whole goes by its name."""
+    if isinstance(value, Mapping) and value.keys() & {"name", "extends"}:
+        value = value.get("name") or value["extends"]
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def point_name(point: Mapping[str, object]) -> str:
+    """Name a point of a matrix by its values, such as `candidate.env.NCCL_PROTO=LL, cluster.nodes=2`."""
+    return ", ".join(f"{key}={axis_value(value)}" for key, value in point.items())
 
 
 def ranges(numbers: Iterable[int], limit: int = 12) -> str:

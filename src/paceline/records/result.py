@@ -4,15 +4,18 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
-from pydantic import model_validator
+from pydantic import JsonValue, model_validator
 
 from paceline.records.base import Arm, Loss, Record
 from paceline.records.costs import CostChange, CostName
 from paceline.records.diagnosis import Diagnosis
+from paceline.records.fleet.telemetry import ArmTelemetry
 from paceline.records.profile import Explanation, Finding, ProfileDifference
 from paceline.records.steps import Size
 
 DifferenceKind = Literal["stack", "option", "env", "xla_flag", "version", "library", "device"]
+# The values of a matrix's axes, by their keys.
+AxisValues = dict[str, JsonValue]
 
 
 class Verdict(StrEnum):
@@ -145,6 +148,7 @@ class GateResult(Record, frozen=True):
     slow_nodes: tuple[str, ...] = ()
     # Of each arm's GPUs, where their driver gives their power.
     tokens_per_joule: dict[Arm, float] = {}
+    telemetry: dict[Arm, ArmTelemetry] = {}
     # Of a test suite.
     tests: PytestSummary | None = None
     # The conclusion in one line.
@@ -166,6 +170,7 @@ class GateResult(Record, frozen=True):
     profile: ProfileDifference | None = None
     # Its name. Logs made elsewhere have none.
     workload: str | None = None
+    point: AxisValues | None = None
     # The cluster cut it short, and --resume can go on from its finished pairs.
     resumable: bool = False
     run: Path | None = None
@@ -181,14 +186,46 @@ class GateResult(Record, frozen=True):
         return given
 
 
+class Standing(Record, frozen=True):
+    """A candidate's place among the others that a matrix compared with the same baseline."""
+
+    point: AxisValues
+    # From 1 for the fastest. None for one that has no ratio, or that failed for another cause than its speed.
+    rank: int | None
+    verdict: Verdict
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    # Whether its interval lies wholly under the first one's.
+    behind_best: bool = False
+
+
+class Scaling(Record, frozen=True):
+    """The points of a matrix that differ only in their number of nodes. Those without a figure are left out."""
+
+    # The values of the other axes.
+    point: AxisValues
+    nodes: tuple[int, ...]
+    # Each arm's speed per node at each size, over its own at the smallest.
+    efficiency: dict[Arm, tuple[float, ...]]
+    # Of a gate: whether the candidate loses more at the largest size than at the smallest. None if that is open.
+    regression_grows: bool | None = None
+    # The conclusion, and what it assumes, in sentences.
+    text: str = ""
+
+
 class SuiteResult(Record, frozen=True):
-    """Several workloads' results, with the first of regression, invalid, inconclusive and pass among them."""
+    """The results of several workloads or points, with the first of regression, invalid, inconclusive and pass."""
 
     verdict: Verdict
     results: tuple[GateResult, ...]
     headline: str = ""
+    # These two are of a matrix.
+    ranking: tuple[Standing, ...] = ()
+    scaling: tuple[Scaling, ...] = ()
+    slow_nodes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     run: Path | None = None
+    report: Path | None = None
 
     @property
     def resumable(self) -> bool:
@@ -217,6 +254,7 @@ class RunResult(Record, frozen=True):
     mfu: float | None = None
     # Of the GPUs, where their driver gives their power.
     tokens_per_joule: float | None = None
+    telemetry: ArmTelemetry | None = None
     # The hosts that held the others up.
     slow_nodes: tuple[str, ...] = ()
     # Of a collective test, from its last cycle.
@@ -226,8 +264,25 @@ class RunResult(Record, frozen=True):
     reasons: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()
+    # Its name, in a suite or a matrix.
+    workload: str | None = None
+    point: AxisValues | None = None
     run: Path | None = None
     report: Path | None = None
 
 
-Result = GateResult | SuiteResult | RunResult
+class SuiteRunResult(Record, frozen=True):
+    """The figures of several workloads or points, each run alone. It is `ok` if all of them are."""
+
+    ok: bool
+    results: tuple[RunResult, ...]
+    headline: str = ""
+    scaling: tuple[Scaling, ...] = ()
+    slow_nodes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    run: Path | None = None
+    report: Path | None = None
+
+
+AnySuiteResult = SuiteResult | SuiteRunResult
+Result = GateResult | RunResult | AnySuiteResult

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from paceline.records.result import GateResult, RunResult, SuiteResult
+from paceline.records.result import AnySuiteResult, GateResult, RunResult, SuiteResult
 from paceline.reports import wording
 from paceline.reports.costs import costs_table, flagged_costs
 from paceline.reports.facts import key_figures
 from paceline.reports.findings import TopFindings, lead_of, minor_findings, split_names
+from paceline.reports.matrix.tables import is_matrix, suite_tables
 from paceline.reports.tables import Table, differences_table, measures_table, pytest_tables, sizes_table
 from paceline.reports.text import MAX_SENTENCES, diagnosis_facts, one_line
 
@@ -24,11 +25,14 @@ def render_summary(name: str, result: GateResult | RunResult) -> str:
     return _blocks(_section("##", name, result))
 
 
-def render_suite_summary(suite: SuiteResult, names: Sequence[str]) -> str:
+def render_suite_summary(suite: AnySuiteResult, names: Sequence[str]) -> str:
     """Render a table of a suite's verdicts, then each workload's section for as long as there is room."""
-    named = list(zip(names, suite.results, strict=True))
-    text = _blocks([f"## {_escaped(wording.headline(suite))}", _table(_overview(named)), _list(suite.notes)])
-    for name, result in named:
+    if isinstance(suite, SuiteResult) and not is_matrix(suite):
+        tables = [_overview(list(zip(names, suite.results, strict=True)))]
+    else:
+        tables = suite_tables(suite)
+    text = _blocks([f"## {_escaped(wording.headline(suite))}", *map(_table, tables), _list(suite.notes)])
+    for name, result in zip(names, list[GateResult | RunResult](suite.results), strict=True):
         section = _blocks(_section("###", name, result))
         if len(text) + len(section) > _MAX_CHARACTERS:
             return f"{text}\nThe other workloads' details are in their own folders.\n"
@@ -100,7 +104,8 @@ def _table(table: Table) -> str:
     if not table.rows:
         return ""
     rule = ["--:" if column in table.numeric else "---" for column in table.columns]
-    rows = [table.columns, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
+    head, *body = ([_escaped(cell) for cell in row] for row in (table.columns, *table.rows))
+    rows = [head, rule, *body]
     drawn = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return f"{drawn}\n\n{_escaped(table.caption)}" if table.caption else drawn
 

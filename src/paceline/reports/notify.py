@@ -5,18 +5,21 @@ import time
 from collections.abc import Iterator, Sequence
 from threading import Thread
 
-from paceline.records.result import GateResult, RunResult, SuiteResult
+from paceline.records.result import AnySuiteResult, GateResult, Result, RunResult, Verdict
 from paceline.reports import wording
 from paceline.reports.costs import flagged_costs
 from paceline.reports.findings import lead_of
+from paceline.reports.matrix.tables import name_of
 from paceline.reports.text import one_line, outcome, plain_text
 from paceline.spec.notify import Notify
 
 # How long to wait for all targets together.
 TIMEOUT_SECONDS = 10.0
+# Of a larger matrix, only points that did not pass are listed.
+_MOST_LISTED = 99
 
 
-def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult | RunResult) -> dict[str, str]:
+def send(targets: Sequence[Notify], name: str, result: Result) -> dict[str, str]:
     """Notify the targets that want this verdict. Returns why each that failed did, by its variable."""
     variables = dict.fromkeys(target.variable for target in targets if outcome(result) in target.when)
     if not variables:
@@ -50,18 +53,21 @@ def send(targets: Sequence[Notify], name: str, result: GateResult | SuiteResult 
     return problems.copy()
 
 
-def _message(name: str, result: GateResult | SuiteResult | RunResult) -> tuple[str, str]:
-    if isinstance(result, SuiteResult):
-        body = "\n".join(one_line(line) for each in result.results for line in _workload_lines(each))
+def _message(name: str, result: Result) -> tuple[str, str]:
+    if isinstance(result, AnySuiteResult):
+        results = list[GateResult | RunResult](result.results)
+        if len(results) > _MOST_LISTED:
+            results = [each for each in results if outcome(each) != Verdict.PASS][:_MOST_LISTED]
+        body = "\n".join(one_line(line) for each in results for line in _workload_lines(each))
     else:
         body = plain_text(result)
     title = one_line(f"[Paceline] {name}: {wording.headline(result)}")
     return title, f"{body}\n\nRun folder: {one_line(str(result.run))}"
 
 
-def _workload_lines(result: GateResult) -> Iterator[str]:
-    yield f"{result.workload}: {wording.headline(result)}"
+def _workload_lines(result: GateResult | RunResult) -> Iterator[str]:
+    yield f"{name_of(result)}: {wording.headline(result)}"
     for finding in lead_of(result).top[:1]:
         yield f"- {finding}"
-    for label, text in flagged_costs(result.costs):
+    for label, text in flagged_costs(result.costs if isinstance(result, GateResult) else ()):
         yield f"- {label}: {text}"

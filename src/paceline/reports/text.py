@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from paceline.records.diagnosis import Diagnosis
-from paceline.records.result import GateResult, RunResult, SuiteResult, Verdict
+from paceline.records.result import GateResult, Result, RunResult, SuiteRunResult, Verdict
 from paceline.reports import facts, wording
 from paceline.reports.findings import lead_of, minor_findings
 from paceline.reports.tables import pytest_tables
@@ -21,9 +21,9 @@ def one_line(text: str) -> str:
     return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}..."
 
 
-def outcome(result: GateResult | SuiteResult | RunResult) -> Verdict:
+def outcome(result: Result) -> Verdict:
     """A result's verdict. A run of one arm counts as `pass` if it finished, and else as `invalid`."""
-    if isinstance(result, RunResult):
+    if isinstance(result, RunResult | SuiteRunResult):
         return Verdict.PASS if result.ok else Verdict.INVALID
     return result.verdict
 

@@ -3,7 +3,7 @@
 from paceline.records import phrases
 from paceline.records.counts import count as count
 from paceline.records.phrases import first_few as first_few
-from paceline.records.result import GateResult, Measure, RunResult, SuiteResult
+from paceline.records.result import GateResult, Measure, Result, RunResult, SuiteRunResult
 
 MISSING = "-"
 
@@ -84,10 +84,12 @@ def setting(value: str | None) -> str:
     return value or "(empty)"
 
 
-def headline(result: GateResult | SuiteResult | RunResult) -> str:
+def headline(result: Result) -> str:
     """The line that opens a result's every report."""
     if isinstance(result, RunResult):
         return _run_headline(result)
+    if isinstance(result, SuiteRunResult):
+        return result.headline
     if isinstance(result, GateResult) and result.ratio and result.ratio <= 0.5 and result.headline:
         # Release 0.1 stored a slowdown of 200 times as "99.5% slower".
         return result.headline.replace(f" {1 - result.ratio:.1%} slower", f" {phrases.change(result.ratio)}")

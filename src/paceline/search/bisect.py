@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.agent.masking import Masker
-from paceline.experiments.validate import validate_cluster, validate_spec
+from paceline.experiments.validate import check_single, validate_cluster, validate_spec
 from paceline.records import phrases
 from paceline.records.costs import UNITS
 from paceline.records.errors import InputError, PacelineError, suggest
@@ -46,8 +46,7 @@ def new_bisection(loaded: LoadedSpec, points: Sequence[Point], **options: Any) -
     # Each of them, since a secret in one must not be stored.
     for assignments in dict.fromkeys(tuple(with_checkout(point)) for point in state.points):
         loaded = load_given(state.spec, state.folder, assignments)
-    if loaded.suite:
-        raise loaded.document.error(("workload",), "this bisects one workload. Choose it with --set workload=NAME.")
+    check_single(loaded, "this bisects one workload")
     refuse_secrets(loaded.spec, Document({"--test": state.test, "--build": state.build}))
     if not state.test:
         validate_spec(load_given(state.spec, state.folder), "gate")

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from paceline.experiments.validate import validate_cluster, validate_spec
+from paceline.experiments.validate import check_single, validate_cluster, validate_spec
 from paceline.launch.nodes import lease_nodes
 from paceline.records import phrases
 from paceline.records.errors import InputError, PacelineError
@@ -40,8 +40,7 @@ _LOSS_IN_DOUBT = re.compile("loss (may diverge|diverges)|The losses part at")
 
 def check_tuning(loaded: LoadedSpec) -> LoadedSpec:
     """Check that a spec can be tuned, and return it with the baseline in both arms: only that is tuned."""
-    if loaded.suite:
-        raise loaded.document.error(("workload",), "this tunes one workload. Choose it with --set workload=NAME.")
+    check_single(loaded, "this tunes one workload")
     if loaded.spec.workload.framework == "pytest":
         raise InputError(
             "A test suite is judged by which tests pass, so it has no speed to tune. Give the program whose speed "

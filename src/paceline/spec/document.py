@@ -25,22 +25,23 @@ class Document:
 
     data: dict[str, Any] = field(default_factory=dict)
     places: dict[KeyPath, str] = field(default_factory=dict)
+    # The keys that `--set` gave.
+    assigned: set[KeyPath] = field(default_factory=set)
 
     def error(self, path: KeyPath, message: str) -> InputError:
         return InputError(self.locate(path, message))
 
     def locate(self, path: KeyPath, message: str) -> str:
         """Put the place and the key path in front of a message."""
-        prefixes = (path[:length] for length in range(len(path), -1, -1))
-        place = next((self.places[prefix] for prefix in prefixes if prefix in self.places), None)
-        return ": ".join(part for part in (place, ".".join(path), message) if part)
+        return ": ".join(part for part in (self.place_of(path), ".".join(path), message) if part)
 
-    def assign(self, assignment: str) -> None:
-        """Apply one `--set key.path=value`."""
-        key, equals, text = assignment.partition("=")
-        path = tuple(key.strip().split("."))
-        if not equals or not all(path):
-            raise InputError(f"--set {assignment} is not an assignment. Write it like --set gate.budget=10m.")
+    def place_of(self, path: KeyPath) -> str | None:
+        """Return where a key was given, or else the nearest section around it."""
+        prefixes = (path[:length] for length in range(len(path), -1, -1))
+        return next((self.places[prefix] for prefix in prefixes if prefix in self.places), None)
+
+    def parent_of(self, path: KeyPath, *, given_at: str) -> dict[str, Any]:
+        """Return the mapping that holds a key, and make any section on the way that is missing."""
         parent = self.data
         for depth, name in enumerate(path[:-1]):
             if name == "workload" and isinstance(parent.get(name), str):
@@ -50,8 +51,20 @@ class Document:
             parent = parent[name]
             if not isinstance(parent, dict):
                 holder = ".".join(path[: depth + 1])
-                raise InputError(f"--set {key}: {holder} is not a mapping, so set it as a whole.")
-            self.places.setdefault(path[: depth + 1], "--set")
+                raise InputError(f"{given_at} {'.'.join(path)}: {holder} is not a mapping, so set it as a whole.")
+            self.places.setdefault(path[: depth + 1], given_at)
+        return parent
+
+    def assign(self, assignment: str) -> None:
+        """Apply one `--set key.path=value`."""
+        key, equals, text = assignment.partition("=")
+        path = tuple(key.strip().split("."))
+        if not equals or not all(path):
+            raise InputError(f"--set {assignment} is not an assignment. Write it like --set gate.budget=10m.")
+        if path[0] == "matrix" and path[1:]:
+            path = ("matrix", ".".join(path[1:]))
+        parent = self.parent_of(path, given_at="--set")
+        self.assigned.add(path)
         if path[-2:-1] in (("env",), ("xla_flags",)):
             parent[path[-1]] = None if text == "null" else text
         else:
@@ -119,7 +132,8 @@ class _YamlReader:
         kind = node.tag.rpartition(":")[2]
         if kind == "null":
             return None
-        verbatim = not _VERBATIM.isdisjoint(path) and "options" not in path
+        names = ".".join(path).split(".") if path[:1] == ("matrix",) else path
+        verbatim = not _VERBATIM.isdisjoint(names) and "options" not in names
         if verbatim or kind not in ("int", "float", "bool") or ":" in node.value:
             return node.value
         try:

@@ -15,7 +15,8 @@ from paceline.spec.catalog import workload_catalog
 from paceline.spec.cluster import model_of_kind
 from paceline.spec.document import MAX_BYTES, Document, KeyPath, parse_document
 from paceline.spec.gpus import with_default_gpus
-from paceline.spec.model import Spec
+from paceline.spec.matrix import split_matrix, take_axes
+from paceline.spec.model import MatrixPoint, Spec
 from paceline.spec.one_line import OneLine, lay_over
 from paceline.spec.secrets import refuse_secrets
 from paceline.spec.stack import Stack
@@ -35,7 +36,7 @@ class LoadedSpec(NamedTuple):
     spec: Spec
     # For later checks to name the place of what they refuse.
     document: Document
-    # Each workload of a suite as a spec of its own. `spec` is then the first.
+    # Each workload of a suite, or point of a matrix, as a spec of its own. `spec` is then the first.
     suite: tuple["LoadedSpec", ...] = ()
 
 
@@ -61,6 +62,8 @@ def _load(document: Document, folder: Path, assignments: Sequence[str]) -> Loade
     for assignment in assignments:
         document.assign(assignment)
     take_workloads(document)
+    if axes := take_axes(document):
+        return as_suite([_resolve(member, folder, point) for member, point in split_matrix(document, axes)])
     if not isinstance(document.data.get("workload"), list | tuple):
         return _resolve(document, folder)
     return as_suite([_resolve(member, folder) for member in split_suite(document)])
@@ -80,10 +83,10 @@ def as_suite(members: Sequence[LoadedSpec]) -> LoadedSpec:
     return members[0]._replace(suite=tuple(members))
 
 
-def _resolve(document: Document, folder: Path) -> LoadedSpec:
+def _resolve(document: Document, folder: Path, point: MatrixPoint | None = None) -> LoadedSpec:
     """Validate one workload's spec, with what it inherits from the catalog and the baseline."""
     data = _without_empty_sections(document.data)
-    keys = Spec.model_fields.keys() - {"folder"}
+    keys = Spec.model_fields.keys() - {"folder", "point"} | {"matrix"}
     if unknown := [key for key in data if key not in keys]:
         raise document.error((unknown[0],), _unknown_key(unknown[0], keys, Spec))
     if "workload" not in data:
@@ -95,7 +98,7 @@ def _resolve(document: Document, folder: Path) -> LoadedSpec:
     resolved = {"workload": workload, "baseline": baseline, "candidate": candidate}
     if baseline.command or changes.command:
         resolved["workload"] = _with_own_commands(workload, data["workload"])
-    spec = _validate(Spec, data | resolved | {"folder": folder}, (), document, folder)
+    spec = _validate(Spec, data | resolved | {"folder": folder, "point": point}, (), document, folder)
     refuse_secrets(spec, document)
     return LoadedSpec(with_default_gpus(spec), document)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, model_validator
 
 from paceline.records.base import Arm
 from paceline.records.costs import CostName
@@ -55,6 +55,15 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
         return given
 
 
+class MatrixPoint(BaseModel, frozen=True, extra="forbid"):
+    """A spec's place in the matrix that it came from."""
+
+    # By the axes' keys.
+    values: dict[str, JsonValue]
+    # How many points share the rate of false alarms.
+    total: int = Field(ge=1)
+
+
 class Spec(BaseModel, frozen=True, extra="forbid"):
     workload: Workload
     baseline: Stack = Stack()
@@ -66,6 +75,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     history: bool | Line = True
     # Where relative paths start, and the workload's working directory.
     folder: Path
+    point: MatrixPoint | None = Field(default=None, exclude_if=lambda point: point is None)
 
     @property
     def private_folders(self) -> bool:

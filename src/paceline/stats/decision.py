@@ -42,6 +42,8 @@ class Rule:
     launch_noise: float | None = None
     # False alarms are shared among the measures. Wrong passes need not be: all must pass.
     measures: int = 1
+    # And among the points of a matrix.
+    points: int = 1
     # Assumed where there is no `launch_noise`, and no room to measure it.
     fallback: LaunchNoise = DEFAULT_LAUNCH_NOISE
     # A launch noise that is surely too large. An effect that stands out even from that needs no more pairs.
@@ -51,6 +53,11 @@ class Rule:
     def threshold(self) -> float:
         """The tolerance as a slowdown in log time."""
         return -math.log1p(-self.tolerance)
+
+    @property
+    def comparisons(self) -> int:
+        """How many share the false alarms."""
+        return self.measures * self.points
 
     def assumed_noise(self, pairs: int) -> LaunchNoise | None:
         """The launch noise to assume at so many pairs, or None if the pairs' own spread is to tell."""
@@ -67,7 +74,7 @@ class Rule:
         else:
             alarm, miss = LAST_LOOK_TAILS if pairs >= self.room else TAILS
             alarm = EARLY_ALARMS.get(pairs, alarm)
-        return alarm / self.measures, miss
+        return alarm / self.comparisons, miss
 
 
 class SlowdownBounds(NamedTuple):
@@ -132,7 +139,7 @@ class _Evidence:
             return Decision(Verdict.INCONCLUSIVE, _ratio(self._stepwise.mean), None, 0, noise, self._pattern)
         total = stepwise
         if self._stepwise is not self._total:
-            total = self._bounds(self._total, rule, count, (SECOND_ALARM / rule.measures, miss)) or stepwise
+            total = self._bounds(self._total, rule, count, (SECOND_ALARM / rule.comparisons, miss)) or stepwise
         verdict, chosen = self._combine(stepwise, total, rule)
         return Decision(
             verdict=verdict,
@@ -181,7 +188,7 @@ class _Evidence:
         if rule.ceiling and count < ENOUGH_PAIRS and not (own and _verdict(own, rule) != Verdict.INCONCLUSIVE):
             ceiling = rule.ceiling if rule.ceiling < CEILING else max(rule.ceiling, 3 * self._step_noise)
             noise = LaunchNoise(value=ceiling, source="default")
-            quantiles = [-float(ndtri(tail)) for tail in (SECOND_ALARM / rule.measures, SECOND_ALARM)]
+            quantiles = [-float(ndtri(tail)) for tail in (SECOND_ALARM / rule.comparisons, SECOND_ALARM)]
             at_worst = self._around(estimate, noise, count, quantiles)
             if _verdict(at_worst, rule) != Verdict.INCONCLUSIVE:
                 return at_worst

@@ -32,17 +32,24 @@ class Growth(NamedTuple):
 
 
 def find_growth(
-    baseline: Sequence[float], candidate: Sequence[float], scatter: Scatter, *, limit: float | None, last_look: bool
+    baseline: Sequence[float],
+    candidate: Sequence[float],
+    scatter: Scatter,
+    *,
+    limit: float | None,
+    last_look: bool,
+    points: int = 1,
 ) -> Growth:
-    """Compare the costs of launches that ran in pairs."""
+    """Compare the costs of launches that ran in pairs. So many `points` share the false alarms."""
+    tails = _CLAIM_TAIL / points, _MISS_TAIL
     differences = [after - before for before, after in zip(baseline, candidate, strict=True)]
     count, base = len(differences), median(baseline)
     assumed = scatter.share * base + scatter.constant
     deviation = math.sqrt(sample_variance(differences))
     if count < ENOUGH_PAIRS:
-        error, widths = max(assumed, deviation), [ndtri(tail) for tail in (_CLAIM_TAIL, _MISS_TAIL)]
+        error, widths = max(assumed, deviation), [ndtri(tail) for tail in tails]
     else:
-        error, widths = max(assumed / 3, deviation), [stdtrit(count - 1, tail) for tail in (_CLAIM_TAIL, _MISS_TAIL)]
+        error, widths = max(assumed / 3, deviation), [stdtrit(count - 1, tail) for tail in tails]
     below, above = (-float(width) * error / math.sqrt(count) for width in widths)
     mean, growth = fmean(differences), median(candidate) - base
     clear = mean - below > 0 or (count >= 3 and min(differences) > 3 * assumed)

@@ -41,9 +41,9 @@ def first_non_finite(curve: Curve) -> int | None:
 
 
 def compare_losses(
-    baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, last_look: bool
+    baseline: Sequence[Curve], candidate: Sequence[Curve], *, same_work: bool, last_look: bool, points: int = 1
 ) -> LossFinding | None:
-    """Compare finite curves over the steps that all of them have."""
+    """Compare finite curves over the steps that all of them have. So many `points` share the false alarms."""
     steps = sorted(set.intersection(*(set(curve) for curve in (*baseline, *candidate))))
     if len(steps) < 4:
         return next(filter(None, map(rising_loss, candidate)), None) or _pair_by_pair(baseline, candidate, same_work)
@@ -74,8 +74,8 @@ def compare_losses(
         if len(baseline_means) > 1 and len(candidate_means) > 1:
             # A few launches can agree by luck, so the scatter of the baseline's steps sets a floor.
             noise = step_noise([baseline[0][step] - baseline[1][step] for step in steps])
-            least = -float(ndtri(_FALSE_ALARM)) * noise / math.sqrt(len(window) * len(baseline))
-            if abs(gap) > max(least, _chance_gap(baseline_means, candidate_means)):
+            least = -float(ndtri(_FALSE_ALARM / points)) * noise / math.sqrt(len(window) * len(baseline))
+            if abs(gap) > max(least, _chance_gap(baseline_means, candidate_means, points)):
                 return LossFinding(sentence, certain=True)
             if window is not early:
                 findings.append(LossFinding(sentence, certain=False))

@@ -17,7 +17,7 @@ from paceline.agent.folders import remove_tree
 from paceline.records.base import Arm, Record
 from paceline.records.errors import InputError
 from paceline.records.launch import Launch
-from paceline.records.result import GateResult, Result, RunResult, SuiteResult
+from paceline.records.result import AnySuiteResult, GateResult, Result, RunResult, SuiteResult, SuiteRunResult
 from paceline.records.run import Job, Manifest, Run
 from paceline.spec.model import Spec
 from paceline.store.files import write_atomically
@@ -62,6 +62,10 @@ class RunFolder:
     def launch_count(self) -> int:
         """How many launches were started, those that never ended included."""
         return max((int(path.name.partition("-")[0]) for path in self.path.glob("launches/[0-9]*-*")), default=0)
+
+    def started(self, arm: Arm) -> list[Path]:
+        """The folders of an arm's launches, those that never ended included."""
+        return sorted(self.path.glob(f"launches/[0-9]*-{arm}"), key=lambda path: int(path.name.partition("-")[0]))
 
     def launch_folder(self, launch: str) -> Path:
         return self.path / "launches" / launch
@@ -142,6 +146,13 @@ class RunFolder:
     def save_launch(self, launch: Launch) -> None:
         write_atomically(self.launch_folder(launch.name) / "launch.json", launch.model_dump_json())
 
+    def adopt_launch(self, owner: "RunFolder", launch: Launch) -> None:
+        """Store a launch that was made for another run folder, so that this one is whole without that."""
+        if owner != self:
+            source, target = owner.launch_folder(launch.name), self.launch_folder(launch.name)
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns("launch.json"), copy_function=_link_or_copy)
+            self.save_launch(launch)
+
     def save_commands(self, launch: str, script: str) -> None:
         (self.launch_folder(launch) / "commands.sh").write_bytes(os.fsencode(script))
 
@@ -211,14 +222,15 @@ class RunFolder:
             return self._own_result(self.manifest())
         if not self.has_result():
             return None
-        suite = read_record(SuiteResult, self.path / "result.json")
+        kind: type[AnySuiteResult] = SuiteResult if members[0].manifest().kind == "gate" else SuiteRunResult
+        suite = read_record(kind, self.path / "result.json")
         results = tuple(member._relocated(result) for member, result in zip(members, suite.results, strict=False))
-        return suite.model_copy(update={"run": self.path, "results": results})
+        return suite.model_copy(update={"run": self.path, "report": suite.report and self.report, "results": results})
 
     def load(self) -> Run:
         """Read the whole run: its manifest, the launches that ended, and its result."""
-        manifest = self.manifest()
-        launches = tuple(read_record(Launch, file) for file in sorted(self.path.glob("launches/*/launch.json")))
+        manifest, files = self.manifest(), self.path.glob("launches/*/launch.json")
+        launches = tuple(read_record(Launch, file) for file in sorted(files, key=_launch_order))
         return Run(manifest=manifest, launches=launches, result=self._own_result(manifest))
 
     def _own_result(self, manifest: Manifest) -> GateResult | RunResult | None:
@@ -269,8 +281,9 @@ def create_run_folder(out: Path | None, *, workload: str) -> RunFolder:
 
 def add_members(suite: RunFolder, workloads: Sequence[str]) -> tuple[RunFolder, ...]:
     """Turn a new run folder into a suite's, with a run folder for each workload."""
+    digits = max(2, len(str(len(workloads))))
     for number, workload in enumerate(workloads, 1):
-        (suite.path / "workloads" / f"{number:02}-{_file_name(workload)}" / "launches").mkdir(parents=True)
+        (suite.path / "workloads" / f"{number:0{digits}}-{_file_name(workload)}" / "launches").mkdir(parents=True)
     (suite.path / "launches").rmdir()
     return suite.members()
 
@@ -287,6 +300,18 @@ def check_writable(folder: RunFolder) -> None:
             f"Cannot write 1 MiB to {folder.path}: {error.strerror}. "
             "Check your quota and delete old runs, or give --out a folder with room."
         ) from None
+
+
+def _launch_order(file: Path) -> tuple[int, str]:
+    """Sort launches by their numbers, which in a matrix pass 999."""
+    return len(file.parent.name.partition("-")[0]), file.parent.name
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # The file system has no hard links.
+        shutil.copyfile(source, target)
 
 
 def _file_name(text: str) -> str:

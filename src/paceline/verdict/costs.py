@@ -34,7 +34,7 @@ _NEEDS_JAX = "It is read from inside a Python process that runs JAX and logs its
 
 
 def compare_costs(
-    pairs: Sequence[Pair], limits: Mapping[CostName, float], *, last_look: bool
+    pairs: Sequence[Pair], limits: Mapping[CostName, float], *, last_look: bool, points: int = 1
 ) -> tuple[CostChange, ...]:
     """Compare each cost that both arms have."""
     costs = []
@@ -42,7 +42,8 @@ def compare_costs(
         if figures := _figures(pairs, name):
             baseline, candidate = zip(*figures, strict=True)
             limit = limits.get(name)
-            growth = find_growth(baseline, candidate, _scatter(pairs, name), limit=limit, last_look=last_look)
+            scatter = _scatter(pairs, name)
+            growth = find_growth(baseline, candidate, scatter, limit=limit, last_look=last_look, points=points)
             costs.append(
                 CostChange(
                     name=name,

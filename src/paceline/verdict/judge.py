@@ -1,14 +1,13 @@
 """The one way to judge valid pairs, whether Paceline launched them or only read their logs."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
 from paceline.records.costs import CostChange, CostName
 from paceline.records.launch import Launch
-from paceline.records.result import Cause, GateResult, Measure, SuiteResult, Verdict
+from paceline.records.result import Cause, GateResult, Measure, Verdict
 from paceline.stats.decision import MAX_PAIRS, Decision, Rule, decide, pairs_needed
 from paceline.verdict.costs import (
     compare_costs,
@@ -35,7 +34,7 @@ from paceline.verdict.objections import (
 from paceline.verdict.results import invalid
 from paceline.verdict.words import Words, describe_assumed_noise, explain
 
-_WORST_FIRST = (Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdict.PASS)
+WORST_FIRST = (Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdict.PASS)
 
 
 def judge(
@@ -59,7 +58,7 @@ def judge(
         return invalid("a limit could not be checked", *unchecked)
     rule, last_look = replace(rule, measures=len(measured)), len(pairs) >= rule.room
     decided = [(series, decide(series.estimates, rule)) for series in measured]
-    series, worst = min(decided, key=lambda each: (_WORST_FIRST.index(each[1].verdict), each[1].ratio))
+    series, worst = min(decided, key=lambda each: (WORST_FIRST.index(each[1].verdict), each[1].ratio))
     words = explain(worst, series, rule)
     if len(decided) > 1:
         alike = sum(decision.verdict == worst.verdict for _, decision in decided)
@@ -67,9 +66,9 @@ def judge(
     if assumption := describe_assumed_noise(worst.launch_noise, rule, len(pairs)):
         words.reasons.append(assumption)
 
-    costs = compare_costs([*survey_pairs(launches), *pairs], limits, last_look=last_look)
+    costs = compare_costs([*survey_pairs(launches), *pairs], limits, last_look=last_look, points=rule.points)
     objections = [
-        *loss_objections(pairs, same_work=same_work, tolerance=loss_tolerance, last_look=last_look),
+        *loss_objections(pairs, same_work=same_work, tolerance=loss_tolerance, last_look=last_look, points=rule.points),
         *nan_objections(pairs),
         *cost_objections(costs),
         *failure_objections(launches),
@@ -97,14 +96,6 @@ def judge(
         more_pairs=_more_pairs(decided, objections, rule) if verdict == Verdict.INCONCLUSIVE else None,
         stalls=tuple(series.stalls),
     )
-
-
-def judge_suite(results: Sequence[GateResult]) -> SuiteResult:
-    """Give a suite the worst of its workloads' verdicts."""
-    counts = Counter(result.verdict for result in results)
-    found = [verdict for verdict in _WORST_FIRST if counts[verdict]]
-    headline = f"{found[0].capitalize()}: {', '.join(f'{counts[verdict]} {verdict}' for verdict in found)}"
-    return SuiteResult(verdict=found[0], results=tuple(results), headline=headline)
 
 
 def pair_limit_remark(result: GateResult) -> str:

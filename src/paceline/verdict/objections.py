@@ -36,11 +36,11 @@ class Objection(NamedTuple):
 
 
 def loss_objections(
-    pairs: Sequence[Pair], *, same_work: bool, tolerance: float | None, last_look: bool
+    pairs: Sequence[Pair], *, same_work: bool, tolerance: float | None, last_look: bool, points: int = 1
 ) -> Iterator[Objection]:
     """Compare the first rank's losses, and then the highest of any rank."""
     for curves, where in _loss_curves(pairs):
-        whole = compare_losses(*curves, same_work=same_work, last_look=last_look)
+        whole = compare_losses(*curves, same_work=same_work, last_look=last_look, points=points)
         found = filter(None, (whole, compare_tails(*curves, same_work=same_work)))
         if divergence := max(found, key=lambda finding: finding.certain, default=None):
             reason = divergence.sentence + where

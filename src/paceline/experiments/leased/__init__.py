@@ -1,0 +1,1 @@
+"""What step 3 does on nodes that are held."""
