@@ -14,6 +14,7 @@ from paceline.launch.live import LiveLaunch, RankState, Ticks
 from paceline.launch.sources.proof import evidence_with_sources
 from paceline.launch.watching.choice import find_step
 from paceline.launch.watching.laps import each_process, first_nan, single_losses
+from paceline.launch.watching.reported import reported_figures
 from paceline.logs.ranks import merge_ranks
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.costs import CostName
@@ -101,6 +102,7 @@ def _record(live: LiveLaunch, **measured: Any) -> Launch:
         wall_seconds=(live.ended or live.started) - live.started,
         run_seconds=max((rank.exit["seconds"] for rank in live.ranks if rank.exit), default=None),
         timing=live.plan.timing,
+        reported=reported_figures(live.ranks[0].slot.log) if live.ranks and live.plan.workload.watched else {},
         warm_cache=any(rank.usage["warm_cache"] for rank in live.ranks[:1] if rank.usage),
         evidence=evidence_with_sources(live),
         failure=diagnose_launch(live),

@@ -91,6 +91,8 @@ class Launch(Record, frozen=True):
     # Whether Paceline had it run more steps than its workload has.
     lengthened: bool = False
     sizes: tuple[Size, ...] = ()
+    # What the program says of its whole run, by whether higher or lower is better, and then by name.
+    reported: dict[Literal["higher", "lower"], dict[str, float]] = {}
     dropped: tuple[Dropped, ...] = ()
     # Each on its worst rank. `startup` is the time to the first step.
     costs: dict[CostName, float] = {}

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -96,6 +97,13 @@ def _wall_time(launch: Launch, same_work: bool) -> Iterator[Sample]:
         yield Sample(0, launch.run_seconds)
 
 
+def _reported(better: Literal["higher", "lower"], launch: Launch, same_work: bool) -> Iterator[Sample]:
+    # Only a launch that runs to its end without turns has timed itself fairly.
+    if launch.timing and launch.timing.whole:
+        for name, value in launch.reported.get(better, {}).items():
+            yield Sample(0, value, label=f"reported {name}")
+
+
 # A row counts if every pair has its samples. Of rows with one name, only the first that counts is used.
 MEASURES = (
     MeasureRow("bandwidth", "GB/s", "higher", _bus_bandwidth, by_step=False),
@@ -103,6 +111,8 @@ MEASURES = (
     MeasureRow("throughput", "steps/s", "higher", _steps_per_second),
     MeasureRow("throughput", "samples/s", "higher", _samples_per_second),
     MeasureRow("wall time", "s", "lower", _wall_time, by_step=False),
+    MeasureRow("reported rate", "", "higher", partial(_reported, "higher"), by_step=False),
+    MeasureRow("reported time", "", "lower", partial(_reported, "lower"), by_step=False),
 )
 
 
