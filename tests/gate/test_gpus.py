@@ -60,7 +60,7 @@ def test_a_gate_records_its_nodes_gpus_tunes_for_them_and_shares_them_out(gpus, 
     stored = json.loads((result.run / "run.json").read_text())
     h200 = {"vendor": "cuda", "name": "NVIDIA H200", "arch": "sm_90", "memory_bytes": 143771 << 20}
     assert stored["nodes"][0]["gpus"] == [h200] * 4
-    assert len((tmp_path / "bin/calls").read_text().splitlines()) == 1
+    assert sum("compute_cap" in call for call in (tmp_path / "bin/calls").read_text().splitlines()) == 1
     assert profiles(stored["stacks"]["candidate"]) == {"profile hopper"}
     logs = sorted(result.run.glob("launches/001-baseline/rank-*.log"))
     assert [said_in(log) for log in logs] == ["devices: 0,1.", "devices: 2,3."]

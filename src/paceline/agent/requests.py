@@ -1,4 +1,4 @@
-"""Answers what the controller asks of a node before any launch."""
+"""Answers what the controller asks of a node, besides running ranks."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import IO
 
 from .container_host import describe_container_host
+from .gpus.sampling import GpuSampler
 from .masking import Masker
 from .node import survey
 from .protocol import Ask, ConnectReply, Event, ListenReply, Request, Response, RunReply, RunRequest
@@ -28,13 +29,17 @@ class _RequestFailed(Exception):
 class RequestHandler:
     """Answers each request once, from a thread of its own."""
 
-    def __init__(self, node: int, host: str, files: NodeFiles, send: Callable[[Event], None]) -> None:
-        self._node, self._host, self._files, self._send = node, host, files, send
+    def __init__(self, node: int, host: str, files: NodeFiles, gpus: GpuSampler, send: Callable[[Event], None]) -> None:
+        self._node, self._host, self._files, self._gpus, self._send = node, host, files, gpus, send
         self._running: set[int] = set()
         self._listener: socket.socket | None = None
 
     def start(self, ask: Ask) -> None:
-        threading.Thread(target=self._respond, args=(ask,), daemon=True).start()
+        # It never waits, and must be done before the launch that follows it starts.
+        if ask["request"]["kind"] == "telemetry":
+            self._respond(ask)
+        else:
+            threading.Thread(target=self._respond, args=(ask,), daemon=True).start()
 
     def stop_commands(self) -> None:
         for group in list(self._running):
@@ -70,6 +75,8 @@ class RequestHandler:
         if request["kind"] == "close":
             self._close_port()
             return None
+        if request["kind"] == "telemetry":
+            return self._gpus.reply(request)
         return self._files.reply(request)
 
     def _run(self, request: RunRequest) -> RunReply:

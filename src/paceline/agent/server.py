@@ -15,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 
 from . import protocol, reaper
+from .gpus.sampling import GpuSampler
 from .node import describe_node, free_port
 from .protocol import (
     CARRIED,
@@ -40,7 +41,8 @@ class Agent:
     def __init__(self, node: int, host: str, folder: Path) -> None:
         self.node, self.folder = node, folder
         self.files = NodeFiles(node, folder)
-        self.requests = RequestHandler(node, host, self.files, self.send)
+        self.gpus = GpuSampler(folder)
+        self.requests = RequestHandler(node, host, self.files, self.gpus, self.send)
         # By their markers.
         self.ranks: dict[str, Rank] = {}
         self._followers: dict[str, Follower] = {}
@@ -50,6 +52,8 @@ class Agent:
 
     def send(self, event: protocol.Event) -> None:
         """Send an event. Steps travel in batches: waking the controller for each would take time from the workload."""
+        if event["event"] == "parked" or event["event"] == "still" or event["event"] == "exit":
+            self.gpus.pause(event["launch"], event["rank"], for_good=event["event"] == "exit")
         with self._lock:
             self._pending.append(event)
         if event["event"] not in ("line", "tick", "lap", "survey", "usage"):
@@ -116,8 +120,10 @@ class Agent:
             for rank in self._ranks_of(command["launch"]):
                 rank.inspect_once()
         elif command["op"] == "allow":
+            self.gpus.resume(command["launch"])
             for rank in self._ranks_of(command["launch"]):
                 rank.plan["steps"] = command["steps"]
+                rank.activity.resume()
                 if rank.hook:
                     with suppress(OSError, ValueError):  # It has exited.
                         write_message(rank.hook, protocol.Turn(steps=command["steps"]))
@@ -151,12 +157,14 @@ class Agent:
                 if timed:
                     rank.attach(replies)
                 for line in lines:
+                    rank.activity.pause()
                     rank.pass_on_ticks()
                     event: protocol.Parked | protocol.Still = json.loads(line) | rank.sender
                     self.send(event)
 
     def end_all(self) -> None:
         self.requests.stop_commands()
+        self.gpus.close()
         for rank in self.ranks.values():
             threading.Thread(target=rank.stop, daemon=True).start()
         deadline = time.monotonic() + STOP_SECONDS

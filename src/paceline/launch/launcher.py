@@ -16,6 +16,7 @@ from paceline.launch.profiling.keeping import keep_files
 from paceline.launch.ranks.slot import RankSlot
 from paceline.launch.sending.launches import LaunchFiles
 from paceline.launch.sources.folders import WorkingFolders
+from paceline.launch.telemetry import LaunchTelemetry
 from paceline.launch.watchdog import Watchdog
 from paceline.launch.watching.choice import has_seen_enough
 from paceline.records.base import Arm, Say
@@ -57,6 +58,8 @@ class Launcher:
         self._working_folders = WorkingFolders(folder, nodes)
         self._launch_files = LaunchFiles(nodes)
         self._live: list[LiveLaunch] = []
+        # By launch.
+        self._telemetry: dict[str, LaunchTelemetry] = {}
         self._numbers = itertools.count(max(folder.launch_count(), launched) + 1)
 
     def beside(self, plans: Mapping[Arm, ArmPlan], folder: RunFolder) -> "Launcher":
@@ -66,7 +69,7 @@ class Launcher:
             self.nodes, plans, folder, work=self._work, gate=gate, deadline=self.deadline, status=self._status
         )
         other._live, other._numbers, other._watchdog = self._live, self._numbers, self._watchdog
-        other._launch_files = self._launch_files
+        other._launch_files, other._telemetry = self._launch_files, self._telemetry
         return other
 
     def run(self, arm: Arm, pair: int) -> Launch:
@@ -100,7 +103,8 @@ class Launcher:
         launch = LiveLaunch(name, plan, pair, slots, ranks)
         launch.profiled = bool(profiling)
         self._live.append(launch)
-        self.nodes.listeners[name] = launch.handle
+        self._telemetry[name] = LaunchTelemetry(self.nodes, launch, ranks)
+        self.nodes.listeners[name] = self._telemetry[name].listener()
         for node in range(cluster.nodes):
             self.nodes.send(node, Start(op="start", ranks=ranks[node * cluster.processes :][: cluster.processes]))
         return launch
@@ -138,7 +142,7 @@ class Launcher:
         del self.nodes.listeners[launch.name]
         self._launch_files.fetch(launch)
         self._ask_cluster_why(launch)
-        record = collect(launch)
+        record = self._telemetry.pop(launch.name).added_to(collect(launch))
         self._working_folders.release(launch.plan)
         keep_files(launch, self.folder)
         if not launch.profiled:
@@ -176,7 +180,7 @@ class Launcher:
                 hang = f"no step for {waited:.0f} s"
                 since = "its start" if launch.step is None else f"step {launch.step}"
                 if launch.step is None and launch.startup is not None:
-                    since = "its last jitted call"
+                    since = "its last jitted call" if launch.plan.workload.watched else "its last result"
                 if launch.plan.workload.watched and launch.startup is not None:
                     since += " (raise gate.hang_timeout if it pauses for so long)"
                 launch.stuck = [rank for rank in launch.ranks if rank.running]

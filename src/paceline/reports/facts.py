@@ -1,7 +1,9 @@
 """A result's key figures, the same in every report."""
 
 from collections.abc import Callable
+from statistics import fmean
 
+from paceline.records.fleet.telemetry import ArmTelemetry
 from paceline.records.phrases import change
 from paceline.records.result import GateResult, Measure, PytestSummary, RunResult
 from paceline.reports import costs, wording
@@ -16,7 +18,7 @@ def key_figures(result: GateResult | RunResult, *, all_costs: bool = True) -> li
     else:
         flagged = dict(costs.flagged_costs(result.costs))
         others = {"Other costs" if flagged else "Costs": costs.other_costs(result.costs)} if all_costs else {}
-        figures = {**_speed_figures(result), **flagged, **others, **_effort_figures(result)}
+        figures = {**_speed_figures(result), **flagged, **others, **_gpu_figures(result), **_effort_figures(result)}
     first = {"Tests": _tests(result.tests) if result.tests else None, "Step function": result.step_function}
     return [(label, text) for label, text in (first | figures).items() if text]
 
@@ -76,6 +78,38 @@ def _without_pauses(measure: Measure) -> str | None:
     return f"{wording.ratio(measure.typical_ratio)} ({change(measure.typical_ratio)})"
 
 
+def _gpu_figures(result: GateResult) -> dict[str, str | None]:
+    arms = result.telemetry
+    if result.took_turns and not any(each.steady for each in arms.values()):
+        shared = _sensors(*arms.values())
+        return {"GPUs": shared and f"{shared}, for both arms: the driver cannot tell such short turns apart"}
+    figures: dict[str, str | None] = {f"{arm.capitalize()} GPUs": _gpus(each) for arm, each in arms.items()}
+    efficiency = (f"{_per_joule(value)} in the {arm}" for arm, value in result.tokens_per_joule.items())
+    return figures | {"Tokens per joule": ", ".join(efficiency)}
+
+
+def _gpus(telemetry: ArmTelemetry) -> str:
+    sensors = _sensors(telemetry)
+    return f"{sensors}, not only in its own steady steps" if sensors and not telemetry.steady else sensors
+
+
+def _sensors(*arms: ArmTelemetry) -> str:
+    """Write the mean clock and power of these arms' GPUs, and their highest temperature."""
+    clock, watts = [arm.clock_mhz for arm in arms if arm.clock_mhz], [arm.watts for arm in arms if arm.watts]
+    celsius = [arm.peak_celsius for arm in arms if arm.peak_celsius]
+    parts = [
+        f"{fmean(clock):,.0f} MHz" if clock else None,
+        f"{fmean(watts):,.0f} W a GPU" if watts else None,
+        f"up to {max(celsius):.0f} C" if celsius else None,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _per_joule(tokens: float) -> str:
+    """Write tokens per joule with three digits, as the drivers' power is good for no more."""
+    return number(float(f"{tokens:.3g}"))
+
+
 def _effort_figures(result: GateResult) -> dict[str, str | None]:
     if result.ratio is None:
         return {"Time": format_duration(result.seconds)} if result.tests and result.seconds else {}
@@ -98,6 +132,8 @@ def _run_figures(result: RunResult) -> dict[str, str | None]:
         "Loss": None if first is None else f"from {number(first)} to {number(last)}",
         "Held-out loss": None if before is None else f"from {number(before)} to {number(result.last_eval_loss)}",
         "Costs": costs.costs_of_one_arm(result.costs),
+        "GPUs": _gpus(result.telemetry) if result.telemetry else None,
+        "Tokens per joule": _per_joule(result.tokens_per_joule) if result.tokens_per_joule else None,
     }
 
 

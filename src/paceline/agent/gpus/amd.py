@@ -33,7 +33,8 @@ def amd_gpus(root: Path = Path("/")) -> list[FoundGpu]:
         total = _properties(node / "mem_banks/0").get("size_in_bytes")
         used = _read(device / "mem_info_vram_used")
         uuid = f"GPU-{properties.get('unique_id', 0):016x}"
-        gpus.append(FoundGpu("rocm", name, arch, len(gpus), uuid, total, int(used) if used.isdecimal() else None))
+        used_bytes = int(used) if used.isdecimal() else None
+        gpus.append(FoundGpu("rocm", name, arch, len(gpus), uuid, total, used_bytes, device))
     return gpus
 
 

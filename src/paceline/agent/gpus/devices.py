@@ -1,6 +1,7 @@
 """A GPU as its driver reports it, and the variables that hide it."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 VISIBILITY = {
@@ -18,6 +19,8 @@ class FoundGpu(NamedTuple):
     uuid: str = ""
     memory_bytes: int | None = None
     used_bytes: int | None = None
+    # Its folder in /sys, for AMD's.
+    device: Path | None = None
 
     def as_record(self) -> dict[str, object]:
         """Return the fields of the record `Gpu`."""
