@@ -67,6 +67,10 @@ def test_tokens_per_joule_needs_the_power_of_all_devices(gpus, devices, expected
     assert result.tokens_per_joule == expected and not result.notes
 
 
+def test_a_few_readings_are_not_shown():
+    assert not run(gpu(samples=2)).telemetry
+
+
 def test_slowdowns_are_noted_even_of_a_launch_that_crashed():
     slowed = [gpu(0, thermal_slowdown=0.4, peak_celsius=91), gpu(1, hardware_slowdown=1 / 30)]
     slowed += [gpu(at, "b", hardware_slowdown=0.5 + at / 10) for at in (2, 3)]

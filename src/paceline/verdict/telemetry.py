@@ -18,8 +18,8 @@ Judged = TypeVar("Judged", GateResult, RunResult)
 # Each GPU's records, by its host and index.
 ByGpu = Mapping[tuple[str, int], Sequence[GpuTelemetry]]
 
-# For each GPU: an instant's power or clock is far from the mean.
-_FEWEST_SAMPLES = 10
+# An instant's power or clock is far from the mean. So many of a GPU are needed to compare it, and to show it.
+_FEWEST_SAMPLES, _FEWEST_SHOWN = 10, 5
 # Shares of the time. A GPU under the first was only visible, and one under the second may lower its clock to rest.
 _WORKING, _LOADED = 0.02, 0.5
 # A slowdown's flag may also be up for a moment while the clock changes.
@@ -60,18 +60,19 @@ def with_telemetry(result: Judged, launches: Sequence[Launch]) -> Judged:
 
 
 def _summary(launches: Sequence[Launch]) -> ArmTelemetry | None:
-    """Sum up one arm's working GPUs, from its steady steps if any launch could tell those apart."""
-    steady = _steady(launches)
-    if not (gpus := _by_gpu(steady or launches, _worked)):
-        return None
-    records = [record for own in gpus.values() for record in own]
-    return ArmTelemetry(
-        gpus=max(sum(map(_worked, launch.telemetry)) for launch in steady or launches),
-        steady=bool(steady),
-        clock_mhz=_mean(records, "clock_mhz"),
-        watts=_mean(records, "watts"),
-        peak_celsius=_hottest(records),
-    )
+    """Sum up one arm's working GPUs, from its steady steps if those were read often enough."""
+    for steady, chosen in ((True, _steady(launches)), (False, launches)):
+        gpus = _by_gpu(chosen, _worked)
+        if any(sum(record.samples for record in own) >= _FEWEST_SHOWN for own in gpus.values()):
+            records = [record for own in gpus.values() for record in own]
+            return ArmTelemetry(
+                gpus=max(sum(map(_worked, launch.telemetry)) for launch in chosen),
+                steady=steady,
+                clock_mhz=_mean(records, "clock_mhz"),
+                watts=_mean(records, "watts"),
+                peak_celsius=_hottest(records),
+            )
+    return None
 
 
 def _tokens_per_joule(launches: Sequence[Launch]) -> float | None:
