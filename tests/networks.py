@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # `ip netns exec` would remount /sys and hide the cgroups.
@@ -81,6 +81,20 @@ class Network:
     def set_link(self, node, state):
         """`state` is up or down."""
         run("ip", "-n", self.namespace("head"), "link", "set", node, state)
+
+    @contextmanager
+    def throttled(self, node, rate, *, to=None):
+        """Hold what a node sends to other nodes, or only `to` one, to a rate such as 100mbit."""
+        tc = ("tc", "-n", self.namespace(node))
+        run(*tc, "qdisc", "add", "dev", "eth0", "root", "handle", "1:", "htb")
+        try:
+            run(*tc, "class", "add", "dev", "eth0", "parent", "1:", "classid", "1:1", "htb", "rate", rate)
+            for other in [to] if to else self.nodes:
+                match = ("u32", "match", "ip", "dst", self.addresses[other], "flowid", "1:1")
+                run(*tc, "filter", "add", "dev", "eth0", "parent", "1:", "protocol", "ip", *match)
+            yield
+        finally:
+            run(*tc, "qdisc", "delete", "dev", "eth0", "root")
 
     def connect(self, *, names=True):
         """Join the hosts by a bridge. Without `names`, none of them can resolve another."""

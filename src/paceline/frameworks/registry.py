@@ -19,11 +19,12 @@ from paceline.frameworks import (
     torchtitan,
 )
 from paceline.frameworks.base import Framework, LogFormat, OptionError
+from paceline.frameworks.nodes import probe
 from paceline.records.errors import suggest
 
 _GROUP = "paceline.frameworks"
 _TRAINERS = (maxtext, builtin, levanter, megatron, torchtitan, t5x, paxml, big_vision)
-_MODULES = (*_TRAINERS, collectives, command, function, pytest)
+_MODULES = (*_TRAINERS, collectives, command, function, pytest, probe)
 _OWN = {
     each.name: each
     for each in (*(module.FRAMEWORK for module in _MODULES), collectives.RCCL_TESTS, builtin.COLLECTIVES)
@@ -47,7 +48,7 @@ def framework(name: str) -> Framework:
 @cache
 def log_formats() -> tuple[LogFormat, ...]:
     """Every known format once, Paceline's own first."""
-    frameworks = [each for each in _OWN.values() if each is not pytest.FRAMEWORK]
+    frameworks = [each for each in _OWN.values() if each not in (pytest.FRAMEWORK, probe.FRAMEWORK)]
     for point in _plugins().values():
         # A broken plugin is reported to whoever names it.
         with suppress(OptionError):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.records.errors import InputError
 from paceline.spec.container_options import ContainerOptions
 from paceline.spec.pod_template import Manifest, gpus_in, read_pod_template
 from paceline.spec.values import Command, Duration, Names, Program
@@ -24,7 +25,7 @@ from paceline.spec.values import Command, Duration, Names, Program
 # The keys that say where and when a run takes place, but not what it measures.
 PLACEMENT_KEYS = (
     *("partition", "account", "qos", "exclude", "options", "queue_wait", "replace_bad_nodes"),
-    *("setup", "images", "python", "hosts", "scratch", "namespace", "queue"),
+    *("setup", "images", "python", "hosts", "scratch", "namespace", "queue", "check_speed"),
 )
 # Options of sbatch that Paceline depends on, and what to do instead.
 _RESERVED = {
@@ -64,6 +65,8 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     container_options: ContainerOptions = ()
     # Shell commands that each node runs first.
     setup: Names = ()
+    # Whether preflight measures the devices and links, and refuses a node that is slow beside its peers.
+    check_speed: bool = False
     # What runs the agent on another machine. By default Paceline's own interpreter, or `python3` if no file is shared.
     python: Program | None = None
 
@@ -76,6 +79,10 @@ class ClusterSpec(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=
     def ranks(self) -> int:
         return self.nodes * self.processes
 
+    def without(self, hosts: Sequence[str]) -> "ClusterSpec":
+        """Return a spec whose leases stay off these hosts. Raises InputError if that cannot be."""
+        raise InputError(f"A {self.kind} cluster cannot leave nodes out.")
+
 
 class _SlurmKeys(ClusterSpec, frozen=True):
     partition: Line | None = None
@@ -86,7 +93,7 @@ class _SlurmKeys(ClusterSpec, frozen=True):
     options: Command = ()
     # The part of the budget that is set aside for the queue.
     queue_wait: Duration | None = None
-    # How many times to exclude nodes that fail their checks and submit again.
+    # How many times to exclude nodes that fail or are slow, and go on with others.
     replace_bad_nodes: int = Field(default=0, ge=0, le=16)
 
     @field_validator("exclude", "options")
@@ -110,6 +117,9 @@ class SlurmSpec(_SlurmKeys, frozen=True):
     """An exclusive allocation on a Slurm cluster."""
 
     kind: Literal["slurm"] = "slurm"
+
+    def without(self, hosts: Sequence[str]) -> Self:
+        return self.model_copy(update={"exclude": (*self.exclude, *hosts)})
 
 
 class LocalSpec(_SlurmKeys, frozen=True):
@@ -150,8 +160,15 @@ class SshSpec(ClusterSpec, frozen=True):
     scratch: Line = "/var/tmp"
     # A name or a path on the hosts, where commands start in the home folder.
     python: Annotated[Line, AfterValidator(lambda path: re.sub("^~/", "./", path))] | None = None
+    # How many times the hosts past the first `nodes` may take the place of bad ones.
+    replace_bad_nodes: int = Field(default=0, ge=0, le=16)
 
     shares_files: ClassVar[bool] = False
+
+    def without(self, hosts: Sequence[str]) -> Self:
+        if len(left := tuple(host for host in self.hosts if host not in hosts)) < self.nodes:
+            raise InputError(f"cluster.hosts has no spare beyond the {self.nodes} of cluster.nodes.")
+        return self.model_copy(update={"hosts": left})
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,1 @@
+"""The program that measures nodes, as a framework."""

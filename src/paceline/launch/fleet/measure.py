@@ -1,0 +1,105 @@
+"""Measures a fleet: one launch for all devices and links, and a second to confirm whatever looked slow."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from paceline.launch.fleet.devices import DeviceComparison, judge_devices
+from paceline.launch.fleet.links import LinkComparison
+from paceline.launch.fleet.readings import Fleet, Probe, ProbeRequest
+from paceline.records.base import Say
+from paceline.records.fleet.speeds import FigureKey, NodesOutcome, NodesResult, SlowPart, speed_text
+from paceline.records.phrases import first_few, ranges
+from paceline.stats.pairings import doubling_rounds
+
+FULL_PASSES, SHORT_PASSES = 7, 3
+_CONFIRMING_PASSES = 12
+_NO_TIME = "The budget ended before the nodes were measured. Raise gate.budget."
+_VERBS = {"matmul": "multiplies matrices at", "memory": "has a memory bandwidth of", "network": "carries"}
+
+
+def measure_fleet(fleet: Fleet, probe: Probe, say: Say, *, passes: int) -> tuple[NodesResult, dict[FigureKey, float]]:
+    """Return what is slow in a fleet, and the figures for its history."""
+    rounds = doubling_rounds(len(fleet.hosts))
+    if not (readings := probe(ProbeRequest(passes, devices=True, rounds=rounds))):
+        return NodesResult(outcome="inconclusive", headline=_NO_TIME, hosts=tuple(fleet.hosts)), {}
+    devices, links = DeviceComparison(fleet, readings), LinkComparison(fleet, readings, rounds)
+    request = ProbeRequest(_CONFIRMING_PASSES, devices=bool(devices.suspects()), rounds=links.rounds_to_confirm())
+    notes, again, devices_again = list(_round_notes(links)), None, None
+    if request.devices or request.rounds:
+        say("Measuring again what looked slow.")
+        if again := probe(request):
+            links.confirm(again)
+            devices_again = DeviceComparison(fleet, again) if request.devices else None
+        else:
+            notes.append("The budget left no time to confirm anything. Raise gate.budget.")
+    of_devices, of_links = judge_devices(devices, devices_again), links.judge()
+    slow, doubtful = _worded([*of_devices.slow, *of_links.slow]), _worded([*of_devices.doubtful, *of_links.doubtful])
+    latest, measured = devices_again or devices, tuple(links.records())
+    speeds = [*latest.speeds.values(), *(link.speed for link in measured)]
+    outcome = _outcome(slow, doubtful, compared=any(speed.peers or speed.usual for speed in speeds))
+    named = {part.hosts[0] for part in slow if part.part != "link"}
+    result = NodesResult(
+        outcome=outcome,
+        headline=_headline(outcome, slow or doubtful, len(fleet.hosts)),
+        slow_nodes=tuple(host for host in fleet.hosts if host in named),
+        slow_links=tuple(part.hosts for part in slow if part.part == "link"),
+        slow=slow,
+        doubtful=doubtful,
+        hosts=tuple(fleet.hosts),
+        devices=tuple(latest.records()),
+        links=measured,
+        rounds=len(rounds),
+        confirming_rounds=len(request.rounds) if again else 0,
+        unmeasured_pairs=math.comb(len(fleet.hosts), 2) - len(measured),
+        notes=tuple(notes),
+    )
+    return result, latest.figures() | links.figures()
+
+
+def _outcome(slow: Sequence[SlowPart], doubtful: Sequence[SlowPart], *, compared: bool) -> NodesOutcome:
+    if slow:
+        return "slow"
+    if doubtful:
+        return "inconclusive"
+    return "healthy" if compared else "measured"
+
+
+def _headline(outcome: NodesOutcome, parts: Sequence[SlowPart], nodes: int) -> str:
+    names = first_few(list(dict.fromkeys(map(_name, parts))), limit=4)
+    return {
+        "slow": f"Slow: {names}",
+        "inconclusive": f"Inconclusive: {names} may be slow",
+        "healthy": f"Nothing is slow among {nodes:,} nodes" if nodes > 1 else "Nothing is slow on this node",
+        "measured": "Measured, with no peers or history to compare with yet",
+    }[outcome]
+
+
+def _name(part: SlowPart) -> str:
+    if part.part == "link":
+        return f"the link between {part.hosts[0]} and {part.hosts[1]}"
+    if part.part == "device":
+        return f"{'devices' if len(part.devices) > 1 else 'device'} {ranges(part.devices)} of {part.hosts[0]}"
+    return f"the network of {part.hosts[0]}" if part.part == "network" else f"node {part.hosts[0]}"
+
+
+def _worded(parts: Iterable[SlowPart]) -> tuple[SlowPart, ...]:
+    """Give each part its sentence, and put the slowest first."""
+    ordered = sorted(parts, key=lambda part: part.value / part.expected)
+    return tuple(part.model_copy(update={"text": _sentence(part)}) for part in ordered)
+
+
+def _sentence(part: SlowPart) -> str:
+    name, verb = _name(part), _VERBS[part.measure]
+    if part.part == "device" and len(part.devices) > 1:
+        name = f"the slowest of {name}"
+    value, expected = speed_text(part.measure, part.value), speed_text(part.measure, part.expected)
+    whose = "its peers'" if part.against == "peers" else "its usual"
+    return f"{name[0].upper()}{name[1:]} {verb} {value}, {part.value / part.expected:.0%} of {whose} {expected}."
+
+
+def _round_notes(links: LinkComparison) -> Iterator[str]:
+    for number, value in links.slow_rounds().items():
+        yield (
+            f"Most links of round {number}, between nodes {1 << (number - 1)} places apart, carry only "
+            f"{speed_text('network', value)}. Unless the network is built so, look at the switches between them."
+        )

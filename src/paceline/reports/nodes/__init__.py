@@ -1,0 +1,1 @@
+"""What `paceline nodes` found, for a terminal and as a page."""
