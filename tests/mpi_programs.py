@@ -1,5 +1,6 @@
 """Programs that stand for nccl-tests, and the library that they link."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -33,3 +34,21 @@ def build_tests(folder, *, compiler=("mpicc", "-DWITH_MPI")):
     for other in others:
         other.hardlink_to(first)
     return first
+
+
+def sweep(program, **options):
+    """A workload of two sizes."""
+    return {"framework": "nccl-tests", "command": [str(program)], "options": SMALL_SWEEP | options}
+
+
+def open_mpi_files():
+    """This machine's Open MPI without its drivers for special networks, by its paths in an image of the same Debian."""
+    [lib] = [folder.parent for folder in Path("/usr/lib").glob("*/openmpi")]
+    special = re.compile(r"ucx|uct|ofi|psm|openib")
+    plugins = [each for name in ("openmpi/lib/openmpi3", "pmix2/lib/pmix") for each in (lib / name).glob("*.so")]
+    programs = [Path("/usr/bin/mpirun"), Path("/usr/bin/orted"), lib / "libmpi.so.40"]
+    programs += [each for each in plugins if not special.search(each.name)]
+    linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
+    needed = {lib / name for name in re.findall(r"(\S+) => /", linked) if not re.match(r"lib[cm]\.so", name)}
+    texts = [each for name in ("/usr/share/openmpi", "/etc/openmpi") for each in Path(name).glob("*.*")]
+    return {str(each): each.read_bytes() for each in (*programs, *needed, *texts) if each.is_file()}

@@ -10,6 +10,7 @@ from paceline.cli.options import Json
 
 if TYPE_CHECKING:
     from paceline.records.reading import Reading
+    from paceline.records.steps import Size
 
 # Of a longer log, this many steps are shown at each end.
 _SHOWN_STEPS = 10
@@ -31,20 +32,21 @@ def read(
 
     from paceline.cli.output import show
 
-    show(
-        _headline(reading),
-        *_sustained(reading),
-        "",
-        *_table(_size_rows(reading) if reading.sizes else _step_rows(reading)),
-    )
+    show(_headline(reading), *_sustained(reading))
+    if not reading.sizes:
+        show("", *_table(_step_rows(reading)))
+    for name, sizes in _series(reading).items():
+        show("", *([name] if name else []), *_table(_size_rows(sizes)))
     if remarks := list(_remarks(reading)):
         show("", *remarks)
 
 
 def _headline(reading: "Reading") -> str:
     if reading.sizes:
-        peak = max(reading.sizes, key=lambda size: size.bus_gb_per_s)
-        return f"{reading.format}: peak bus bandwidth {peak.bus_gb_per_s:,.2f} GB/s, at {peak.bytes:,} bytes"
+        sizes = ((name, size) for name, in_series in _series(reading).items() for size in in_series)
+        name, peak = max(sizes, key=lambda each: each[1].bus_gb_per_s)
+        where = f"{peak.bytes:,} bytes of {name}" if name else f"{peak.bytes:,} bytes"
+        return f"{reading.format}: peak bus bandwidth {peak.bus_gb_per_s:,.2f} GB/s, at {where}"
     if reading.no_steady_state:
         return f"{reading.format}: no steady state. {reading.no_steady_state}"
     summary = reading.summary
@@ -62,9 +64,15 @@ def _figures(rate: float | None, seconds: float | None, tflops: float | None = N
     return ", ".join(template.format(value) for value, template in figures if value is not None)
 
 
-def _size_rows(reading: "Reading") -> Iterator[list[str]]:
+def _series(reading: "Reading") -> "dict[str, list[Size]]":
+    from paceline.records.steps import by_series
+
+    return by_series(reading.sizes)
+
+
+def _size_rows(sizes: "list[Size]") -> Iterator[list[str]]:
     yield ["bytes", "bus GB/s", "microseconds", "wrong values"]
-    for size in reading.sizes:
+    for size in sizes:
         wrong = str(size.wrong or "")
         yield [f"{size.bytes:,}", f"{size.bus_gb_per_s:,.2f}", f"{size.seconds * 1e6:,.1f}", wrong]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from paceline.records.base import ARMS, Arm
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.records.run import Run
+from paceline.records.steps import by_measure, split_measure
 from paceline.reports.text import one_line, outcome
 from paceline.spec.model import Spec
 from paceline.spec.values import as_text
@@ -53,6 +54,11 @@ def render_csv(columns: Sequence[str], rows: Iterable[Row]) -> str:
     return text.getvalue()
 
 
+def _bandwidth_metric(measure: str) -> str:
+    series, size = split_measure(measure)
+    return "_".join(["bus_gb_per_s", *series.split(), str(size)])
+
+
 def _figures(run: Run, arm: Arm) -> dict[str, float]:
     """An arm's metrics: medians of the steady steps for every framework, never a mean or the last step."""
     result = run.result
@@ -61,7 +67,8 @@ def _figures(run: Run, arm: Arm) -> dict[str, float]:
     if result and result.tests:
         return {"tests_passed": result.tests.passed}
     if isinstance(result, RunResult) and result.ok:
-        headline = {f"bus_gb_per_s_{size.bytes}": size.bus_gb_per_s for size in result.sizes} | {
+        bandwidths = {_bandwidth_metric(name): size.bus_gb_per_s for name, [size] in by_measure(result.sizes).items()}
+        headline = bandwidths | {
             _THROUGHPUT: result.tokens_per_s_per_device,
             "seconds_per_step": result.step_seconds,
             "wall_seconds": result.wall_seconds,
@@ -69,7 +76,7 @@ def _figures(run: Run, arm: Arm) -> dict[str, float]:
     elif isinstance(result, GateResult) and result.measures and result.verdict != Verdict.INVALID:
         launches = [launch for launch in launches if launch.pair in paired]
         headline = {
-            f"bus_gb_per_s_{each.name.split()[0]}" if each.unit == "GB/s" else _THROUGHPUT: getattr(each, arm)
+            _bandwidth_metric(each.name) if each.unit == "GB/s" else _THROUGHPUT: getattr(each, arm)
             for each in result.measures
             if each.unit in ("GB/s", "tokens/s/device")
         }

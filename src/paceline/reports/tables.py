@@ -1,12 +1,17 @@
 """The tables of a result that both the terminal and the page show."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.records.profile import Portion
-from paceline.records.result import Difference, GateResult, RunResult
-from paceline.records.steps import Size
+from paceline.records.result import Difference, GateResult, Measure, RunResult, Verdict
+from paceline.records.steps import Size, by_series
 from paceline.reports import wording
+
+# One sweep from 8 bytes to 8 GiB fits.
+MOST_ROWS = 32
+_WORST_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,22 @@ class Table:
     quoted: str = ""
 
 
-def measures_table(result: GateResult, *, narrow: bool = False) -> Table:
-    """Tabulate a gate's measures, if it has several. A `narrow` table leaves out what a terminal has no room for."""
-    measures = result.measures if len(result.measures) > 1 else ()
+def notable_measures(measures: Sequence[Measure]) -> Sequence[Measure]:
+    """Return all measures or, of too many to take in, the worst few with the worst first."""
+    if len(measures) <= MOST_ROWS:
+        return measures
+    order = [Verdict.REGRESSION, Verdict.INVALID, Verdict.INCONCLUSIVE, Verdict.PASS]
+    return sorted(measures, key=lambda each: (order.index(each.verdict), each.ratio))[:_WORST_ROWS]
+
+
+def measures_table(result: GateResult, *, narrow: bool = False, whole: bool = False) -> Table:
+    """Tabulate a gate's measures, if it has several: the notable ones, unless the table is to be `whole`.
+
+    A `narrow` table leaves out what a terminal has no room for.
+    """
+    measures = result.measures if whole else notable_measures(result.measures)
+    if len(measures) < 2:
+        measures = ()
     sustained = all(measure.sustained_baseline and measure.sustained_candidate for measure in measures)
     columns = {
         "Measure": [each.name for each in measures],
@@ -40,6 +58,10 @@ def measures_table(result: GateResult, *, narrow: bool = False) -> Table:
     elif any(map(wording.pauses_matter, measures)):
         columns["Without pauses"] = [wording.change(each.typical_ratio) for each in measures]
     caption = f"Figures are {'sustained' if sustained else 'medians'}, and intervals {wording.sureness(result)}."
+    if 0 < len(measures) < len(result.measures):
+        verdicts = Counter(each.verdict for each in result.measures)
+        tally = ", ".join(f"{number:,} {verdict}" for verdict, number in verdicts.most_common())
+        caption += f" These are the worst {len(measures)} of {len(result.measures):,} measures ({tally})."
     rows = list(zip(*columns.values(), strict=True))
     return Table(tuple(columns), rows, numeric=("Baseline", "Candidate", "Ratio", "Interval"), caption=caption)
 
@@ -71,13 +93,25 @@ def pytest_tables(result: GateResult | RunResult, *, limit: int) -> Iterator[tup
             yield f"{title} ({len(listed):,})", table
 
 
-def sizes_table(sizes: Sequence[Size]) -> Table:
-    columns = ("Bytes", "Time", "Bus GB/s", "Wrong values")
+def sizes_table(sizes: Sequence[Size], *, whole: bool = False) -> Table:
+    """Tabulate a collective test. Of many rows in several series, each series has its fastest, unless `whole`."""
+    series, caption = by_series(sizes), ""
+    if len(series) > 1 and len(sizes) > MOST_ROWS and not whole:
+        series = {name: [_peak(rows)] for name, rows in series.items()}
+        caption = f"The size with the highest bandwidth in each test. The report has all {len(sizes):,} rows."
+    columns = ("Test", "Bytes", "Time", "Bus GB/s", "Wrong values")
     rows = [
-        (f"{size.bytes:,}", wording.seconds(size.seconds), wording.number(size.bus_gb_per_s), str(size.wrong))
-        for size in sizes
+        (name, f"{size.bytes:,}", wording.seconds(size.seconds), wording.number(size.bus_gb_per_s), str(size.wrong))
+        for name, in_series in series.items()
+        for size in in_series
     ]
-    return Table(columns, rows, numeric=columns)
+    first = 0 if len(series) > 1 else 1
+    return Table(columns[first:], [row[first:] for row in rows], numeric=columns[1:], caption=caption)
+
+
+def _peak(sizes: Sequence[Size]) -> Size:
+    """Return the row with the highest bandwidth, and in it the wrong values of all."""
+    return replace(max(sizes, key=lambda size: size.bus_gb_per_s), wrong=sum(size.wrong for size in sizes))
 
 
 def portions_table(heading: str, portions: Sequence[Portion], write: Callable[[float], str]) -> Table:

@@ -1,6 +1,6 @@
 """Paceline: run one rank of some MPI programs, one after another: [MPIRUN [FLAG...]] --test=NAME COMMAND... ...
 
-Every rank runs this. Rank 0 also runs the stack's own mpirun, to which each rank is a host. In place of ssh, mpirun gets
+Every rank runs this. Rank 0 also runs the stack's mpirun, to which each rank is a host. In place of ssh, mpirun gets
 a script that hands its daemon's command to that rank. The daemon starts only a placeholder, which passes MPI's
 variables to this process. So the program is a child of its own rank, with that rank's environment, log and exit code.
 """
@@ -44,17 +44,25 @@ _GET_INTERFACE_ADDRESS = 0x8915
 # With these, mpirun would start its daemons through the scheduler, or take itself for one of its tasks.
 _SCHEDULER = re.compile(r"(SLURM|PBS|LSB|PMI)_|PMIX_(?!MCA_|INSTALL_)")
 _OF_MPI = ("OMPI_", "OPAL_", "PMI", "PRTE_")
-# mpirun's stand-in for ssh, which gets options, a host and a command.
+# Open MPI 5's `han` hangs where one machine has several daemons, and the other two would use the GPUs' network.
+_PLAIN_TCP = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self", "OMPI_MCA_coll": "^han,hcoll,ucc"}
+# mpirun's stand-in for ssh, which gets options, a host and a command. MPICH needs it to last until all have joined.
 _LAUNCH_AGENT = """#!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 host=${0%/*}/$1; shift
-printf %s "$*" >"$host.part" && mv "$host.part" "$host"
+exec <"${0%/*}/joining"
+printf %s "$*" >"$host.part" && mv "$host.part" "$host" || exit
+read -r _ || true
 """
 _PLACEHOLDER = 'cd "$PACELINE_MPI_FOLDER" && cat /proc/$$/environ >part && mv part environ && read -r _ <release'
 
 
+def log(line: str) -> None:
+    os.write(sys.stdout.fileno(), os.fsencode(f"{line}\n"))
+
+
 def fail(message: str) -> NoReturn:
-    print(FAILED + message, flush=True)
+    log(FAILED + message)
     os._exit(1)
 
 
@@ -82,10 +90,13 @@ class MpiCoordinator:
     def __init__(self, mpirun: list[str], env: dict[str, str], folder: Path, token: bytes) -> None:
         self._folder, self._token, self._size = folder, token, int(env["WORLD_SIZE"])
         self._ranks: dict[int, socket.socket] = {}
+        # One entry each time that a rank has joined a test.
+        self._joined: list[None] = []
         self._env = env | {"TMPDIR": str(folder)}
         (folder / "hosts").write_text("".join(f"{_HOST}{rank}\n" for rank in range(self._size)))
         (folder / "agent").write_text(_LAUNCH_AGENT)
         (folder / "agent").chmod(0o700)
+        os.mkfifo(folder / "joining")
         self._argv = [*mpirun, *self._flags(mpirun[0]), "-n", str(self._size), "/bin/sh", "-c", _PLACEHOLDER]
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         if self._size > 256:
@@ -93,11 +104,12 @@ class MpiCoordinator:
         threading.Thread(target=self._accept, args=(_listen(env),), daemon=True).start()
 
     def _flags(self, mpirun: str) -> list[str]:
-        """Return the flags for this kind of MPI, and add its settings to the environment unless they are there."""
+        """Return the flags for this kind of MPI, and add its settings to mpirun's environment."""
         version = subprocess.run([mpirun, "--version"], env=self._env, capture_output=True, text=True)
         said, hosts, agent = version.stdout + version.stderr, str(self._folder / "hosts"), str(self._folder / "agent")
         if "HYDRA" in said:
-            return ["-launcher", "rsh", "-launcher-exec", agent, "-f", hosts, "-genvnone", "-pmi-port"]
+            launcher = ["-launcher", "rsh", "-launcher-exec", agent, "-localhost", self._env["MASTER_ADDR"]]
+            return [*launcher, "-f", hosts, "-genvnone", "-pmi-port"]
         if not (release := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", said)):
             fail(f"{mpirun} is neither Open MPI's nor MPICH's. Its --version says: {' '.join(said.split())[:200]}")
         if int(release[1]) >= 5:
@@ -105,8 +117,9 @@ class MpiCoordinator:
             own = {"prte_do_not_resolve": "1", "prte_leave_session_attached": "1"}
         else:
             prefix, shell = "OMPI_MCA_", "rsh"
-            own = {"opal_if_do_not_resolve": "1", "orte_leave_session_attached": "1"}
+            own = {"if_base_do_not_resolve": "1", "orte_leave_session_attached": "1"}
         own |= {"plm": shell, f"plm_{shell}_agent": agent, f"plm_{shell}_no_tree_spawn": "1"}
+        own[f"plm_{shell}_num_concurrent"] = str(self._size + 1)
         self._env |= {prefix + name: value for name, value in own.items()}
         return ["--allow-run-as-root", "--hostfile", hosts, "--map-by", "ppr:1:node", "--bind-to", "none"]
 
@@ -117,8 +130,10 @@ class MpiCoordinator:
 
     def _admit(self, connection: socket.socket) -> None:
         try:
-            rank = int(authenticate(connection, self._token, b"coordinator", b"rank").readline(20))
-            self._ranks.setdefault(rank, connection)
+            stream = authenticate(connection, self._token, b"coordinator", b"rank")
+            self._ranks[int(stream.readline())] = connection
+            for _ in stream:
+                self._joined.append(None)
         except (OSError, ValueError):
             connection.close()
 
@@ -126,13 +141,15 @@ class MpiCoordinator:
         if not wait_for(lambda: len(self._ranks) == self._size):
             missing = min(set(range(self._size)) - set(self._ranks))
             fail(f"rank {missing} did not join within {_JOIN_SECONDS} s. See its log.")
-        print(f"paceline: each test is joined by {shlex.join(self._argv)}", flush=True)
-        for _ in range(tests):
+        log(f"paceline: each test is joined by {shlex.join(self._argv)}")
+        for number in range(1, tests + 1):
+            joining = os.open(self._folder / "joining", os.O_RDWR)
             mpirun = subprocess.Popen(self._argv, env=self._env, stdin=subprocess.DEVNULL)
             waiting = set(self._ranks)
-            while waiting and mpirun.poll() is None:
+            while len(self._joined) < number * self._size and mpirun.poll() is None:
                 waiting -= {rank for rank in waiting if self._pass_on(rank)}
                 time.sleep(0.01)
+            os.close(joining)
             if mpirun.wait() or waiting:
                 fail_as_bystander(f"mpirun ended with code {mpirun.returncode}. Rank 0's log has its reason.")
 
@@ -180,6 +197,7 @@ class MpiRank:
             fail("MPI's daemon did not start. It needs the same MPI as rank 0, and must reach any TCP port there.")
         given = dict(entry.split("=", 1) for entry in os.fsdecode(environ.read_bytes()).split("\0") if "=" in entry)
         environ.unlink()
+        self._connection.sendall(b"joined\n")
         return self._test_environment(given)
 
     def _test_environment(self, given: dict[str, str]) -> dict[str, str]:
@@ -189,11 +207,10 @@ class MpiRank:
         if added := [each for each in folders if each not in env.get("LD_LIBRARY_PATH", "").split(":") and each]:
             env["LD_LIBRARY_PATH"] = ":".join([env["LD_LIBRARY_PATH"], *added])
         # MPI only sets the test up, so it takes the one network that is known to lead to rank 0.
-        if not any(name.startswith(("OMPI_MCA_pml", "OMPI_MCA_btl")) for name in env):
-            env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
-            if interface := _interface_with(self._connection.getsockname()[0]):
-                env["OMPI_MCA_btl_tcp_if_include"] = interface
-        return env
+        interface = _interface_with(self._connection.getsockname()[0])
+        if interface and "OMPI_MCA_btl_tcp_if_exclude" not in env:
+            env.setdefault("OMPI_MCA_btl_tcp_if_include", interface)
+        return _PLAIN_TCP | env
 
     def leave(self) -> None:
         """End the placeholder, and with it the daemon."""
@@ -294,10 +311,10 @@ def run_tests(mpirun: list[str], tests: list[tuple[str, list[str]]], folder: Pat
         rank = MpiRank(env, folder, token)
     for number, (name, command) in enumerate(tests, 1):
         own = rank.join(shutil.which(mpirun[0]) or "") if rank else env
-        print(f"paceline: test {number} of {len(tests)} is {name}: {shlex.join(command)}", flush=True)
+        log(f"paceline: test {number} of {len(tests)} is {name}: {shlex.join(command)}")
         mapped = run_test(command, own, watched)
         if watched:
-            print(f"paceline: test {number} of {len(tests)}{MAPPED}{json.dumps(mapped)}", flush=True)
+            log(f"paceline: test {number} of {len(tests)}{MAPPED}{json.dumps(mapped)}")
         if rank:
             rank.leave()
     if coordinating:
@@ -307,12 +324,10 @@ def run_tests(mpirun: list[str], tests: list[tuple[str, list[str]]], folder: Pat
 def main() -> None:
     mpirun, tests = split_arguments(sys.argv[1:])
     if mpirun and not shutil.which(mpirun[0]):
-        fail(
-            f"there is no {mpirun[0]}. Put the MPI that the tests were built with on PATH, or set the option 'mpirun'."
-        )
+        fail(f"'{mpirun[0]}' was not found. Put the tests' MPI on PATH, or set the option 'mpirun'.")
     for _, (program, *_) in tests:
         if not shutil.which(program):
-            fail(f"there is no {program}. Put the tests on PATH, or give one's path as workload.command.")
+            fail(f"'{program}' was not found. Put the tests on PATH, or give one's path as workload.command.")
     threading.excepthook = lambda hooked: fail(repr(hooked.exc_value))
     # The agent removes the folder of this file, however the rank ends.
     settings = Path(os.environ["PACELINE_RANK"])

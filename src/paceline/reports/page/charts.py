@@ -1,6 +1,7 @@
 """Charts as inline SVG. Their size does not grow with the number of steps or launches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
 
@@ -12,15 +13,17 @@ from paceline.records.base import ARMS, Arm
 from paceline.records.launch import Launch
 from paceline.records.result import GateResult, Stall, Verdict
 from paceline.records.run import Run
-from paceline.records.steps import Step
+from paceline.records.steps import Step, by_series, split_measure
 from paceline.reports import wording
 from paceline.reports.page.figure import Chart, render
+from paceline.reports.tables import notable_measures
 from paceline.reports.timeline import timeline_svg
 from paceline.stats.steady import steady_steps
 
 Point = tuple[float, float]
 
 _MAX_POINTS = 200
+_MAX_BANDWIDTH_CHARTS = 24
 _ARM_COLOURS: dict[Arm, str] = {"baseline": "#2166ac", "candidate": "#d9730d"}
 _VERDICT_COLOURS = {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828"}
 _GREY = "#59636e"
@@ -28,7 +31,7 @@ _GREY = "#59636e"
 
 def interval_chart(result: GateResult) -> Chart | None:
     """Draw each measure's ratio and interval against the tolerance."""
-    measures, limit = result.measures, 1 - result.tolerance
+    measures, limit = notable_measures(result.measures), 1 - result.tolerance
     if not measures:
         return None
 
@@ -54,6 +57,8 @@ def interval_chart(result: GateResult) -> Chart | None:
 
     sureness = wording.sureness(result)
     caption = f"The dot is the ratio and the bar its interval, {sureness}. Each tick is one pair of launches."
+    if len(measures) < len(result.measures):
+        caption += f" These are the worst {len(measures)} of {len(result.measures):,} measures."
     return Chart(render(draw, height=1.65 + 0.22 * len(measures)), caption)
 
 
@@ -61,8 +66,8 @@ def run_charts(run: Run) -> list[Chart]:
     """Draw step time, loss, launch medians, wall time and bandwidth, as far as the run has them."""
     stalls = run.result.stalls if isinstance(run.result, GateResult) else ()
     charts = [_step_time_chart(run.launches, stalls)]
-    charts += [draw(run.launches) for draw in (_loss_chart, _launch_chart, _wall_time_chart, _bandwidth_chart)]
-    return [chart for chart in charts if chart]
+    charts += [draw(run.launches) for draw in (_loss_chart, _launch_chart, _wall_time_chart)]
+    return [*filter(None, charts), *_bandwidth_charts(run)]
 
 
 def _step_time_chart(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Chart | None:
@@ -139,23 +144,44 @@ def _wall_time_chart(launches: Sequence[Launch]) -> Chart | None:
     return Chart(render(draw), "Each launch's time from start to exit. Arms that move together met the same noise.")
 
 
-def _bandwidth_chart(launches: Sequence[Launch]) -> Chart | None:
-    rates = _by_arm(
-        launches, lambda launch: [(math.log2(s.bytes), s.bus_gb_per_s) for s in launch.sizes if s.bytes > 0]
-    )
-    if not rates:
-        return None
+def _bandwidth_charts(run: Run) -> list[Chart]:
+    """Draw bus bandwidth against size for each operation and data type. Those that regressed come first."""
+    rates: dict[str, dict[Arm, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    # A launch that failed may lack the series that the others are named apart from.
+    for launch in [each for each in run.launches if not each.failure] or run.launches:
+        for name, sizes in by_series([size for size in launch.sizes if size.bytes > 0]).items():
+            rates[name][launch.arm] += [(math.log2(size.bytes), size.bus_gb_per_s) for size in sizes]
+    regressed: dict[str, list[int]] = defaultdict(list)
+    for measure in run.result.measures if isinstance(run.result, GateResult) else ():
+        if measure.unit == "GB/s" and measure.verdict == Verdict.REGRESSION:
+            name, size = split_measure(measure.name)
+            regressed[name].append(size)
+    names = sorted(rates, key=lambda name: name not in regressed)[:_MAX_BANDWIDTH_CHARTS]
+    captions = ["The line is the median, and the band runs from least to greatest.", *[""] * len(names)]
+    if len(names) < len(rates):
+        captions[len(names) - 1] = f"The table also has {len(rates) - len(names):,} tests that are not drawn."
+    return [
+        Chart(_bandwidth_svg(name, rates[name], regressed[name]), caption)
+        for name, caption in zip(names, captions, strict=False)
+    ]
 
+
+def _bandwidth_svg(title: str, rates: dict[Arm, list[Point]], regressed: Sequence[int]) -> str:
     def size(power: float, _: float) -> str:
         prefix = min(max(int(power), 0) // 10, 4)
         return f"{2 ** (power - 10 * prefix):.3g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[prefix]}"
 
     def draw(axes: Axes) -> None:
-        _draw_bands(axes, rates)
+        _draw_bands(axes, {arm: rates[arm] for arm in ARMS if arm in rates})
+        # On this scale a small message's bandwidth looks like 0 in both arms.
+        for each in regressed:
+            axes.axvline(math.log2(each), color=_VERDICT_COLOURS[Verdict.REGRESSION], linestyle=":", label="regression")
         axes.xaxis.set_major_formatter(size)
         axes.set(xlabel="message size", ylabel="bus bandwidth (GB/s)")
+        axes.set_ylim(bottom=0)
+        axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")
 
-    return Chart(render(draw), "The line is the median, and the band runs from least to greatest.")
+    return render(draw)
 
 
 def _step_measure(launches: Sequence[Launch]) -> tuple[str, Callable[[Step], float | None]]:

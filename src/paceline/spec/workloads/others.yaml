@@ -31,18 +31,34 @@ llama-3.1-70b-fp8-megatron:
     gfx950: {primus_config: examples/megatron/configs/MI355X/llama3.1_70B-FP8-pretrain.yaml}
 
 all-reduce-nccl-tests:
-  description: NCCL's all-reduce on one node, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH
+  description: NCCL's all-reduce, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH, and mpirun for several nodes
   source: NVIDIA/nccl-tests README.md
   framework: nccl-tests
   gpus: 8
   gpu: H100
 
 all-reduce-rccl-tests:
-  description: RCCL's all-reduce on one node, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH
+  description: RCCL's all-reduce, from 1 MiB to 1 GiB. Needs all_reduce_perf on PATH, and mpirun for several nodes
   source: ROCm/rccl-tests README.md
   framework: rccl-tests
   gpus: 8
   gpu: MI300X
+
+collectives-nccl-tests:
+  description: NCCL's four collectives of training, in bfloat16 and float. Needs the tests on PATH, and mpirun for several nodes
+  source: NVIDIA/nccl-tests README.md
+  framework: nccl-tests
+  gpus: 8
+  gpu: H100
+  options: &collectives {operations: [all_reduce, all_gather, reduce_scatter, alltoall], datatype: [bfloat16, float]}
+
+collectives-rccl-tests:
+  description: RCCL's four collectives of training, in bfloat16 and float. Needs the tests on PATH, and mpirun for several nodes
+  source: ROCm/rccl-tests README.md
+  framework: rccl-tests
+  gpus: 8
+  gpu: MI300X
+  options: *collectives
 
 gpt-126m-paxml:
   <<: &paxml {source: google/paxml paxml/contrib/gpu/scripts_gpu/configs.py, framework: paxml, gpus: 8, gpu: H100}
