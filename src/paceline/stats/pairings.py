@@ -35,12 +35,9 @@ def confirming_rounds(nodes: int, suspects: Sequence[NodePair], cleared: Sequenc
     The `cleared` pairs fill the rounds, to be compared with. What does not fit is left out.
     """
     strikes = Counter(node for pair in suspects for node in pair)
-    worst = {node: pair for pair in reversed(suspects) for node in pair}
-    # A node on many suspect links is the likely cause of them all, so only its partners' other links need a place.
-    isolated = [pair for pair in suspects if max(strikes[node] for node in pair) <= _NEW_PARTNERS]
-    repeated = [worst[node] for node, _ in strikes.most_common()]
-    new = _new_pairs(nodes, strikes, {*suspects, *cleared})
-    return _packed([*cleared[:1], *isolated, *repeated[: len(suspects) // 2], *new, *suspects, *cleared])
+    # A node on many suspect links is the likely cause of them all, and must not crowd out its partners' other links.
+    repeated = sorted(suspects, key=lambda pair: max(strikes[node] for node in pair))
+    return _packed([*cleared[:1], *repeated, *_new_pairs(nodes, strikes, {*suspects, *cleared}), *cleared])
 
 
 def _new_pairs(nodes: int, strikes: Counter[int], measured: Collection[NodePair]) -> Iterator[NodePair]:

@@ -1,6 +1,6 @@
 """Finds the slow links, and tells a node whose network is slow from one slow link between two good nodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from statistics import median, median_high
 
@@ -23,8 +23,7 @@ class LinkComparison:
         self._expected = peer_medians(self._first)
         for pairs in rounds:
             if len(pairs) >= _LARGE_ROUND:
-                in_round = peer_medians({pair: self._first[pair] for pair in pairs})
-                self._expected |= {pair: min(self._expected[pair], in_round[pair]) for pair in pairs}
+                self._expected |= peer_medians({pair: self._first[pair] for pair in pairs})
         # The latest figure of each link.
         self._speeds = {pair: Speed(value=value, peers=self._expected.get(pair)) for pair, value in self._first.items()}
         suspicion = fleet.suspicion("network", "peers")
@@ -43,9 +42,6 @@ class LinkComparison:
 
     def figures(self) -> dict[FigureKey, float]:
         return {self._key(node): value for node, value in _by_node(self._first).items()}
-
-    def has_history(self) -> bool:
-        return any(key in self._fleet.usual for key in self.figures())
 
     def records(self) -> Iterator[LinkSpeed]:
         numbers = {pair: number for number, pairs in enumerate(self._rounds, 1) for pair in pairs}
@@ -86,30 +82,38 @@ class LinkComparison:
 
     def judge(self) -> Suspects:
         """Name the nodes that are slow with most partners, then the other slow links, then what history shows."""
-        found, left = Suspects(), set(self._speeds)
-        for node, low in self._slow_networks():
+        found, recovered = Suspects(), self._recovered()
+        left = {pair for pair in self._speeds if pair in self._second or recovered.isdisjoint(pair)}
+        for node, low in self._slow_networks(sorted(left)):
             left -= {pair for pair in left if node in pair}
-            found.slow.append(self._against_peers([node], low))
+            seen_twice = bool(self._confirmed.intersection(low) and self._first.keys() & set(low))
+            (found.slow if seen_twice else found.doubtful).append(self._against_peers([node], low))
         for pair in filter(self._is_low, sorted(left)):
             left.remove(pair)
             # A pair that is new in the second launch has been seen only once.
-            is_sure = pair in self._confirmed and pair in self._first
-            (found.slow if is_sure else found.doubtful).append(self._against_peers(pair, [pair]))
+            seen_twice = pair in self._confirmed and pair in self._first
+            (found.slow if seen_twice else found.doubtful).append(self._against_peers(pair, [pair]))
         self._add_history(found, left)
         return found
 
-    def _slow_networks(self) -> Iterator[tuple[int, list[NodePair]]]:
+    def _recovered(self) -> set[int]:
+        """Find the nodes that were slow for a moment: several of their suspect links were repeated, and all cleared."""
+        repeated = [pair for pair in self._suspects if pair in self._second]
+        times = Counter(node for pair in repeated for node in pair)
+        still_low = {node for pair in repeated if self._is_low(pair) for node in pair}
+        return {node for node in times if times[node] > 1} - still_low
+
+    def _slow_networks(self, pairs: Iterable[NodePair]) -> Iterator[tuple[int, list[NodePair]]]:
         """Yield each node that is slow on most of its links, with those. Links to a node already named do not count."""
         links: dict[int, list[NodePair]] = defaultdict(list)
-        for pair in self._speeds:
+        for pair in pairs:
             for node in pair:
                 links[node].append(pair)
         named: set[int] = set()
         for node in sorted(links, key=lambda node: -sum(map(self._is_low, links[node])) / len(links[node])):
             own = [pair for pair in links[node] if named.isdisjoint(pair)]
             low = list(filter(self._is_low, own))
-            in_both_launches = self._confirmed.intersection(low) and self._first.keys() & set(low)
-            if len(low) > max(1, len(own) / 2) and in_both_launches:
+            if len(low) > max(1, len(own) / 2):
                 named.add(node)
                 yield node, low
 

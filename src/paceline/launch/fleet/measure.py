@@ -7,7 +7,15 @@ from paceline.launch.fleet.devices import DeviceComparison, judge_devices
 from paceline.launch.fleet.links import LinkComparison
 from paceline.launch.fleet.readings import Fleet, Probe, ProbeRequest
 from paceline.records.base import Say
-from paceline.records.fleet.speeds import FigureKey, NodesOutcome, NodesResult, SlowPart, speed_text
+from paceline.records.fleet.speeds import (
+    DeviceSpeeds,
+    FigureKey,
+    LinkSpeed,
+    NodesOutcome,
+    NodesResult,
+    SlowPart,
+    speed_text,
+)
 from paceline.records.phrases import first_few, ranges
 from paceline.stats.pairings import doubling_rounds
 
@@ -35,18 +43,19 @@ def measure_fleet(fleet: Fleet, probe: Probe, say: Say, *, passes: int) -> tuple
     of_devices, of_links = judge_devices(devices, devices_again), links.judge()
     slow, doubtful = _worded([*of_devices.slow, *of_links.slow]), _worded([*of_devices.doubtful, *of_links.doubtful])
     latest, measured = devices_again or devices, tuple(links.records())
-    speeds = [*latest.speeds.values(), *(link.speed for link in measured)]
-    outcome = _outcome(slow, doubtful, compared=any(speed.peers or speed.usual for speed in speeds))
+    device_speeds = tuple(latest.records())
+    unjudged = list(_unjudged(device_speeds, measured))
+    outcome = _outcome(slow, doubtful, unjudged)
     named = {part.hosts[0] for part in slow if part.part != "link"}
     result = NodesResult(
         outcome=outcome,
-        headline=_headline(outcome, slow or doubtful, len(fleet.hosts)),
+        headline=_headline(outcome, slow or doubtful, unjudged, len(fleet.hosts)),
         slow_nodes=tuple(host for host in fleet.hosts if host in named),
         slow_links=tuple(part.hosts for part in slow if part.part == "link"),
         slow=slow,
         doubtful=doubtful,
         hosts=tuple(fleet.hosts),
-        devices=tuple(latest.records()),
+        devices=device_speeds,
         links=measured,
         rounds=len(rounds),
         confirming_rounds=len(request.rounds) if again else 0,
@@ -56,21 +65,27 @@ def measure_fleet(fleet: Fleet, probe: Probe, say: Say, *, passes: int) -> tuple
     return result, latest.figures() | links.figures()
 
 
-def _outcome(slow: Sequence[SlowPart], doubtful: Sequence[SlowPart], *, compared: bool) -> NodesOutcome:
+def _unjudged(devices: Iterable[DeviceSpeeds], links: Iterable[LinkSpeed]) -> Iterator[str]:
+    """Name the parts that have neither peers nor a history."""
+    yield from (f"the device of {each.host}" for each in devices if not (each.matmul.peers or each.matmul.usual))
+    yield from ("the only link" for each in links if not (each.speed.peers or each.speed.usual))
+
+
+def _outcome(slow: Sequence[SlowPart], doubtful: Sequence[SlowPart], unjudged: Sequence[str]) -> NodesOutcome:
     if slow:
         return "slow"
     if doubtful:
         return "inconclusive"
-    return "healthy" if compared else "measured"
+    return "measured" if unjudged else "healthy"
 
 
-def _headline(outcome: NodesOutcome, parts: Sequence[SlowPart], nodes: int) -> str:
+def _headline(outcome: NodesOutcome, parts: Sequence[SlowPart], unjudged: Sequence[str], nodes: int) -> str:
     names = first_few(list(dict.fromkeys(map(_name, parts))), limit=4)
     return {
         "slow": f"Slow: {names}",
         "inconclusive": f"Inconclusive: {names} may be slow",
         "healthy": f"Nothing is slow among {nodes:,} nodes" if nodes > 1 else "Nothing is slow on this node",
-        "measured": "Measured, with no peers or history to compare with yet",
+        "measured": f"Nothing was found slow, but there are no peers or history yet for {first_few(unjudged, limit=4)}",
     }[outcome]
 
 

@@ -11,7 +11,7 @@ NODES_FORMAT = 1
 # In FLOP/s, and the other two in bytes a second.
 SpeedName = Literal["matmul", "memory", "network"]
 DEVICE_SPEEDS: tuple[SpeedName, ...] = ("matmul", "memory")
-# `measured` means that there was nothing to compare with.
+# `measured` means that nothing is slow, but that some part has nothing to be compared with.
 NodesOutcome = Literal["healthy", "measured", "slow", "inconclusive", "failed"]
 
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from paceline.records.fleet.speeds import DEVICE_SPEEDS, NodesResult, SlowPart, Speed, SpeedName, speed_text
+from paceline.records.fleet.speeds import DEVICE_SPEEDS, NodesResult, Speed, SpeedName, speed_text
 from paceline.reports.html import TEMPLATES
 from paceline.reports.nodes import summary
 
-_TONES = {"healthy": "pass", "measured": "inconclusive", "slow": "regression", "failed": "invalid"}
+_TONES = {"healthy": "pass", "slow": "regression", "failed": "invalid"}
 # The lowest share of the expected speed that each shade stands for. All lower ones have one more.
 _SHADES = (0.97, 0.93, 0.9, 0.8, 0.65, 0.5)
 # Of more nodes than this, a cell is too small for its figure.
 _MOST_WITH_FIGURES = 32
+_MOST_IN_A_SQUARE = 8
 _MOST_FINDINGS = 40
 
 
@@ -36,7 +37,7 @@ def render_nodes_page(result: NodesResult) -> str:
     is_large = len(result.hosts) > _MOST_WITH_FIGURES
     maps = [_device_map(result, name) for name in DEVICE_SPEEDS if result.devices]
     if result.links:
-        maps.append(_rounds_map(result) if len(result.hosts) > _MOST_WITH_FIGURES // 4 else _pairs_map(result))
+        maps.append(_rounds_map(result) if len(result.hosts) > _MOST_IN_A_SQUARE else _pairs_map(result))
     return TEMPLATES.get_template("nodes.html").render(
         result=result,
         tone=_TONES.get(result.outcome, "inconclusive"),
@@ -45,8 +46,7 @@ def render_nodes_page(result: NodesResult) -> str:
         table=summary.speeds_table(result),
         maps=maps,
         is_large=is_large,
-        named={*result.slow_nodes, *(host for ends in result.slow_links for host in ends)},
-        shades=[f"{_SHADES[0]:.0%} or more", *(f"{share:.0%}" for share in _SHADES[1:]), "less"],
+        shades=[f"{_SHADES[0]:.0%} or more", *(f"from {share:.0%}" for share in _SHADES[1:]), "less"],
     )
 
 
@@ -77,8 +77,7 @@ def _device_map(result: NodesResult, name: SpeedName) -> HeatMap:
 
 def _link_ends(result: NodesResult) -> Iterator[tuple[str, str, int | None, HeatCell]]:
     """Yield each link from both its ends: the host, its partner, the round and the cell."""
-    parts: list[SlowPart] = [part for part in result.slow if part.measure == "network"]
-    named = {part.hosts for part in parts}
+    named = {part.hosts for part in result.slow if part.measure == "network"}
     for link in result.links:
         for host, partner in (link.hosts, link.hosts[::-1]):
             is_named = link.hosts in named or (host,) in named
