@@ -122,7 +122,7 @@ def test_nodes_that_fail_mid_run_are_replaced_and_one_client_notifies(slurm, wri
     slurm.sh("scontrol", "update", "NodeName=n3", "State=DOWN", "Reason=Not responding")
     for client in clients:
         stdout, stderr = client.communicate(timeout=180)
-        assert client.returncode == 4 and "Nodes that failed were replaced: n2, n3." in stdout, stdout + stderr
+        assert client.returncode == 4 and "were replaced: n2, n3." in stdout, stdout + stderr
         assert stderr.count("Excluded n3 and submitted") == 1 and "The job could not notify HOOK" in stdout
     whole = complete_pairs(RunFolder(out).load().launches)
     pairs = [[(launch.name[:3], *(rank.host for rank in launch.evidence)) for launch in pair] for pair in whole]

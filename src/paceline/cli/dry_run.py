@@ -7,13 +7,14 @@ from pathlib import Path
 
 from paceline.cli.output import show_progress
 from paceline.clusters.timetable import timetable_of
-from paceline.experiments.validate import validate_spec
+from paceline.experiments.validate import check_stacks, validate_spec
 from paceline.frameworks.launching import script_file
 from paceline.launch.commands import ShellTemplate, rank_lines, request_lines, wrapped
 from paceline.launch.dry_run import ArmPreview, Preview, preview
 from paceline.records.counts import count
+from paceline.records.errors import InputError
 from paceline.records.phrases import point_name, ranges
-from paceline.records.run import RunKind
+from paceline.records.run import ARMS_OF, RunKind
 from paceline.reports.text import one_line
 from paceline.spec.cluster import ClusterSpec
 from paceline.spec.load import LoadedSpec
@@ -49,26 +50,41 @@ def show_plan(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path |
 
 
 def _show_matrix(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path | None, json: bool) -> None:
-    """List a matrix's points and leases, and show the plan of the first point that takes all of its lease."""
+    """List a matrix's points and leases, and show the plan of the first of its largest points."""
     specs = [each.spec for each in loaded.suite]
     points = [spec.point.values for spec in specs if spec.point]
     leases = lease_groups(specs)
-    shown = max((loaded.suite[index] for index in leases[0]), key=lambda each: each.spec.cluster.nodes)
+    problems = [_stack_problem(each, kind) for each in loaded.suite]
+    if all(problems):
+        raise InputError(problems[0])
+    sound = (each for each, problem in zip(loaded.suite, problems, strict=True) if not problem)
+    shown = max(sound, key=lambda each: each.spec.cluster.nodes)
     cluster, number = shown.spec.cluster, loaded.suite.index(shown) + 1
     with show_progress() as (say, _):
         ranks = range(cluster.ranks) if json else _listed(cluster.ranks, cluster.processes)
         plan = preview(shown.spec, kind, say, gpu=gpu, out=out, ranks=ranks)
     if json:
-        print(dumps({"points": points, "leases": len(leases), "workloads": [plan.model_dump(mode="json")]}, indent=2))
+        listed = [{"point": point, "problem": problem} for point, problem in zip(points, problems, strict=True)]
+        print(dumps({"points": listed, "leases": len(leases), "example": plan.model_dump(mode="json")}, indent=2))
         return
     print(f"Point {number}, as an example:", *_plan_lines(shown, kind, plan), "", sep="\n")
     print(f"matrix    {count(len(points), 'point')} in {count(len(leases), 'lease')}, within one budget")
-    for index, point in enumerate(points, 1):
+    for index, (point, problem) in enumerate(zip(points, problems, strict=True), 1):
         print(f"  {index:>4}  {one_line(point_name(point))}")
+        if problem:
+            print(f"        It would be invalid. {problem}")
     for group in sharing_groups(specs) if kind == "gate" else ():
         if len(group) > 1:
             print(f"sharing   points {ranges(index + 1 for index in group)} can share their baseline's launches")
     print("\nDry run: nothing was started.")
+
+
+def _stack_problem(point: LoadedSpec, kind: RunKind) -> str | None:
+    try:
+        check_stacks(point, ARMS_OF[kind])
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _listed(count: int, on_a_node: int = 1) -> Sequence[int]:

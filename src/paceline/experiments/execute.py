@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from paceline.clusters.base import Lease
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.leased.launchers import open_launcher as open_launcher
-from paceline.experiments.leased.replacing import ReplaceNodes, Replacer, Resubmitted
+from paceline.experiments.leased.replacing import ReplaceNodes, Replacer, Resubmitted, SpareNodes, allowed_replacements
 from paceline.experiments.leased.workload import SetupOnce, result_of_error, run_workload
 from paceline.experiments.matrix.schedule import run_gates
 from paceline.experiments.prepare import Experiment, PreparedWorkload
@@ -31,7 +31,7 @@ def execute(
     *,
     seconds: float,
     lease: Lease | None = None,
-    replace_nodes: ReplaceNodes = lambda hosts: (),
+    replace_nodes: ReplaceNodes | None = None,
 ) -> Result:
     """Run the workloads within `seconds`, and publish each one's result and then the whole's.
 
@@ -57,25 +57,33 @@ def execute(
 class _Execution:
     experiment: Experiment
     progress: Progress
-    replace_nodes: ReplaceNodes
+    # None unless this is a job's controller, which submits another job.
+    replace_nodes: ReplaceNodes | None
     results: dict[RunFolder, GateResult | RunResult] = field(default_factory=dict)
 
     def without_result(self, workloads: Sequence[PreparedWorkload]) -> list[PreparedWorkload]:
         return [each for each in workloads if each.folder not in self.results]
 
     def lease_and_run(self, workloads: Sequence[PreparedWorkload], held: Lease | None, *, seconds: float) -> None:
-        budget_ends, spec = time.monotonic() + seconds, spec_to_lease([each.spec for each in workloads])
-        timetable = timetable_of(spec).cut_to(max(1, min(seconds, spec.gate.budget)))
-        with nullcontext(held) if held else lease_nodes(spec, self.progress, timetable) as lease:
-            ends = last_launch_deadline(spec, lease, budget_ends)
-            allowed = bool(getattr(spec.cluster, "replace_bad_nodes", 0))
-            self._replacer = Replacer(self.replace_nodes, lease.hosts, allowed, self.progress.say)
-            if spec.point and self.experiment.kind == "gate":
-                run_gates(
-                    workloads, lease, ends=ends, progress=self.progress, replacer=self._replacer, publish=self._conclude
-                )
-            else:
-                self._run_in_order(workloads, lease, ends)
+        """Run workloads that fit in one lease, and lease again whenever spare nodes take the place of bad ones."""
+        budget_ends = time.monotonic() + seconds
+        spares = SpareNodes(spec_to_lease([each.spec for each in workloads]), self.experiment.folder)
+        replace_nodes = self.replace_nodes or (None if held or cluster_of(spares.spec).needs_job else spares)
+        while left := self.without_result(workloads):
+            spec = spares.spec
+            timetable = timetable_of(spec).cut_to(max(1, min(budget_ends - time.monotonic(), spec.gate.budget)))
+            try:
+                with nullcontext(held) if held else lease_nodes(spec, self.progress, timetable) as lease:
+                    enabled = bool(replace_nodes and allowed_replacements(spec))
+                    self._replacer = Replacer(
+                        replace_nodes or (lambda hosts: ()), lease.hosts, enabled, self.progress.say
+                    )
+                    lease = replace(lease, notes=(*lease.notes, *spares.notes))
+                    self._run(left, lease, last_launch_deadline(spec, lease, budget_ends))
+            except Resubmitted as news:
+                if replace_nodes is not spares:
+                    raise
+                self.progress.say(str(news))
 
     def publish(self, workload: PreparedWorkload, result: GateResult | RunResult) -> None:
         is_whole = workload.folder == self.experiment.folder
@@ -86,6 +94,14 @@ class _Execution:
 
     def _conclude(self, workload: PreparedWorkload, result: GateResult | RunResult) -> None:
         self.publish(workload, self._replacer.replace_failed(result))
+
+    def _run(self, workloads: Sequence[PreparedWorkload], lease: Lease, ends: float) -> None:
+        if workloads[0].spec.point and self.experiment.kind == "gate":
+            run_gates(
+                workloads, lease, ends=ends, progress=self.progress, replacer=self._replacer, publish=self._conclude
+            )
+        else:
+            self._run_in_order(workloads, lease, ends)
 
     def _run_in_order(self, workloads: Sequence[PreparedWorkload], lease: Lease, ends: float) -> None:
         """Give each an equal share of the time that is left, so that one that hangs cannot starve the next."""

@@ -41,6 +41,7 @@ from paceline.stats.decision import (
 from paceline.stats.loss import first_non_finite
 from paceline.store.folder import RunFolder
 from paceline.verdict.failures import blames_cluster, describe_failure, diagnosis_of, is_failure, losses
+from paceline.verdict.held_up import without_held_up
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Collector, Pair, complete_pairs
 from paceline.verdict.objections import candidate_failures
@@ -70,7 +71,8 @@ class GateLoop:
         self._changed_options = {each.name for each in diff_stacks(*options)}
         self._same_work = self._changed_options <= plan.framework.neutral_options
         self._collector = Collector(same_work=self._same_work)
-        kept = complete_pairs(earlier)
+        finished = complete_pairs(earlier)
+        kept = without_held_up(finished, {machine.host for machine in launcher.nodes.machines})
         # A crash of the candidate is not forgotten, unless the cluster caused it.
         crashes = [launch for launch in candidate_failures(earlier) if not blames_cluster(launch)]
         paired = [launch for pair in kept for launch in pair]
@@ -84,6 +86,8 @@ class GateLoop:
         self._first_attempt = max((launch.pair + 1 for launch in earlier), default=0)
         self._attempts = itertools.count(self._first_attempt)
         self._seconds = sum(self._pair_seconds)
+        if held_up := len(finished) - len(kept):
+            self.note(f"Not judged: {count(held_up, 'pair')} whose pace a slow node set before it was replaced.")
         if kept:
             hosts = ", ".join(dict.fromkeys(each.host for launch in self.launches for each in launch.evidence))
             self.note(

@@ -1,18 +1,19 @@
 """Step 2: builds the stacks, claims the run folder and freezes the arms' sources in it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from paceline import __version__
 from paceline.agent.masking import Masker
 from paceline.experiments.publish import aborted_result, publish_workload
+from paceline.experiments.validate import check_stacks
 from paceline.records.base import Arm, Say
 from paceline.records.errors import PacelineError
-from paceline.records.phrases import axis_value, point_name
-from paceline.records.result import GateResult, RunResult
+from paceline.records.phrases import axis_value
 from paceline.records.run import ARMS_OF, Manifest, RunKind
 from paceline.records.stack import PreparedStack
 from paceline.spec.load import LoadedSpec
@@ -25,6 +26,8 @@ from paceline.stacks.sources.project import Project, open_project
 from paceline.store.files import write_atomically
 from paceline.store.folder import FORMAT, RunFolder, add_members, check_writable, create_run_folder
 from paceline.store.lock import lock_folder
+
+Made = TypeVar("Made")
 
 
 class PreparedWorkload(NamedTuple):
@@ -55,31 +58,35 @@ class Experiment(NamedTuple):
 @contextmanager
 def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) -> Iterator[Experiment]:
     """Prepare the stacks, and create and lock the run folder. The folder is removed again if nothing comes of it."""
-    specs = [each.spec for each in loaded.suite or (loaded,)]
-    arms = ARMS_OF[kind]
-    projects = [open_project(spec, arms) if spec.private_folders else None for spec in specs]
+    members, arms = loaded.suite or (loaded,), ARMS_OF[kind]
+    specs = [each.spec for each in members]
+    points = _Points(specs, say)
+    if loaded.spec.point:
+        points.each(lambda index: check_stacks(members[index], arms))
+    projects = points.each(lambda index: open_project(specs[index], arms) if specs[index].private_folders else None)
+
+    def build() -> dict[int, dict[Arm, PreparedStack]]:
+        return points.each(lambda index: prepare_arms(specs[index], arms, say))
+
     # Sources are frozen first, so that the user can go on editing while stacks are built.
-    built = None if any(projects) else _build(specs, arms, say)
+    built = None if any(projects.values()) else build()
     subject = "matrix" if loaded.spec.point else "suite" if loaded.suite else loaded.spec.workload.name
     folder = create_run_folder(out, workload=subject)
     try:
         check_writable(folder)
         with lock_folder(folder):
             folders = add_members(folder, [_folder_name(spec) for spec in specs]) if loaded.suite else [folder]
-            frozen = [
-                _freeze_new(project, spec, arms, member, say) if project else None
-                for project, spec, member in zip(projects, specs, folders, strict=True)
+            frozen = points.each(lambda index: _freeze_new(projects[index], specs[index], arms, folders[index], say))
+            workloads = [
+                with_sources(specs[index], stacks, folders[index], frozen[index])
+                for index, stacks in (built or build()).items()
             ]
-            workloads = []
-            for spec, stacks, member, sources in zip(
-                specs, built or _build(specs, arms, say), folders, frozen, strict=True
-            ):
-                if isinstance(stacks, PacelineError):
-                    member.save_manifest(_manifest(PreparedWorkload(spec, {}, member), kind))
-                    publish_workload(member, unbuilt_result(kind, stacks), notify=False)
-                else:
-                    workloads.append(with_sources(spec, stacks, member, sources))
-                    member.save_manifest(_manifest(workloads[-1], kind))
+            for workload in workloads:
+                workload.folder.save_manifest(_manifest(workload, kind))
+            for index, error in points.errors.items():
+                folders[index].save_manifest(_manifest(PreparedWorkload(specs[index], {}, folders[index]), kind))
+                result = aborted_result(kind, "its stacks could not be prepared", [str(error)])
+                publish_workload(folders[index], result, notify=False)
             say(f"Run folder: {folder.path}")
             yield Experiment(kind, folder, workloads)
     finally:
@@ -89,24 +96,32 @@ def prepare(loaded: LoadedSpec, kind: RunKind, *, out: Path | None, say: Say) ->
             folder.clear_frozen()
 
 
-def _build(specs: Sequence[Spec], arms: Sequence[Arm], say: Say) -> list[Mapping[Arm, PreparedStack] | PacelineError]:
-    """Prepare each spec's stacks. A point of a matrix gets its error instead, unless no point can be built."""
-    built: list[Mapping[Arm, PreparedStack] | PacelineError] = []
-    for spec in specs:
-        try:
-            built.append(prepare_arms(spec, arms, say))
-        except PacelineError as error:
-            if not spec.point:
-                raise
-            say(f"{point_name(spec.point.values)} cannot be prepared. {error}")
-            built.append(error)
-    if isinstance(built[0], PacelineError) and all(isinstance(each, PacelineError) for each in built):
-        raise built[0]
-    return built
+@dataclass
+class _Points:
+    """Takes the workloads through the steps of preparing. An error ends all, unless it is of one point of a matrix."""
 
+    specs: Sequence[Spec]
+    say: Say
+    # By the points' numbers.
+    errors: dict[int, PacelineError] = field(default_factory=dict)
 
-def unbuilt_result(kind: RunKind, error: PacelineError) -> GateResult | RunResult:
-    return aborted_result(kind, "its stacks could not be prepared", [str(error)])
+    def each(self, step: Callable[[int], Made]) -> dict[int, Made]:
+        """Do a step for the number of each workload that is still sound, and return what it made."""
+        made, failed = {}, {}
+        for index, spec in enumerate(self.specs):
+            try:
+                if index not in self.errors:
+                    made[index] = step(index)
+            except PacelineError as error:
+                if not spec.point:
+                    raise
+                failed[index] = error
+        if not made:
+            raise next(iter(failed.values()))
+        self.errors |= failed
+        for index, why in failed.items():
+            self.say(f"Point {index + 1} is left out. {why}")
+        return made
 
 
 def _folder_name(spec: Spec) -> str:
@@ -125,7 +140,11 @@ def freeze(project: Project, spec: Spec, arms: Sequence[Arm], folder: RunFolder,
     return frozen
 
 
-def _freeze_new(project: Project, spec: Spec, arms: Sequence[Arm], folder: RunFolder, say: Say) -> FrozenSources:
+def _freeze_new(
+    project: Project | None, spec: Spec, arms: Sequence[Arm], folder: RunFolder, say: Say
+) -> FrozenSources | None:
+    if not project:
+        return None
     folder.check_free_for_sources()
     frozen = freeze(project, spec, arms, folder, say)
     keep_inventory(frozen, spec, folder)

@@ -239,7 +239,7 @@ def _replacement_notes(folder: RunFolder) -> list[str]:
         if (job := folder.job()) and job.replaced:
             hosts = ", ".join(host for bad in job.replaced for host in bad)
             cut = f" The candidate was running when one failed ({', '.join(job.cut_short)})." if job.cut_short else ""
-            return [f"Nodes that failed were replaced: {hosts}.{cut} {folder.job_log.name} says how they failed."]
+            return [f"Nodes that failed or were slow were replaced: {hosts}.{cut} {folder.job_log.name} says why."]
     return []
 
 

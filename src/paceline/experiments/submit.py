@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -15,7 +15,7 @@ from paceline.clusters.base import BatchScheduler, NodeScheduler, Scheduler
 from paceline.clusters.registry import scheduler_of
 from paceline.clusters.timetable import timetable_of
 from paceline.experiments.execute import execute
-from paceline.experiments.leased.replacing import Resubmitted
+from paceline.experiments.leased.replacing import Resubmitted, launches_cut_short, suspect_candidate
 from paceline.experiments.local_controller import Cancelled, logged, start_detached, stopping_if_cancelled
 from paceline.experiments.prepare import Experiment, PreparedWorkload
 from paceline.experiments.publish import publish_aborted, publish_interrupted
@@ -33,7 +33,6 @@ from paceline.stacks.images.tools import ENGINES
 from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
 from paceline.store.lock import lock_controller, lock_folder
-from paceline.verdict.failures import blames_cluster
 
 # The stacks travel ready-made, so that no tag can move while the job waits and no node needs the network. They
 # travel by environment, like the secrets, because an image's own variables are never stored.
@@ -172,13 +171,11 @@ def resubmit_without(
     left = timetable.cut_to(max(1, _seconds_left(job)))
     scheduler = _batch_scheduler(spec).excluding(bad, left)
     by_hand = f"To leave these nodes out, add --set 'cluster.exclude=[{', '.join(scheduler.excluded)}]'."
-    cut_short = tuple(dict.fromkeys([*job.cut_short, *_candidate_cut_short(folder)]))
+    cut_short = launches_cut_short(folder, job.cut_short)
     if len(job.replaced) >= scheduler.max_replacements:
         return [f"cluster.replace_bad_nodes ({scheduler.max_replacements}) allows no new submission. {by_hand}"]
-    # Otherwise a candidate that brings nodes down now and then would be tried until it passes.
-    if len(cut_short) > 1:
-        launches = " and ".join(cut_short)
-        return [f"Different nodes failed under the candidate, in {launches}, so it may be the cause. {by_hand}"]
+    if suspicion := suspect_candidate(job.cut_short, cut_short):
+        return [f"{suspicion} {by_hand}"]
     if left.budget <= timetable.reporting:
         return [f"The budget has no time left for other nodes. {by_hand}"]
     try:
@@ -200,16 +197,6 @@ def _batch_scheduler(spec: Spec) -> BatchScheduler:
     scheduler = scheduler_of(spec)
     assert isinstance(scheduler, BatchScheduler)
     return scheduler
-
-
-def _candidate_cut_short(folder: RunFolder) -> Iterator[str]:
-    """Yield the candidate's latest launch in an unfinished workload, if it never ended or a node's fault ended it."""
-    for member in folder.members() or (folder,):
-        started = next(reversed(member.started("candidate")), None)
-        if started and not member.has_result():
-            launch = next((each for each in member.load().launches if each.name == started.name), None)
-            if not launch or blames_cluster(launch):
-                yield str(started.relative_to(folder.path))
 
 
 def _seconds_left(job: Job) -> float:

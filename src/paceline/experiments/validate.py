@@ -102,11 +102,10 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
     if spec.gate.turns == "on" and not (framework.hook or workload.hook or workload.watched):
         remedy = "Use 'turns: auto', or add 'hook: true' to a workload that is written in JAX."
         raise document.error(("gate", "turns"), f"a {framework.name} workload cannot take turns. {remedy}")
+    # A point whose stack is broken is left out when the stacks are prepared, so that it hides no other.
+    if not spec.point:
+        check_stacks(loaded, arms)
     for arm in arms:
-        try:
-            check_stack(spec.stack(arm), folder=spec.folder, shares_files=spec.cluster.shares_files)
-        except InputError as error:
-            raise document.error((arm, getattr(error, "key", "")), str(error)) from None
         try:
             own = arm_workload(spec, arm, ())
             solo = sorted(name for name in framework.solo_options if own.options.get(name))
@@ -126,6 +125,16 @@ def validate_workload(loaded: LoadedSpec, arms: Sequence[Arm]) -> Framework:
             owner = arm if error.option in spec.stack(arm).options else "workload"
             raise document.error((owner, "options", error.option) if error.option else (owner,), str(error)) from None
     return framework
+
+
+def check_stacks(loaded: LoadedSpec, arms: Sequence[Arm]) -> None:
+    """Check what can be known of these arms' stacks without building them."""
+    spec = loaded.spec
+    for arm in arms:
+        try:
+            check_stack(spec.stack(arm), folder=spec.folder, shares_files=spec.cluster.shares_files)
+        except InputError as error:
+            raise loaded.document.error((arm, getattr(error, "key", "")), str(error)) from None
 
 
 def _check_kept(spec: Spec, options: Mapping[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from paceline.records.costs import UNITS, CostName
@@ -78,10 +78,22 @@ def first_few(items: Sequence[str], limit: int = 8) -> str:
 
 
 def axis_value(value: object) -> str:
-    """Write one value of a matrix's axis. A workload that is given whole goes by its name."""
-    if isinstance(value, Mapping) and value.keys() & {"name", "extends"}:
-        value = value.get("name") or value["extends"]
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Write one value of a matrix's axis. A workload that is given whole goes by its name, if it has one."""
+    if isinstance(value, Mapping) and value.get("name"):
+        value = value["name"]
+    if isinstance(value, Mapping) and value:
+        return " ".join(f"{key}={axis_value(each)}" for key, each in _leaves(value))
+    if isinstance(value, list | tuple) and value:
+        return " ".join(map(axis_value, value))
+    return value if isinstance(value, str) and value else json.dumps(value)
+
+
+def _leaves(section: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def point_name(point: Mapping[str, object]) -> str:

@@ -186,7 +186,7 @@ class GateResult(Record, frozen=True):
         return given
 
 
-class Standing(Record, frozen=True):
+class RankedPoint(Record, frozen=True):
     """A candidate's place among the others that a matrix compared with the same baseline."""
 
     point: AxisValues
@@ -220,7 +220,7 @@ class SuiteResult(Record, frozen=True):
     results: tuple[GateResult, ...]
     headline: str = ""
     # These two are of a matrix.
-    ranking: tuple[Standing, ...] = ()
+    ranking: tuple[RankedPoint, ...] = ()
     scaling: tuple[Scaling, ...] = ()
     slow_nodes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

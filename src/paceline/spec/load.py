@@ -40,13 +40,21 @@ class LoadedSpec(NamedTuple):
     suite: tuple["LoadedSpec", ...] = ()
 
 
-def load_spec(source: SpecSource, assignments: Sequence[str] = (), program: OneLine | None = None) -> LoadedSpec:
+def load_spec(
+    source: SpecSource,
+    assignments: Sequence[str] = (),
+    program: OneLine | None = None,
+    *,
+    default_workload: Mapping[str, Any] | None = None,
+) -> LoadedSpec:
     """Load a file, a mapping or, given neither them nor a program, the embedded example."""
     if program and source is None and program.is_given:
         source = {}
     if program and source is None and program.against is not None:
         raise InputError(f"--against needs a program to run, as in: --against {program.against} -- python train.py")
     document, folder = _open(source)
+    if default_workload and not (document.data.get("workload") or document.data.get("workloads")):
+        document.data["workload"] = dict(default_workload)
     if program:
         lay_over(document, program)
     return _load(document, folder, assignments)

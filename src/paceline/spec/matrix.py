@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from paceline.spec.cluster import ClusterSpec
 from paceline.spec.document import Document, KeyPath
 from paceline.spec.model import MatrixPoint, Spec
 
@@ -20,7 +21,7 @@ _OF_THE_WHOLE = {
 }
 _NAMES_A_PROGRAM = {"command", "framework", "function"}
 # The keys of `cluster` in which points can differ on the same nodes.
-_WITHIN_A_LEASE = {"nodes", "processes", "gpus", "runtime", "images", "container_options", "setup", "python"}
+_WITHIN_A_LEASE = ClusterSpec.model_fields.keys() - {"kind"}
 
 Axes = dict[KeyPath, list[Any]]
 

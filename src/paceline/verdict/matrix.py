@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from paceline.records.base import ARMS, Arm
 from paceline.records.counts import count
 from paceline.records.phrases import change
-from paceline.records.result import AxisValues, Cause, GateResult, RunResult, Scaling, Standing, Verdict
+from paceline.records.result import AxisValues, Cause, GateResult, RankedPoint, RunResult, Scaling, Verdict
 
 NODES = "cluster.nodes"
 _BY_SPEED = (None, Cause.SLOWDOWN, Cause.STALLS)
@@ -27,7 +27,7 @@ def varies_candidate(key: str) -> bool:
     return key.partition(".")[0] == "candidate"
 
 
-def rank_candidates(results: Sequence[GateResult]) -> tuple[Standing, ...]:
+def rank_candidates(results: Sequence[GateResult]) -> tuple[RankedPoint, ...]:
     """Rank the points that differ only in their candidate or, if none do, all points by how their candidate fares."""
     has_candidates = any(varies_candidate(key) for result in results for key in result.point or ())
     fields = _split(results, lambda key: varies_candidate(key) or not has_candidates)
@@ -54,11 +54,11 @@ def _has_speed(result: GateResult) -> bool:
     return bool(result.ratio and result.verdict != Verdict.INVALID and result.cause in _BY_SPEED)
 
 
-def _rank(field: Sequence[GateResult]) -> Iterator[Standing]:
+def _rank(field: Sequence[GateResult]) -> Iterator[RankedPoint]:
     ranked = sorted(filter(_has_speed, field), key=lambda result: -(result.ratio or 0))
     for rank, result in enumerate(ranked, 1):
         best, own = ranked[0].interval, result.interval
-        yield Standing(
+        yield RankedPoint(
             point=result.point or {},
             rank=rank,
             verdict=result.verdict,
@@ -68,7 +68,7 @@ def _rank(field: Sequence[GateResult]) -> Iterator[Standing]:
         )
     for result in field:
         if not _has_speed(result):
-            yield Standing(point=result.point or {}, rank=None, verdict=result.verdict)
+            yield RankedPoint(point=result.point or {}, rank=None, verdict=result.verdict)
 
 
 def _nodes(result: GateResult | RunResult) -> int:

@@ -82,7 +82,7 @@ def result_of_error(kind: RunKind, error: Exception, replacer: Replacer) -> Gate
 
 
 class SetupOnce:
-    """Keeps the nodes' setup commands from running again for each workload of a lease."""
+    """Keeps the nodes' setup commands and their speed check from running again for each workload of a lease."""
 
     def __init__(self) -> None:
         self._commands: tuple[str, ...] | None = None
@@ -94,5 +94,5 @@ class SetupOnce:
         if cluster.setup != self._commands or cluster.nodes > self._nodes:
             self._commands, self._nodes = cluster.setup, cluster.nodes
             return workload
-        cluster = cluster.model_copy(update={"setup": ()})
+        cluster = cluster.model_copy(update={"setup": (), "check_speed": False})
         return workload._replace(spec=workload.spec.model_copy(update={"cluster": cluster}))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from paceline.records.base import ARMS
 from paceline.records.phrases import axis_value, point_name
-from paceline.records.result import AnySuiteResult, GateResult, RunResult, Scaling, Standing, SuiteResult
+from paceline.records.result import AnySuiteResult, GateResult, RankedPoint, RunResult, Scaling, SuiteResult
 from paceline.reports import wording
 from paceline.reports.tables import Table
 from paceline.reports.text import one_line
@@ -24,7 +24,7 @@ def name_of(result: GateResult | RunResult) -> str:
     return point_name(result.point) if result.point else result.workload or "workload"
 
 
-def in_ranked_order(suite: SuiteResult) -> Iterator[tuple[Standing, GateResult]]:
+def in_ranked_order(suite: SuiteResult) -> Iterator[tuple[RankedPoint, GateResult]]:
     """Yield each standing with its point's result. An axis may list a value twice."""
     results: dict[str, list[GateResult]] = {}
     for result in suite.results:
@@ -77,7 +77,7 @@ def _values(point: Mapping[str, object] | None, axes: Sequence[str]) -> list[str
     return [one_line(axis_value((point or {}).get(key))) for key in axes]
 
 
-def _rank(standing: Standing) -> str:
+def _rank(standing: RankedPoint) -> str:
     if standing.rank is None:
         return wording.MISSING
     return str(standing.rank) if standing.rank == 1 or standing.behind_best else f"{standing.rank}="
