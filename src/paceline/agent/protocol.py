@@ -17,6 +17,7 @@ from .gpus.telemetry import TelemetryRequest
 from .node import NodeInfo
 from .sent.messages import FileRequest
 from .sources import SourceUse
+from .waiting.activity import Activity
 from .watch.messages import HookLap, HookSurvey, Watch
 
 # The packages that join the path of a workload that needs them.
@@ -178,6 +179,8 @@ class RankPlan(TypedDict):
     profile_folder: str
     keeps_programs: bool
     profiling: Profiling | None
+    # Whether to measure how much it waits for the other ranks.
+    samples_activity: bool
 
 
 class FindPort(TypedDict):
@@ -284,6 +287,8 @@ class HookUsage(TypedDict):
     warm_cache: bool
     device_bytes: int
     host_bytes: int
+    # Whether it runs a stage of a pipeline, and so has other work than its peers.
+    pipelined: bool
     sources: dict[str, SourceUse]
 
 
@@ -415,6 +420,8 @@ class Exit(FromRank):
     stack: list[str]
     # The peak memory of its largest process, as seen from outside.
     host_bytes: int
+    # What it did besides waiting, if that was to be sampled.
+    activity: Activity | None
 
 
 RankEvent = StepLine | Tick | Lap | Surveyed | Usage | Appended | Busy | Parked | Still | Exit

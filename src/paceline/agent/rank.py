@@ -21,6 +21,7 @@ from .capture import MAX_LINE, Pipes, RankLog
 from .masking import Masker
 from .process_info import mapped_libraries, relevant_env
 from .protocol import STACK_SIGNAL, TICKS_SUFFIX, Busy, Event, Exit, FromRank, ProcessInfo, RankPlan, StepLine
+from .waiting.activity import ActivitySampler
 
 _KEEPER = Path(__file__).with_name("scripts") / "keeper.py"
 _BANNER = re.compile(r"[NR]CCL version\s*:?\s*\S+")
@@ -70,6 +71,7 @@ class Rank:
         self._seconds = 0.0
         self._ticks, self._ticks_read, self._ticks_lock = self._marker.with_suffix(TICKS_SUFFIX), 0, threading.Lock()
         self.hook: IO[str] | None = None
+        self.activity = ActivitySampler(self._trainer_and_keeper, enabled=plan["samples_activity"])
         self.thread = threading.Thread(target=self._supervise, daemon=True)
 
     def start(self) -> None:
@@ -97,6 +99,7 @@ class Rank:
         """End the rank. Given the description of a `hang`, its processes print their stacks first."""
         if self._process is None or self._ended:
             return
+        self.activity.pause()
         self._running.wait(tree.GRACE_SECONDS)
         self._stopped = True
         processes = self._members()
@@ -117,6 +120,7 @@ class Rank:
 
     def inspect_once(self) -> None:
         """Gather evidence now: some rank of the launch has stepped, so this one has loaded what it trains with."""
+        self.activity.begin()
         if self._running.is_set() and not self._stepping.is_set():
             threading.Thread(target=self._inspect, args=(_STEPPING,), daemon=True).start()
 
@@ -128,7 +132,10 @@ class Rank:
                 if line.endswith(b"\n"):
                     self._ticks_read += len(line)
                     with suppress(ValueError):  # A full disk cut it short.
-                        self._send(json.loads(line) | self.sender)
+                        event = json.loads(line) | self.sender
+                        self._send(event)
+                        if event["event"] == "lap":
+                            self.activity.note_step(event["step"])
 
     def attach(self, hook: IO[str]) -> None:
         """Take the connection of the process that trains."""
@@ -151,6 +158,13 @@ class Rank:
     def _members(self, max_age: float = 0) -> list[tree.Process]:
         assert self._process
         return tree.members(self._process.pid, str(self._marker), max_age=max_age)
+
+    def _trainer_and_keeper(self) -> tuple[int, int]:
+        """Find the process that trains, among its wrappers and its data loaders. Raises ValueError if none is left."""
+        self._running.wait()
+        assert self._process
+        processes = [process for process in self._members(0.05) if not _CONTAINER_TOOLS.match(process.name)]
+        return max(processes, key=lambda process: process.pages).pid, self._process.pid
 
     def _supervise(self) -> None:
         process = self._process
@@ -211,6 +225,7 @@ class Rank:
             log_error=self._log.error.strerror if self._log.error else None,
             stack=self._stack or [],
             host_bytes=self._host_bytes,
+            activity=self.activity.finish(),
         )
         self._before_exit()
         self._send(event)
@@ -235,6 +250,8 @@ class Rank:
                     self._send(
                         StepLine(**self.sender, event="line", text=line, step=number, progress=progress, time=now)
                     )
+                    if number is not None:
+                        self.activity.note_step(number)
                     if progress and not self._stepping.is_set():
                         self._stepping.set()
                     # The hook has a clock of its own.

@@ -13,6 +13,7 @@ from .sources import read_sources
 _COMPILING = "/jax/core/compile/"
 _BACKEND_COMPILE = "/jax/core/compile/backend_compile_duration"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
+_PIPELINES = ("paceline.pipeline.model", "jaxpp")
 
 
 class Meter:
@@ -68,6 +69,7 @@ class Meter:
             warm_cache=2 * self._cache_hits > self.compiles,
             device_bytes=self._device_bytes,
             host_bytes=peak_host_bytes(),
+            pipelined=any(name in sys.modules for name in _PIPELINES),
             sources=read_sources(source_trees),
         )
 

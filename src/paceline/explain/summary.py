@@ -50,7 +50,7 @@ def summarise_traces(traces: Iterable[Trace]) -> TraceSummary:
     for trace in traces:
         paths.append(trace.path)
         for device in trace.devices:
-            time = _summarise_device(trace, device)
+            time = summarise_device(trace, device)
             ranks.append(time.rank)
             if not slowest or _own_time(time.rank) > _own_time(slowest.rank):
                 slowest = time
@@ -94,7 +94,8 @@ def _own_time(rank: RankProfile) -> float:
     return rank.step_seconds - (waiting or rank.parts["idle"])
 
 
-def _summarise_device(trace: Trace, device: Device) -> DeviceTime:
+def summarise_device(trace: Trace, device: Device) -> DeviceTime:
+    """Share out one device's traced time among its operations."""
     moments, at = np.unique(np.concatenate([device.start, device.end]), return_inverse=True)
     (first, last), lengths = at.reshape(2, -1), np.diff(moments) / 1e12
 

@@ -11,6 +11,7 @@ from paceline.frameworks.base import TIMELINE_FILE
 from paceline.launch.diagnosis import diagnose_launch
 from paceline.launch.evidence import find_problems
 from paceline.launch.live import LiveLaunch, RankState, Ticks
+from paceline.launch.profiling.paces import PaceCollector
 from paceline.launch.sources.proof import evidence_with_sources
 from paceline.launch.watching.choice import find_step
 from paceline.launch.watching.laps import each_process, first_nan, single_losses
@@ -37,12 +38,14 @@ def collect(live: LiveLaunch) -> Launch:
     logged: list[int] = []
     rows: list[tuple[Size, ...]] = []
     startups: list[float] = []
+    nodes = PaceCollector(live)
 
     def counted() -> Iterator[Parsed]:
         """Yield each process's steps, and keep what the merged steps no longer show."""
-        for parsed, startup in _timed_processes(live) if by_calls else _logging_ranks(live, hooked=hooked):
+        for rank, parsed, startup in _timed_processes(live) if by_calls else _logging_ranks(live, hooked=hooked):
             logged.append(len(parsed.steps))
             rows.append(parsed.sizes)
+            nodes.add(rank, parsed.steps)
             if startup is not None:
                 unsteady = unsteady_steps(parsed.steps, parked_after=warm_up_until)
                 startups.append(startup + warm_up_seconds(parsed.steps, unsteady))
@@ -67,21 +70,23 @@ def collect(live: LiveLaunch) -> Launch:
         single_losses=single_losses(live),
         first_nan=first_nan(live),
         timeline=_timeline(live),
+        paces=nodes.paces(),
+        pipelined=any(rank.usage["pipelined"] for rank in live.ranks if rank.usage),
     )
     return _with_problems(launch, live, logged)
 
 
-def _logging_ranks(live: LiveLaunch, *, hooked: bool) -> Iterator[tuple[Parsed, float | None]]:
+def _logging_ranks(live: LiveLaunch, *, hooked: bool) -> Iterator[tuple[RankState, Parsed, float | None]]:
     """Yield the steps that each rank logged, and the seconds until its first."""
     for rank in live.ranks:
         parsed = _parse_rank(rank, live, hooked=hooked)
-        yield replace(parsed, steps=parsed.steps[: live.plan.last_step]), rank.startup
+        yield rank, replace(parsed, steps=parsed.steps[: live.plan.last_step]), rank.startup
 
 
-def _timed_processes(live: LiveLaunch) -> Iterator[tuple[Parsed, float | None]]:
+def _timed_processes(live: LiveLaunch) -> Iterator[tuple[RankState, Parsed, float | None]]:
     """Yield each process's laps of the step function, and the seconds until the last rank's first call."""
     first_call = max(rank.startup or 0 for rank in live.ranks)
-    return ((parsed, first_call) for parsed in each_process(live))
+    return ((rank, parsed, first_call) for rank, parsed in each_process(live))
 
 
 def _without_steps(live: LiveLaunch) -> Launch:

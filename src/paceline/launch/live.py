@@ -254,6 +254,7 @@ class LiveLaunch:
             log_error=None,
             stack=[],
             host_bytes=0,
+            activity=None,
         )
         self.handle(unknown)
 
@@ -298,5 +299,6 @@ def _merge_usage(earlier: Usage, later: Usage) -> Usage:
     merged = compiling.copy()
     merged["device_bytes"] = max(earlier["device_bytes"], later["device_bytes"])
     merged["host_bytes"] = max(earlier["host_bytes"], later["host_bytes"])
+    merged["pipelined"] = earlier["pipelined"] or later["pipelined"]
     merged["sources"] = merge_sources(earlier["sources"], later["sources"])
     return merged

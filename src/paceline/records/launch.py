@@ -6,6 +6,7 @@ from paceline.records.base import Arm, Loss, Record
 from paceline.records.costs import CostName
 from paceline.records.diagnosis import Diagnosis
 from paceline.records.evidence import Evidence
+from paceline.records.fleet.pace import NodePace
 from paceline.records.fleet.telemetry import GpuTelemetry
 from paceline.records.steps import Dropped, Rounding, Size, Step
 
@@ -100,6 +101,9 @@ class Launch(Record, frozen=True):
     warm_cache: bool = False
     evidence: tuple[Evidence, ...] = ()
     telemetry: tuple[GpuTelemetry, ...] = ()
+    # Of a launch on several nodes. In a pipeline they have unequal work.
+    paces: tuple[NodePace, ...] = ()
+    pipelined: bool = False
     # Why its numbers cannot be trusted.
     problems: tuple[str, ...] = ()
     failure: Failure | None = None

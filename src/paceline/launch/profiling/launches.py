@@ -6,7 +6,7 @@ from paceline.agent.protocol import Profiling
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.launch.plan import switches_images
-from paceline.launch.profiling.schedule import TurnSchedule
+from paceline.launch.profiling.schedule import STEPS_BEFORE_TRACE, TurnSchedule
 from paceline.launch.turns import lack_of_memory
 from paceline.launch.watching.timing import apply_timing
 from paceline.records.base import Arm
@@ -43,6 +43,14 @@ def run_profiled(
             launcher.stop(launch, "it had been profiled")
         launches += [launcher.finish(launch) for launch in live]
     return launches
+
+
+def can_park(launches: Sequence[Launch]) -> bool:
+    """Tell whether launches like these can be run in turns, and have steps enough to be traced."""
+    if timing := launches[0].timing:
+        return timing.turn > 0
+    is_hooked = all(rank.witness == "hook" for launch in launches for rank in launch.evidence)
+    return is_hooked and all(len(launch.steps) > STEPS_BEFORE_TRACE + 1 for launch in launches)
 
 
 def _wait(launcher: Launcher, live: Sequence[LiveLaunch]) -> None:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 
 from paceline.agent.watch.messages import HookLap
-from paceline.launch.live import LiveLaunch
+from paceline.launch.live import LiveLaunch, RankState
 from paceline.logs.steps import Parsed, parse_lines
 from paceline.records.steps import Step
 
 _FORMAT = "calls"
 
 
-def each_process(live: LiveLaunch) -> Iterator[Parsed]:
+def each_process(live: LiveLaunch) -> Iterator[tuple[RankState, Parsed]]:
     """Yield the steps of each process that called the step function. A lap is one step of its mean time."""
-    for laps in _laps_by_process(live):
-        if steps := _steps(laps):
-            yield Parsed(_FORMAT, steps)
+    for rank in live.ranks:
+        for steps in filter(None, map(_steps, rank.laps.values())):
+            yield rank, Parsed(_FORMAT, steps)
 
 
 def single_losses(live: LiveLaunch) -> dict[int, float]:

@@ -1,0 +1,1 @@
+"""Who waits for whom, as the kernel shows it."""

@@ -1,0 +1,129 @@
+"""Finds out who waits for whom on GPUs, in one short launch of the baseline that is traced and never scored.
+
+A GPU that waits spins in its collective's kernel, and its host looks the same either way, so only a trace tells.
+A tracer may slow a process even after it has stopped, so no timed launch has one.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from paceline.explain.summary import DeviceTime, summarise_device
+from paceline.explain.xplane import read_trace
+from paceline.launch.launcher import Launcher
+from paceline.launch.profiling.launches import can_park, run_profiled
+from paceline.launch.profiling.schedule import STEPS_BEFORE_TRACE, TurnSchedule, events_of
+from paceline.records.base import Say
+from paceline.records.errors import PacelineError, describe_error
+from paceline.records.fleet.pace import DeviceActivity
+from paceline.records.launch import Launch
+from paceline.stats.outliers import FEWEST_STRETCHES
+from paceline.stats.steady import summarise
+from paceline.store.recordings import load_recording
+from paceline.verdict.failures import describe_failure, is_failure
+
+# A turn begins on idle devices, so short steps are traced several at a time.
+_TURNS, _TURN_SECONDS, _MOST_STEPS_IN_A_TURN = 6, 0.3, 10
+# In one process's trace, and in those of all nodes together: about a minute of reading.
+_MOST_EVENTS, _MOST_EVENTS_IN_ALL = 1_000_000, 30_000_000
+_UNCOMPARED = "The nodes were compared by their step times alone"
+
+
+class _NotTraced(PacelineError):
+    """Says why, in words that follow `as`."""
+
+
+def trace_nodes(launcher: Launcher, launches: Sequence[Launch], say: Say) -> list[str]:
+    """Add its nodes' traces to the stored record of the baseline's latest launch, if it needs them. Returns notes.
+
+    Nothing is launched on CPUs, or if these hosts have been traced before.
+    """
+    sound = [each for each in launches if each.arm == "baseline" and each.paces and not each.failure]
+    hosts = [machine.host for machine in launcher.nodes.machines]
+    here = [each for each in sound if [pace.host for pace in each.paces] == hosts]
+    if not here or any(each.paces[0].traced for each in here) or not _needs_trace(launcher, here[-1]):
+        return []
+    latest = here[-1]
+    try:
+        schedule = _schedule(launcher, latest)
+        say("Launching the baseline once more, to see which nodes wait for which")
+        busiest = _run_traced(launcher, schedule)
+    except _NotTraced as why:
+        return [f"{_UNCOMPARED}, as {why}."]
+    except (PacelineError, OSError) as error:
+        return [f"{_UNCOMPARED}, as they could not be traced. {describe_error(error)}"]
+    paces = tuple(pace.model_copy(update={"traced": busiest[pace.node]}) for pace in latest.paces)
+    launcher.folder.save_launch(latest.model_copy(update={"paces": paces}))
+    return []
+
+
+def _needs_trace(launcher: Launcher, launch: Launch) -> bool:
+    on_gpus = all(rank.platform not in (None, "cpu") for rank in launch.evidence)
+    return on_gpus and launcher.plans["baseline"].spec.gate.explain and not launch.pipelined
+
+
+def _schedule(launcher: Launcher, launch: Launch) -> TurnSchedule:
+    """Choose the turns by how long and how large a step is, and how many the program has."""
+    step_seconds = summarise(launch.steps, launch.dropped).step_seconds
+    if not (step_seconds and can_park([launch])):
+        raise _NotTraced("a trace needs every process to report its steps from Python's main thread")
+    in_laps = bool(launch.timing and launch.timing.function)
+    available = (launch.steps[-1].step if in_laps else len(launch.steps)) - STEPS_BEFORE_TRACE - 1
+    devices = [len(rank.devices) or 1 for rank in launch.evidence]
+    events = max(1, events_of([load_recording(launcher.folder, "baseline").step]))
+    readable = min(_MOST_EVENTS / max(devices), _MOST_EVENTS_IN_ALL / sum(devices)) / events
+    if readable < FEWEST_STRETCHES:
+        raise _NotTraced("their traces would be too large to read")
+    if available < FEWEST_STRETCHES:
+        raise _NotTraced(f"a trace needs {FEWEST_STRETCHES + STEPS_BEFORE_TRACE + 1} steps")
+    most = int(min(available, readable))
+    turns = min(_TURNS, most)
+    length = max(1, min(round(_TURN_SECONDS / step_seconds), _MOST_STEPS_IN_A_TURN, most // turns))
+    seconds = launch.costs.get("startup", 0) + (STEPS_BEFORE_TRACE + turns * length) * step_seconds
+    if seconds > launcher.deadline - time.monotonic():
+        raise _NotTraced("the budget had no room for a traced launch")
+    return TurnSchedule(traced=(length,) * turns)
+
+
+def _run_traced(launcher: Launcher, schedule: TurnSchedule) -> dict[int, DeviceActivity]:
+    """Trace every rank, and return each node's busiest device. The traces are removed once they are read."""
+    plans, folder = launcher.plans, launcher.folder
+    cluster = plans["baseline"].spec.cluster
+    try:
+        [launch] = run_profiled(launcher, ["baseline"], schedule, traced_ranks=cluster.ranks)
+    finally:
+        launcher.plans = plans
+    try:
+        if is_failure(launch):
+            raise _NotTraced(f"the launch that was to trace them failed. {describe_failure(launch).rstrip('.')}")
+        busiest: dict[int, DeviceActivity] = {}
+        for rank in launch.evidence:
+            node = rank.rank // cluster.processes
+            for device in _devices_of(launcher, launch.name, rank.rank, rank.host):
+                busiest[node] = max(busiest.get(node, device), device, key=_time_outside_collectives)
+        return busiest
+    finally:
+        for rank in launch.evidence:
+            folder.trace(launch.name, rank.rank, rank.host).unlink(missing_ok=True)
+            folder.host_samples(launch.name, rank.rank, rank.host).unlink(missing_ok=True)
+
+
+def _devices_of(launcher: Launcher, launch: str, rank: int, host: str) -> Iterator[DeviceActivity]:
+    if not (path := launcher.folder.trace(launch, rank, host)).exists():
+        raise _NotTraced(f"rank {rank} on {host} left no trace")
+    trace = read_trace(path)
+    for device in trace.devices:
+        yield device_activity(device.name, summarise_device(trace, device))
+
+
+def device_activity(name: str, device: DeviceTime) -> DeviceActivity:
+    """Split each turn of a device. A collective counts as waiting only while nothing else runs beside it."""
+    communicates = np.array([op.identity.part == "exposed_communication" for op in device.ops])
+    computing = device.seconds[~communicates].sum(0) / device.step_seconds
+    idle = np.maximum(0, 1 - device.seconds.sum(0) / device.step_seconds)
+    return DeviceActivity(device=name, computing=computing.round(3).tolist(), idle=idle.round(3).tolist())
+
+
+def _time_outside_collectives(device: DeviceActivity) -> float:
+    return float(np.mean(device.computing) + np.mean(device.idle))
