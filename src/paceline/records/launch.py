@@ -104,6 +104,8 @@ class Launch(Record, frozen=True):
     # Of a launch on several nodes. In a pipeline they have unequal work.
     paces: tuple[NodePace, ...] = ()
     pipelined: bool = False
+    # Why its nodes' GPUs could not be traced, if they were to be.
+    untraced: str | None = None
     # Why its numbers cannot be trusted.
     problems: tuple[str, ...] = ()
     failure: Failure | None = None

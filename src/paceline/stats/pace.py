@@ -1,7 +1,7 @@
 """Tells which nodes hold the others up, and how: by their step times, or else by what they do while others wait."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
@@ -53,6 +53,12 @@ def pace_of_steps(node: int, host: str, steps: Sequence[Step]) -> NodePace:
     stretches = (costs[len(costs) * index // count : len(costs) * (index + 1) // count] for index in range(count))
     means = tuple(float(f"{fmean(stretch):.4g}") for stretch in stretches)
     return NodePace(node=node, host=host, step_costs=means, typical_cost=median(costs), seconds_between_steps=between)
+
+
+def paces_of_logs(steps_by_name: Mapping[str, Sequence[Step]]) -> tuple[NodePace, ...]:
+    """Summarise the logs of one job's nodes, if there are several with steps."""
+    logs = [(name, steps) for name, steps in steps_by_name.items() if steps]
+    return tuple(pace_of_steps(node, *log) for node, log in enumerate(logs)) if len(logs) > 1 else ()
 
 
 def find_lags(launches: Sequence[Paces], *, equal_work: bool = True) -> list[Lag]:

@@ -20,7 +20,7 @@ Judged = TypeVar("Judged", GateResult, RunResult)
 # An arm's latest launches are looked at twice: many show a faint sign, and few a node that has just become slow.
 _MANY_LAUNCHES, _FEW_LAUNCHES = 8, 2
 _MOST_DESCRIBED = 8
-_SETS_THE_PACE = "A slow node sets the pace of both arms, and can hide a regression."
+_SETS_THE_PACE = "A slow node sets the pace of the others, and can hide a regression."
 _NOT_BLAMED = "That is not blamed on the node"
 
 # By node.
@@ -44,7 +44,7 @@ class _Comparison(NamedTuple):
     def name(self, node: int) -> str:
         """Name a node by its host, and by its number if the nodes share one."""
         host = self.paces[node].host
-        return f"node {node} ({host})" if self.paces[node - 1].host == host else host
+        return f"{node} ({host})" if self.paces[node - 1].host == host else host
 
 
 def find_slow_nodes(launches: Sequence[Launch]) -> tuple[str, ...]:
@@ -57,27 +57,50 @@ def find_slow_nodes(launches: Sequence[Launch]) -> tuple[str, ...]:
 
 def with_slow_nodes(result: Judged, launches: Sequence[Launch]) -> Judged:
     """Add the slow nodes of a run's launches to its result."""
-    return result.model_copy(update=_changes(result, launches))
-
-
-def _changes(result: GateResult | RunResult, launches: Sequence[Launch]) -> dict[str, object]:
     if not (groups := _by_hosts(launches)):
-        return {}
-    latest = _compare(groups.pop()) if _are_on_latest_hosts(groups[-1], launches) else _Comparison((), {}, {}, {})
-    notes = [*_notes_on_earlier_hosts(groups, latest), *_notes_on_other_lags(latest)]
-    texts = list(_describe_slow_nodes(latest))
+        return result
+    latest, notes = _compare_and_note(groups, launches)
+    return result.model_copy(update=_changes(result, [latest], list(_describe_slow_nodes(latest)), notes))
+
+
+def with_slow_logs(result: GateResult, launches: Sequence[Launch]) -> GateResult:
+    """Do the same for launches made of logs. Each may have had other nodes, and so is looked at alone."""
+    comparisons, texts = [], []
+    for launch in (each for each in launches if each.paces and not is_failure(each)):
+        slow = _by_node(lag for lag in find_lags([launch.paces]) if not lag.is_excused)
+        comparisons.append(found := _Comparison(launch.paces, slow, {}, {}))
+        texts += [f"In {launch.name}: {text}" for text in _describe_slow_nodes(found)]
+    return result.model_copy(update=_changes(result, comparisons, texts, ()))
+
+
+def _compare_and_note(groups: Sequence[Sequence[Launch]], launches: Sequence[Launch]) -> tuple[_Comparison, list[str]]:
+    """Compare the latest hosts, and make notes of all that names none of them."""
+    *earlier, last = groups
+    if not _are_on_latest_hosts(last, launches):
+        hosts = {rank.host for rank in launches[-1].evidence}
+        return _Comparison((), {}, {}, {}), list(_notes_on_earlier_hosts(groups, hosts))
+    latest = _compare(last)
+    untraced = {launch.untraced.rstrip(".") for launch in last if launch.untraced}
+    return latest, [
+        *_notes_on_earlier_hosts(earlier, {pace.host for pace in latest.paces}),
+        *_notes_on_other_lags(latest),
+        *(f"The nodes were compared by their step times alone, as {why}." for why in untraced),
+    ]
+
+
+def _changes(
+    result: GateResult | RunResult, comparisons: Sequence[_Comparison], texts: Sequence[str], notes: Sequence[str]
+) -> dict[str, object]:
+    """Return the fields of a result that tell of the slow nodes, which `texts` describe."""
+    hosts = tuple(dict.fromkeys(host for each in comparisons for host in each.slow_hosts))
     if isinstance(result, RunResult) or not texts:
-        return {"slow_nodes": latest.slow_hosts, "notes": (*texts, *result.notes, *notes)}
+        return {"slow_nodes": hosts, "notes": (*texts, *result.notes, *notes)}
     found = [Finding(kind="slow-node", text=text) for text in (*texts[:-1], f"{texts[-1]} {_SETS_THE_PACE}")]
     # What explains a regression stays first.
     findings = (*result.findings, *found) if result.verdict == Verdict.REGRESSION else (*found, *result.findings)
-    headline = _headline(result, list(map(latest.name, latest.slow)))
-    return {
-        "slow_nodes": latest.slow_hosts,
-        "notes": (*result.notes, *notes),
-        "findings": findings,
-        "headline": headline,
-    }
+    names = list(dict.fromkeys(each.name(node) for each in comparisons for node in each.slow))
+    headline = _headline(result, names)
+    return {"slow_nodes": hosts, "notes": (*result.notes, *notes), "findings": findings, "headline": headline}
 
 
 def _by_hosts(launches: Sequence[Launch]) -> list[list[Launch]]:
@@ -124,7 +147,8 @@ def _by_node(lags: Iterable[Lag]) -> Lags:
 def _headline(result: GateResult, names: Sequence[str]) -> str:
     if result.verdict != Verdict.PASS:
         return result.headline
-    slow = f"{first_few(names, 3)} {'are' if len(names) > 1 else 'is'} slow and may hide a regression"
+    subject = f"nodes {first_few(names, 3)} are" if len(names) > 1 else f"node {names[0]} is"
+    slow = f"{subject} slow and may hide a regression"
     if result.headline.startswith("Pass: "):
         return f"Pass, but {slow}: {result.headline.removeprefix('Pass: ')}"
     return f"{result.headline}. Also, {slow}"
@@ -133,7 +157,7 @@ def _headline(result: GateResult, names: Sequence[str]) -> str:
 def _describe_slow_nodes(found: _Comparison) -> Iterator[str]:
     nodes = list(found.slow)
     for node in nodes[:_MOST_DESCRIBED]:
-        yield f"The others wait for {found.name(node)}: {_evidence(found, found.slow[node])}."
+        yield f"Node {found.name(node)} is slow: {_evidence(found, found.slow[node])}."
     if more := nodes[_MOST_DESCRIBED:]:
         yield f"Also slow: {first_few(list(map(found.name, more)))}."
 
@@ -143,18 +167,18 @@ def _notes_on_other_lags(found: _Comparison) -> Iterator[str]:
     for arm, lags in found.in_one_arm.items():
         for node in list(lags)[:1]:
             evidence = _evidence(found, lags[node])
-            yield f"In the {arm} alone, the others wait for {found.name(node)}: {evidence}. {_NOT_BLAMED}."
+            yield f"In the {arm} alone, node {found.name(node)} lags: {evidence}. {_NOT_BLAMED}."
     for node in list(found.excused)[:1]:
         evidence = _evidence(found, found.excused[node])
         why = "rank 0 also logs and saves, and a pipeline's stages may differ"
-        yield f"The others wait for {found.name(node)}: {evidence}. {_NOT_BLAMED}, as {why}."
+        yield f"Node {found.name(node)} lags: {evidence}. {_NOT_BLAMED}, as {why}."
 
 
-def _notes_on_earlier_hosts(groups: Sequence[Sequence[Launch]], latest: _Comparison) -> Iterator[str]:
+def _notes_on_earlier_hosts(groups: Sequence[Sequence[Launch]], latest_hosts: set[str]) -> Iterator[str]:
     for group in groups:
         earlier, pairs = _compare(group), sorted({launch.pair + 1 for launch in group})
         which = f"Pairs {pairs[0]} to {pairs[-1]}" if len(pairs) > 1 else f"Pair {pairs[0]}"
-        gone = set(earlier.slow_hosts) - {pace.host for pace in latest.paces}
+        gone = set(earlier.slow_hosts) - latest_hosts
         for node in [node for node in earlier.slow if earlier.paces[node].host in gone][:_MOST_DESCRIBED]:
             evidence = _evidence(earlier, earlier.slow[node])
             yield f"{which} had the slow node {earlier.name(node)}, which has since been replaced: {evidence}."

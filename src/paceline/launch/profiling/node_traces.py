@@ -15,11 +15,12 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.profiling.launches import can_park, run_profiled
 from paceline.launch.profiling.schedule import STEPS_BEFORE_TRACE, TurnSchedule, events_of
 from paceline.records.base import Say
-from paceline.records.errors import PacelineError, describe_error
+from paceline.records.errors import InputError, PacelineError, describe_error
 from paceline.records.fleet.pace import DeviceActivity
 from paceline.records.launch import Launch
 from paceline.stats.outliers import FEWEST_STRETCHES
 from paceline.stats.steady import summarise
+from paceline.store.folder import read_record
 from paceline.store.recordings import load_recording
 from paceline.verdict.failures import describe_failure, is_failure
 
@@ -27,40 +28,57 @@ from paceline.verdict.failures import describe_failure, is_failure
 _TURNS, _TURN_SECONDS, _MOST_STEPS_IN_A_TURN = 6, 0.3, 10
 # In one process's trace, and in those of all nodes together: about a minute of reading.
 _MOST_EVENTS, _MOST_EVENTS_IN_ALL = 1_000_000, 30_000_000
-_UNCOMPARED = "The nodes were compared by their step times alone"
 
 
 class _NotTraced(PacelineError):
     """Says why, in words that follow `as`."""
 
 
-def trace_nodes(launcher: Launcher, launches: Sequence[Launch], say: Say) -> list[str]:
-    """Add its nodes' traces to the stored record of the baseline's latest launch, if it needs them. Returns notes.
+def with_traced_nodes(launcher: Launcher, launches: Sequence[Launch], say: Say) -> Sequence[Launch]:
+    """Return a run's launches, of which one of the baseline has a trace of these nodes, or says why it has none.
 
-    Nothing is launched on CPUs, or if these hosts have been traced before.
+    The nodes are traced once, and that launch's stored record is amended. Nothing is launched on CPUs.
     """
-    sound = [each for each in launches if each.arm == "baseline" and each.paces and not each.failure]
     hosts = [machine.host for machine in launcher.nodes.machines]
-    here = [each for each in sound if [pace.host for pace in each.paces] == hosts]
-    if not here or any(each.paces[0].traced for each in here) or not _needs_trace(launcher, here[-1]):
-        return []
-    latest = here[-1]
-    try:
-        schedule = _schedule(launcher, latest)
-        say("Launching the baseline once more, to see which nodes wait for which")
-        busiest = _run_traced(launcher, schedule)
-    except _NotTraced as why:
-        return [f"{_UNCOMPARED}, as {why}."]
-    except (PacelineError, OSError) as error:
-        return [f"{_UNCOMPARED}, as they could not be traced. {describe_error(error)}"]
-    paces = tuple(pace.model_copy(update={"traced": busiest[pace.node]}) for pace in latest.paces)
-    launcher.folder.save_launch(latest.model_copy(update={"paces": paces}))
-    return []
+
+    def on_these_hosts(launch: Launch) -> bool:
+        return launch.arm == "baseline" and not launch.failure and [pace.host for pace in launch.paces] == hosts
+
+    first = next(filter(on_these_hosts, launches), None)
+    if not (first and _needs_trace(launcher, first)):
+        return launches
+    stored = read_record(Launch, launcher.folder.launch_folder(first.name) / "launch.json")
+    if not (stored.paces[0].traced or stored.untraced):
+        stored = _traced(launcher, stored, say)
+        launcher.folder.save_launch(stored)
+    return [stored if launch is first else launch for launch in launches]
 
 
 def _needs_trace(launcher: Launcher, launch: Launch) -> bool:
     on_gpus = all(rank.platform not in (None, "cpu") for rank in launch.evidence)
     return on_gpus and launcher.plans["baseline"].spec.gate.explain and not launch.pipelined
+
+
+def _traced(launcher: Launcher, launch: Launch, say: Say) -> Launch:
+    try:
+        _check_repeatable(launcher)
+        schedule = _schedule(launcher, launch)
+        say("Launching the baseline once more, to see which nodes wait for which")
+        busiest = _run_traced(launcher, schedule)
+    except _NotTraced as why:
+        return launch.model_copy(update={"untraced": str(why)})
+    except (InputError, OSError) as error:
+        return launch.model_copy(update={"untraced": f"a trace could not be read. {describe_error(error)}"})
+    paces = tuple(pace.model_copy(update={"traced": busiest[pace.node]}) for pace in launch.paces)
+    return launch.model_copy(update={"paces": paces})
+
+
+def _check_repeatable(launcher: Launcher) -> None:
+    """Refuse to start a program again that the user asked to have run once, unless it is known to leave nothing."""
+    plan = launcher.plans["baseline"]
+    leaves_files = not plan.framework.hook or plan.framework.solo_options & plan.workload.options.keys()
+    if leaves_files and len(launcher.plans) == 1:
+        raise _NotTraced("a traced launch could overwrite what this one wrote. A gate has one")
 
 
 def _schedule(launcher: Launcher, launch: Launch) -> TurnSchedule:
@@ -96,7 +114,7 @@ def _run_traced(launcher: Launcher, schedule: TurnSchedule) -> dict[int, DeviceA
         launcher.plans = plans
     try:
         if is_failure(launch):
-            raise _NotTraced(f"the launch that was to trace them failed. {describe_failure(launch).rstrip('.')}")
+            raise _NotTraced(f"the launch that was to trace them failed. {describe_failure(launch)}")
         busiest: dict[int, DeviceActivity] = {}
         for rank in launch.evidence:
             node = rank.rank // cluster.processes
