@@ -14,7 +14,9 @@ def test_a_slower_library_is_found_across_hosts(site):
     nccl(site.folder / "new", 1.25)
     image = {"image": site.cluster.add_image("mpi:1", open_mpi_files())} if site.kind == "kubernetes" else {}
     workload = sweep("bin/all_reduce_perf", operations=["all_reduce", "all_gather"], datatype="half", run_cycles=15)
-    spec = site.write_spec(workload=workload, baseline=image, candidate={"libraries": ["new/libnccl.so.2"]})
+    spec = site.write_spec(
+        workload=workload, gate={"start_timeout": 90}, baseline=image, candidate={"libraries": ["new/libnccl.so.2"]}
+    )
     code, result = site.run("gate", spec, "--out", site.out)
     assert code == 1, result["reasons"]
     assert [each["name"] for each in result["measures"] if each["verdict"] == "regression"] == [

@@ -35,6 +35,7 @@ FAILED = "paceline: cannot run the test: "
 MAPPED = " had mapped "
 
 _HOST = "paceline-rank-"
+_AGENT_NAME = "paceline-launch-agent"
 _JOIN_SECONDS = 300
 _HANDSHAKE_SECONDS = 30
 # A rank that fails in another's wake waits so long, so that the other is reported first.
@@ -92,10 +93,8 @@ class MpiCoordinator:
         self._ranks: dict[int, socket.socket] = {}
         # One entry each time that a rank has joined a test.
         self._joined: list[None] = []
-        self._env = env | {"TMPDIR": str(folder)}
+        self._env = env | _use_folder(folder, env)
         (folder / "hosts").write_text("".join(f"{_HOST}{rank}\n" for rank in range(self._size)))
-        (folder / "agent").write_text(_LAUNCH_AGENT)
-        (folder / "agent").chmod(0o700)
         os.mkfifo(folder / "joining")
         self._argv = [*mpirun, *self._flags(mpirun[0]), "-n", str(self._size), "/bin/sh", "-c", _PLACEHOLDER]
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -106,10 +105,10 @@ class MpiCoordinator:
     def _flags(self, mpirun: str) -> list[str]:
         """Return the flags for this kind of MPI, and add its settings to mpirun's environment."""
         version = subprocess.run([mpirun, "--version"], env=self._env, capture_output=True, text=True)
-        said, hosts, agent = version.stdout + version.stderr, str(self._folder / "hosts"), str(self._folder / "agent")
+        said, hosts = version.stdout + version.stderr, str(self._folder / "hosts")
         if "HYDRA" in said:
-            launcher = ["-launcher", "rsh", "-launcher-exec", agent, "-localhost", self._env["MASTER_ADDR"]]
-            return [*launcher, "-f", hosts, "-genvnone", "-pmi-port"]
+            launcher = ["-launcher", "rsh", "-launcher-exec", str(self._folder / _AGENT_NAME)]
+            return [*launcher, "-localhost", self._env["MASTER_ADDR"], "-f", hosts, "-genvnone", "-pmi-port"]
         if not (release := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", said)):
             fail(f"{mpirun} is neither Open MPI's nor MPICH's. Its --version says: {' '.join(said.split())[:200]}")
         if int(release[1]) >= 5:
@@ -118,7 +117,7 @@ class MpiCoordinator:
         else:
             prefix, shell = "OMPI_MCA_", "rsh"
             own = {"if_base_do_not_resolve": "1", "orte_leave_session_attached": "1"}
-        own |= {"plm": shell, f"plm_{shell}_agent": agent, f"plm_{shell}_no_tree_spawn": "1"}
+        own |= {"plm": shell, f"plm_{shell}_agent": _AGENT_NAME, f"plm_{shell}_no_tree_spawn": "1"}
         own[f"plm_{shell}_num_concurrent"] = str(self._size + 1)
         self._env |= {prefix + name: value for name, value in own.items()}
         return ["--allow-run-as-root", "--hostfile", hosts, "--map-by", "ppr:1:node", "--bind-to", "none"]
@@ -142,18 +141,20 @@ class MpiCoordinator:
             missing = min(set(range(self._size)) - set(self._ranks))
             fail(f"rank {missing} did not join within {_JOIN_SECONDS} s. See its log.")
         log(f"paceline: each test is joined by {shlex.join(self._argv)}")
+        # The address at which the other nodes reach this one, if there are any.
+        address = min(map(_local_address, self._ranks.values()), key=_is_loopback)
         for number in range(1, tests + 1):
             joining = os.open(self._folder / "joining", os.O_RDWR)
             mpirun = subprocess.Popen(self._argv, env=self._env, stdin=subprocess.DEVNULL)
             waiting = set(self._ranks)
             while len(self._joined) < number * self._size and mpirun.poll() is None:
-                waiting -= {rank for rank in waiting if self._pass_on(rank)}
+                waiting -= {rank for rank in waiting if self._pass_on(rank, address)}
                 time.sleep(0.01)
             os.close(joining)
             if mpirun.wait() or waiting:
                 fail_as_bystander(f"mpirun ended with code {mpirun.returncode}. Rank 0's log has its reason.")
 
-    def _pass_on(self, rank: int) -> bool:
+    def _pass_on(self, rank: int, address: str) -> bool:
         """Send a rank its daemon's command, if mpirun has given it by now."""
         request = self._folder / f"{_HOST}{rank}"
         if not request.exists():
@@ -161,8 +162,23 @@ class MpiCoordinator:
         command = request.read_text()
         request.unlink()
         with suppress(OSError):  # It has failed, and says so itself.
-            self._ranks[rank].sendall(json.dumps(command).encode() + b"\n")
+            self._ranks[rank].sendall(json.dumps([command, address]).encode() + b"\n")
         return True
+
+
+def _use_folder(folder: Path, env: dict[str, str]) -> dict[str, str]:
+    """Put the launch agent in a folder, which Open MPI's daemons look for too. Returns the variables that lead there."""
+    (folder / _AGENT_NAME).write_text(_LAUNCH_AGENT)
+    (folder / _AGENT_NAME).chmod(0o700)
+    return {"PATH": f"{env.get('PATH', os.defpath)}:{folder}", "TMPDIR": str(folder)}
+
+
+def _local_address(connection: socket.socket) -> str:
+    return str(connection.getsockname()[0]).removeprefix("::ffff:")
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
 
 
 def _listen(env: dict[str, str]) -> socket.socket:
@@ -188,9 +204,10 @@ class MpiRank:
         """Wait for the next test, and return its environment."""
         if not (line := self._commands.readline()):
             fail_as_bystander("rank 0 has ended.")
-        path = os.pathsep.join([self._env.get("PATH", os.defpath), str(Path(mpirun).parent)])
-        own = {"PATH": path, "TMPDIR": str(self._folder), "PACELINE_MPI_FOLDER": str(self._folder)}
-        self._daemon = subprocess.Popen(["/bin/sh", "-c", json.loads(line)], env=self._env | own)
+        command, coordinator_address = json.loads(line)
+        own = _use_folder(self._folder, self._env) | {"PACELINE_MPI_FOLDER": str(self._folder)}
+        own["PATH"] = f"{Path(mpirun).parent}:{own['PATH']}"
+        self._daemon = subprocess.Popen(["/bin/sh", "-c", command], env=self._env | own)
         environ = self._folder / "environ"
         wait_for(lambda: environ.exists() or bool(self._daemon.poll()))
         if not environ.exists():
@@ -198,16 +215,18 @@ class MpiRank:
         given = dict(entry.split("=", 1) for entry in os.fsdecode(environ.read_bytes()).split("\0") if "=" in entry)
         environ.unlink()
         self._connection.sendall(b"joined\n")
-        return self._test_environment(given)
+        # On rank 0's own node, its name may lead to the loopback.
+        address = _local_address(self._connection)
+        return self._test_environment(given, coordinator_address if _is_loopback(address) else address)
 
-    def _test_environment(self, given: dict[str, str]) -> dict[str, str]:
+    def _test_environment(self, given: dict[str, str], address: str) -> dict[str, str]:
         env = given | self._env | {name: value for name, value in given.items() if name.startswith(_OF_MPI)}
         # mpirun may put its own libraries first, where they would hide the stack's.
         folders = [each for source in (self._env, given) for each in source.get("LD_LIBRARY_PATH", "").split(":")]
         if added := [each for each in folders if each not in env.get("LD_LIBRARY_PATH", "").split(":") and each]:
             env["LD_LIBRARY_PATH"] = ":".join([env["LD_LIBRARY_PATH"], *added])
         # MPI only sets the test up, so it takes the one network that is known to lead to rank 0.
-        interface = _interface_with(self._connection.getsockname()[0])
+        interface = _interface_with(address)
         if interface and "OMPI_MCA_btl_tcp_if_exclude" not in env:
             env.setdefault("OMPI_MCA_btl_tcp_if_include", interface)
         return _PLAIN_TCP | env
