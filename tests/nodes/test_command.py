@@ -12,6 +12,7 @@ from paceline.store.folder import RunFolder
 PROGRAM = {"command": [sys.executable, str(ROOT / "tests/gate/program.py")]}
 # A clock that runs ten times too fast makes a node measure itself as slow, whatever the machine's load.
 SLOW = "import time; clock = time.perf_counter; time.perf_counter = lambda: 10 * clock()"
+NO_JAX = "import sys; sys.modules['jax'] = None"
 
 
 def write_spec(folder, *, nodes=1, fault=None, on=(1,), cluster=None, **sections):
@@ -48,9 +49,10 @@ def test_a_dry_run_takes_the_largest_point_of_a_matrix_and_starts_nothing(tmp_pa
     [
         ("os.abort()", (1,), "SIGABRT"),
         ("import time; time.sleep(600)", (1,), "it hung"),
-        ("import sys; sys.modules['jax'] = None", (1,), "ModuleNotFoundError"),
-        ("import sys; sys.modules['jax'] = None", (0, 1), "ModuleNotFoundError"),
+        (NO_JAX, (1,), "ModuleNotFoundError"),
+        (NO_JAX, (0, 1), "ModuleNotFoundError"),
     ],
+    ids=["crash", "hang", "error", "error everywhere"],
 )
 def test_a_node_that_fails_is_named_unless_all_do(tmp_path, history_folder, fault, on, words):
     gate = {"start_timeout": "15s"} if "sleep" in fault else {}

@@ -104,5 +104,9 @@ def judge_devices(first: DeviceComparison, second: DeviceComparison | None) -> S
             slow.setdefault(figure, against)
         elif first.is_low(figure, against):
             doubtful.setdefault(figure, against)
+    for figure, against in second.suspects() if second else ():
+        # What only the second launch showed has been seen once.
+        if latest.is_low(figure, against) and latest.is_clear(figure, against):
+            doubtful.setdefault(figure, against)
     only_doubtful = {figure: against for figure, against in doubtful.items() if figure not in slow}
     return Suspects(latest.parts(slow), latest.parts(only_doubtful))

@@ -1,5 +1,6 @@
 """Which nodes a crash or a hang of the probe is held against."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from paceline.frameworks.nodes.probe import read_reports
@@ -8,6 +9,8 @@ from paceline.records.diagnosis import Diagnosis
 from paceline.records.errors import PacelineError
 from paceline.records.launch import Failure
 from paceline.records.phrases import first_few
+
+_TIMEOUT = re.compile(r"DEADLINE_EXCEEDED|timed out", re.I)
 
 
 class ProbeFailed(PacelineError):
@@ -41,13 +44,20 @@ def _first_cause(live: LiveLaunch, lost: Mapping[int, str]) -> tuple[list[RankSt
         # The others die in the wake of the first, unless all die in the same way.
         alike = [rank for rank in ended if _crash(rank) == _crash(ended[0])]
         return alike if len(alike) == len(live.ranks) else ended[:1], f"it {_crash(ended[0])}"
-    if errors:
-        first = ended[0].slot.rank if ended else min(errors)
-        return [live.ranks[rank] for rank in dict.fromkeys([first, *errors])], errors[first]
-    turns = [max((each.get("turn", -2) for each in read_reports(rank.lines)), default=-2) for rank in live.ranks]
-    earliest = min(turns)
-    behind = [rank for rank, turn in zip(live.ranks, turns, strict=True) if turn == earliest]
-    return behind, f"it hung, with {live.failure.detail if live.failure else 'no progress'}"
+    if not errors:
+        return _furthest_behind(live.ranks), f"it hung, with {live.failure.detail if live.failure else 'no progress'}"
+    first = ended[0].slot.rank if ended else min(errors)
+    silent = [rank for rank in _furthest_behind(live.ranks) if rank.slot.rank not in errors]
+    if silent and _TIMEOUT.search(errors[first]):
+        return silent, f"it hung, and {live.ranks[first].name} gave up waiting ({errors[first]})"
+    return [live.ranks[rank] for rank in dict.fromkeys([first, *errors])], errors[first]
+
+
+def _furthest_behind(ranks: Sequence[RankState]) -> list[RankState]:
+    """Find the ranks that have reached the fewest turns, for which the others wait."""
+    reached = [sum("turn" in report for report in read_reports(rank.lines)) for rank in ranks]
+    fewest = min(reached)
+    return [rank for rank, turns in zip(ranks, reached, strict=True) if turns == fewest]
 
 
 def _error(rank: RankState) -> str | None:

@@ -21,9 +21,9 @@ from paceline.spec.workload import Workload
 
 Group = TypeVar("Group", bound=Sequence[int])
 
-# The longest waits for a first report, and for each later one. After 100 s JAX itself gives up on a silent process.
-_START_SECONDS, _HANG_SECONDS = 600, 90
-# A link is visited in every third pass, for this many samples.
+# The longest waits for a report, at the start and later. After 300 s and 100 s, JAX would end the healthy ranks.
+_START_SECONDS, _HANG_SECONDS = 240, 90
+# A link is visited once in so many passes, for as many samples.
 _LINK_SAMPLES = 3
 
 

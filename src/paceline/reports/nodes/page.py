@@ -42,7 +42,7 @@ def render_nodes_page(result: NodesResult) -> str:
         result=result,
         tone=_TONES.get(result.outcome, "inconclusive"),
         findings=summary.finding_lines(result, _MOST_FINDINGS),
-        notes=[*summary.coverage(result), *summary.remedy(result), *result.notes],
+        notes=[*summary.coverage(result), *result.notes, *summary.remedy(result)],
         table=summary.speeds_table(result),
         maps=maps,
         is_large=is_large,

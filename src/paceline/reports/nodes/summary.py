@@ -20,7 +20,7 @@ _MOST_LINES = 12
 
 def nodes_summary(result: NodesResult) -> RenderableType:
     ends = [f"Report: {result.report}"] if result.report else []
-    lines = [*coverage(result), *remedy(result), *result.notes, *ends]
+    lines = [*coverage(result), *result.notes, *remedy(result), *ends]
     headline = "\n".join([result.headline, *(f"  {line}" for line in finding_lines(result, _MOST_LINES))])
     return tables_summary(headline, [speeds_table(result)], lines)
 
