@@ -188,4 +188,4 @@ def _rows_of(logs: Iterable[Parsed]) -> Iterator[Size]:
                 yield row
             else:
                 place = places.setdefault((index, row.operation), len(places) + 1)
-                yield replace(row, operation=f"table {place}") if place > 1 else row
+                yield replace(row, operation=f"table {place}" if place > 1 else "")

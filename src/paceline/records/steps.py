@@ -52,7 +52,7 @@ def by_series(sizes: Sequence[Size]) -> dict[str, list[Size]]:
     for size in sizes:
         groups[size.operation or "table 1", size.dtype, size.reduction].append(size)
     varies = [len(set(column) - {""}) > 1 for column in zip(*groups, strict=True)]
-    series = defaultdict(list)
+    series: dict[str, list[Size]] = defaultdict(list)
     for key, rows in groups.items():
         series[" ".join(word for word, shown in zip(key, varies, strict=True) if word and shown)] += rows
     return {name: sorted(rows, key=lambda row: row.bytes) for name, rows in series.items()}

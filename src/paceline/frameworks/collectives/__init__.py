@@ -9,6 +9,8 @@ from paceline.frameworks.launching import assignments, base_command, script_args
 from paceline.frameworks.scripts.mpi import NEXT_TEST, TOKEN
 from paceline.spec.workload import Options, Workload
 
+__all__ = ["FORMAT", "FRAMEWORK", "RCCL_TESTS"]
+
 _DEFAULTS: Options = {"minbytes": "1M", "maxbytes": "1G", "stepfactor": 4, "run_cycles": 10, "check": 1}
 
 

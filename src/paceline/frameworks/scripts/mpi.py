@@ -167,7 +167,7 @@ class MpiCoordinator:
 
 
 def _use_folder(folder: Path, env: dict[str, str]) -> dict[str, str]:
-    """Put the launch agent in a folder, which Open MPI's daemons look for too. Returns the variables that lead there."""
+    """Put the launch agent in a folder, as Open MPI's daemons want one too. Returns the variables that lead there."""
     (folder / _AGENT_NAME).write_text(_LAUNCH_AGENT)
     (folder / _AGENT_NAME).chmod(0o700)
     return {"PATH": f"{env.get('PATH', os.defpath)}:{folder}", "TMPDIR": str(folder)}
