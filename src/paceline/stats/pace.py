@@ -20,12 +20,12 @@ _LEAST_LOSS = 0.07
 _MORE_CPU = 1.15
 # On a crowded machine all ranks queue for a CPU, and some by half as much again as others.
 _CROWDED, _MORE_QUEUEING = 0.1, 2.0
-# A quota matters if it is below this share of the others', and is used up in this share of its periods.
-_SMALLER_QUOTA, _OFTEN_THROTTLED = 0.9, 0.15
+# A quota matters if the rank gets under the first share of it or of the others'. The rest are shares of its periods.
+_SMALLER_QUOTA, _OFTEN_THROTTLED, _ALWAYS_THROTTLED = 0.9, 0.15, 0.85
 # Stops and sleeps have no noise to be told from, and may come as seldom as every second.
 _LEAST_STEADINESS = 2
 
-Sign = Literal["steps", "quota", "stopped", "sleeping", "queued", "computing", "device", "device-idle"]
+Sign = Literal["steps", "quota", "competitor", "stopped", "sleeping", "queued", "computing", "device", "device-idle"]
 # The nodes of one launch, in their order.
 Paces = Sequence[NodePace]
 
@@ -122,8 +122,19 @@ class _HostTables:
         quotas = [each.quota or math.inf for each in self._latest]
         usual = sorted(quotas)[len(quotas) // 2]
         for node, each in enumerate(self._latest):
-            if quotas[node] <= _SMALLER_QUOTA * usual and each.throttled >= _OFTEN_THROTTLED:
-                yield Lag(node, "quota", quotas[node], usual)
+            if not each.quota or each.throttled < _OFTEN_THROTTLED:
+                continue
+            if each.quota <= _SMALLER_QUOTA * usual:
+                yield Lag(node, "quota", each.quota, usual)
+            elif each.cores <= _SMALLER_QUOTA * each.quota and self._is_most_throttled(node):
+                yield Lag(node, "competitor", each.cores, each.quota)
+
+    def _is_most_throttled(self, node: int) -> bool:
+        """Tell whether a node's cgroup is always at its quota, unlike the others', and its rank queues for that."""
+        throttled = self._latest[node].throttled
+        others = median(each.throttled for index, each in enumerate(self._latest) if index != node)
+        queues = self._queueing.is_clear[node] and self._queueing.excess[node] >= _LEAST_LOSS
+        return bool(queues and throttled >= max(_ALWAYS_THROTTLED, others + _OFTEN_THROTTLED))
 
     def _pause_lags(self) -> Iterator[Lag]:
         stopped = compare_with_peers(self._stopped, steadiness=_LEAST_STEADINESS)

@@ -196,6 +196,8 @@ def _describe_lag(lag: Lag, pace: NodePace) -> str:
     if lag.sign == "quota":
         usual = f"{lag.others:.3g}" if math.isfinite(lag.others) else "none"
         return f"it keeps using up a CPU quota of {lag.own:.3g} cores, where the others have {usual}"
+    if lag.sign == "competitor":
+        return f"it gets {lag.own:.2g} of the {lag.others:.3g} cores of its CPU quota, and other processes use the rest"
     if lag.sign == "computing":
         more = f"{lag.own / lag.others - 1:.0%} more" if lag.own < 3 * lag.others else "several times as much"
         return f"it needs {more} CPU time for a step, so its processor is slower or it has more to do"

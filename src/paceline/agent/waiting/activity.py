@@ -34,6 +34,7 @@ class Window(NamedTuple):
     # As in CpuTimes.
     main: float
     workers: float
+    network: float
     queued: float
     # As in CpuQuota.
     periods: float
@@ -115,7 +116,9 @@ class ActivitySampler:
             if len(windows) == _MOST_WINDOWS:
                 windows = list(map(_joined, windows[::2], windows[1::2]))
                 length, pause = 2 * length, min(1.5 * pause, _LONGEST_PAUSE)
-            self._windows, self._quota = windows, probe.quota.cores if probe.quota else None
+            self._windows = windows
+            if probe.quota:  # A process that is ending has left its cgroup.
+                self._quota = probe.quota.cores
 
     def _sample_states(self, probe: "_Probe", length: float, pause: float) -> dict[MainState, float]:
         """Add up the main thread's time in each state, for so many seconds. Steps must not be in tune with it."""

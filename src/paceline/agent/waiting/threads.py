@@ -12,10 +12,12 @@ MainState = Literal["stopped", "sleeping", "other"]
 
 
 class CpuTimes(NamedTuple):
-    """Seconds on a CPU, of the main thread and of all others, and the seconds that they all queued for one."""
+    """Seconds on a CPU, by kind of thread, and those that the first two kinds spent in the queue for one."""
 
     main: float
     workers: float
+    # Threads that serve sockets. Gloo's spins, so its time says little of its rank's speed.
+    network: float
     queued: float
 
 
@@ -35,28 +37,28 @@ class Threads:
         return "sleeping" if state == b"S" and self._is_asleep() and not self._is_polling() else "other"
 
     def cpu_times(self) -> CpuTimes:
-        """Return the times since the last call. A thread that a CPU quota holds back counts as queued.
-
-        Threads that serve sockets are left out. Gloo's spins, and so takes more of a CPU the longer its rank waits.
-        """
-        now, main, workers, queued = {}, 0, 0, 0
-        for thread in set(map(int, os.listdir(f"/proc/{self._pid}/task"))) - self._network_threads:  # noqa: PTH208
+        """Return the times since the last call. A thread that a CPU quota holds back counts as queued."""
+        now, main, workers, network, queued = {}, 0, 0, 0, 0
+        for thread in map(int, os.listdir(f"/proc/{self._pid}/task")):  # noqa: PTH208
             with suppress(OSError):  # This thread has ended, or the kernel keeps no such times.
                 on_cpu, in_queue, _ = map(int, self._read(thread, "schedstat").split())
                 now[thread], before = (on_cpu, in_queue), self._before.get(thread, (0, 0))
                 if thread == self._pid:
                     main = on_cpu - before[0]
                 elif on_cpu > before[0] and self._serves_sockets(thread):
-                    self._network_threads.add(thread)
+                    network += on_cpu - before[0]
                     continue
                 else:
                     workers += on_cpu - before[0]
                 queued += in_queue - before[1]
         self._before = now
-        return CpuTimes(main / 1e9, workers / 1e9, queued / 1e9)
+        return CpuTimes(main / 1e9, workers / 1e9, network / 1e9, queued / 1e9)
 
     def _serves_sockets(self, thread: int) -> bool:
-        return self._wait_channel(thread).startswith((b"ep_poll", b"do_epoll_wait"))
+        """Tell whether a thread has ever been seen to wait for sockets."""
+        if self._wait_channel(thread).startswith((b"ep_poll", b"do_epoll_wait")):
+            self._network_threads.add(thread)
+        return thread in self._network_threads
 
     def _is_asleep(self) -> bool:
         return b"nanosleep" in self._wait_channel(self._pid)

@@ -63,7 +63,7 @@ def _shares(activity: Activity, windows: Sequence[Sequence[float]], stretches: i
     def series(field: str) -> tuple[float, ...]:
         return tuple(round(getattr(window, field) / max(window.seconds, 1e-3), 3) for window in joined)
 
-    periods = sum(window.periods for window in joined)
+    whole = Window(*np.sum(windows, 0).tolist())
     return HostActivity(
         stopped=series("stopped"),
         sleeping=series("sleeping"),
@@ -71,7 +71,8 @@ def _shares(activity: Activity, windows: Sequence[Sequence[float]], stretches: i
         other_threads=series("workers"),
         queued=series("queued"),
         quota=activity["quota"],
-        throttled=round(sum(window.throttled for window in joined) / periods, 3) if periods > 0 else 0,
+        throttled=round(whole.throttled / whole.periods, 3) if whole.periods > 0 else 0,
+        cores=round((whole.main + whole.workers + whole.network) / max(whole.seconds, 1e-3), 3),
     )
 
 

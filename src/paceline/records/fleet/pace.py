@@ -16,9 +16,11 @@ class HostActivity(Record, frozen=True):
     main_thread: Series
     other_threads: Series
     queued: Series
-    # Its cgroup's limit in cores, and the share of that quota's periods in which it used it up.
+    # Its cgroup's limit in cores, the share of that quota's periods in which the cgroup used it up, and the cores
+    # that this rank's process used.
     quota: float | None = None
     throttled: float = 0
+    cores: float = 0
 
 
 class DeviceActivity(Record, frozen=True):

@@ -1,0 +1,80 @@
+"""Slow nodes in real launches. They are held far back, so that a busy machine changes nothing."""
+
+import json
+import sys
+
+import pytest
+from support import ROOT, paceline_json
+
+import paceline
+from paceline.launch.profiling import node_traces
+from paceline.store.folder import RunFolder
+
+PROGRAM = str(ROOT / "tests/held_back.py")
+LINE = "completed step: {}, seconds: {}, Tokens/s/device: {}, loss: 1"
+
+
+def spec(*arguments, nodes=3, processes=1, **workload):
+    return {
+        "workload": {"command": [sys.executable, PROGRAM, *map(str, arguments)], **workload},
+        "baseline": {"python": sys.executable},
+        "cluster": {"nodes": nodes, "processes": processes},
+        "gate": {"max_pairs": 1, "launch_noise": "1%", "budget": "10m"},
+        "history": False,
+    }
+
+
+def run(tmp_path, document):
+    (tmp_path / "spec.yaml").write_text(json.dumps(document))
+    _, result = paceline_json("run", "spec.yaml", cwd=tmp_path)
+    assert result["ok"], result
+    return result
+
+
+def host(result, node):
+    return RunFolder(result.run).manifest().nodes[node].host
+
+
+def test_a_command_that_only_logs_is_judged_by_its_step_times(tmp_path):
+    steps = f'seq -f "{LINE.format("%g", "$((1 + RANK / 5))", "$((60 / (1 + RANK / 5)))")}" 20'
+    result = run(tmp_path, spec(processes=2) | {"workload": {"command": ["sh", "-c", steps]}})
+    [slow] = result["slow_nodes"]
+    assert slow.endswith("-2")
+    assert result["notes"] == [f"Node {slow} is slow: its steps take 100% longer than theirs."]
+
+
+def test_a_program_that_meets_at_a_socket_is_judged_by_who_waits(tmp_path):
+    result = run(tmp_path, spec("sockets", 30, "work", 1, 0.3))
+    [slow] = result["slow_nodes"]
+    assert slow.endswith("-1")
+    assert "its program sleeps for" in result["notes"][0]
+
+
+def test_compare_names_the_log_of_a_slow_node(tmp_path):
+    for arm in ("baseline", "candidate"):
+        (tmp_path / arm).mkdir()
+        for node, seconds in enumerate((1, 1, 1.25)):
+            lines = (LINE.format(step, f"{seconds:.3f}", f"{1000 / seconds:.3f}") for step in range(30))
+            (tmp_path / arm / f"gpu{node}.log").write_text("".join(f"{line}\n" for line in lines))
+    result = paceline.compare(tmp_path / "baseline", tmp_path / "candidate", launch_noise="0.1%")
+    assert result.slow_nodes == ("gpu2",)
+    assert result.headline.startswith("Pass, but node gpu2 is slow and may hide a regression")
+
+
+@pytest.mark.full
+def test_a_stopped_node_is_named_in_a_gate_of_a_watched_program(run_gate):
+    document = spec("jax", 1000, "stop", 1, 0.5, nodes=2, hook="auto")
+    result = run_gate(document | {"gate": document["gate"] | {"steps": 60, "profile": False}})
+    assert result.slow_nodes == (host(result, 1),)
+    assert "its process is stopped for" in next(each.text for each in result.findings if each.kind == "slow-node")
+
+
+@pytest.mark.full
+def test_a_trace_shows_who_waits_in_collectives(run_gate, monkeypatch):
+    """This is how GPUs are compared. Here the devices are CPUs."""
+    monkeypatch.setattr(node_traces, "_needs_trace", lambda launcher, launch: True)
+    result = run_gate(spec("jax", 30, "work", 1, 0.2, nodes=2, hook=True))
+    assert result.slow_nodes == (host(result, 1),)
+    assert "its CPU computes for" in next(each.text for each in result.findings if each.kind == "slow-node")
+    assert len(RunFolder(result.run).load().launches) == 2
+    assert result.verdict == "regression" or not list(result.run.rglob("*.xplane.pb"))
