@@ -80,6 +80,16 @@ def test_a_killed_rank_is_named(site):
     assert finished_launches(site)[:2] == ["001-baseline", "002-candidate"]
 
 
+def test_a_matrix_runs_in_one_lease_and_its_candidates_share_a_baseline(site):
+    matrix = {"cluster.nodes": [1, 2], "candidate.env.SECONDS_PER_STEP": [1, 1.5]}
+    code, suite = site.run("gate", site.write_spec(matrix=matrix, gate={"max_pairs": 1}), "--out", site.out)
+    assert (code, [each["verdict"] for each in suite["results"]]) == (1, ["pass", "regression"] * 2), suite
+    runs = [member.load() for member in RunFolder(site.out).members()]
+    assert [len(run.manifest.nodes) for run in runs] == [1, 1, 2, 2]
+    [first], [second] = ([each for each in run.launches if each.arm == "baseline"] for run in runs[2:])
+    assert first == second and len(first.evidence) == 2
+
+
 def test_a_lost_node_is_named(site):
     process = start_endless(site, hang_timeout="3s")
     site.cut_off_second_node()

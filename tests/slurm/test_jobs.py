@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from slurm_cluster import NODES, eventually
@@ -138,6 +139,25 @@ def test_nodes_that_fail_mid_run_are_replaced_and_one_client_notifies(slurm, wri
     webhook.terminate()
     assert webhook.stdout.read().count("[Paceline] toy: Inconclusive") == 1
     assert not any(b"hunter22" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+def test_a_node_that_turns_slow_is_replaced_and_the_pairs_that_it_held_up_do_not_count(slurm, write_spec, tmp_path):
+    # From its fifth launch on, n2 takes twice as long in both arms.
+    workload = faulty("n2:*:[1-4]) ;; n2:*) export SECONDS_PER_STEP=2;;")
+    gate, cluster = {"launch_noise": "90%", "max_pairs": 4}, {"nodes": 3, "replace_bad_nodes": 1}
+    code, result = slurm.paceline_json("gate", write_spec(workload=workload, gate=gate, cluster=cluster), cwd=tmp_path)
+    assert (code, result["pairs"], result["slow_nodes"]) == (4, 4, []), result
+    notes = " ".join(result["notes"])
+    assert "were replaced: n2." in notes and "Resumed with 2 pairs" in notes and "Not judged: " in notes, notes
+    assert [node.host for node in RunFolder(Path(result["run"])).manifest().nodes] == ["n1", "n3", "n4"]
+
+
+def test_a_matrix_that_asks_for_different_nodes_takes_one_lease_after_the_other(slurm, write_spec, tmp_path):
+    spec = write_spec(cluster={"nodes": 1}, matrix={"cluster.exclude": ["n1", "n[1-2]"]})
+    assert "this matrix needs 2" in slurm.paceline("gate", spec, "--detach", cwd=tmp_path).stderr
+    code, suite = slurm.paceline_json("gate", spec, "--out", out := tmp_path / "run", cwd=tmp_path)
+    assert code == 0 and not slurm.jobs(), suite
+    assert [member.manifest().nodes[0].host for member in RunFolder(out).members()] == ["n2", "n3"]
 
 
 def test_a_fault_that_follows_the_candidate_is_not_tried_until_it_passes(slurm, write_spec, tmp_path):

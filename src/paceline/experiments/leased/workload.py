@@ -63,8 +63,12 @@ def self_comparison_on_nodes(launcher: Launcher) -> GateResult | None:
 
 def with_node_health(result: Judged, folder: RunFolder) -> Judged:
     """Add the slow nodes and the GPUs' telemetry that a run's launches show."""
-    launches = folder.load().launches
-    return with_telemetry(with_slow_nodes(result, launches), launches)
+    try:
+        launches = folder.load().launches
+        return with_telemetry(with_slow_nodes(result, launches), launches)
+    except Exception as error:  # noqa: BLE001 - not even a bug here may cost hours of measurements.
+        note = f"The nodes could not be compared with each other: {error!r}"
+        return result.model_copy(update={"notes": (*result.notes, note)})
 
 
 def result_of_error(kind: RunKind, error: Exception, replacer: Replacer) -> GateResult | RunResult:
