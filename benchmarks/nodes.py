@@ -1,6 +1,6 @@
 """What `paceline nodes` names: on four real test hosts with a throttled link or node, and in simulated fleets.
 
-    python benchmarks/nodes.py [--runs 2] [--fleets 20] [real] [simulated]
+    python benchmarks/nodes.py [--runs 1] [--fleets 20] [real] [simulated]
 
 `real` needs what the tests of SSH hosts need, and `tc`. The targets: each fault is named 19 times in 20, with nothing
 else, and at most 1 healthy run in 20 names anything.
@@ -38,7 +38,7 @@ def held_to(hosts, host, share):
     def hold():
         while not done.wait(0.001):
             lines = hosts.processes(host).items()
-            pids = [pid for pid, line in lines if line.startswith(f"{sys.executable} -c") and "DeviceProbe" in line]
+            pids = [pid for pid, line in lines if "DeviceProbe" in line]
             for _ in range(40):
                 send(pids, signal.SIGSTOP)
                 time.sleep((1 - share) * PERIOD)
@@ -65,8 +65,8 @@ def real(runs):
             "n4 held to 80% of its time": (lambda: held_to(hosts, "n4", 0.8), {("node", "n4")}),
         }
         for name, (fault, expected) in cases.items():
-            right, began = 0, time.monotonic()
-            for _ in range(runs):
+            right, began, count = 0, time.monotonic(), runs if expected else 3 * runs
+            for _ in range(count):
                 with fault():
                     _, result = hosts.paceline_json("nodes", "spec.json", cwd=folder)
                 found = {(part["part"], *part["hosts"]) for part in result["slow"]}
@@ -74,7 +74,7 @@ def real(runs):
                 found -= {("network", part[1]) for part in found if part[0] == "node"}
                 right += found == expected and result["outcome"] != "failed"
                 print(f"  {result['headline']}", *(part["text"] for part in result["slow"][:1]), sep=". ", flush=True)
-            print(f"{name}: right in {right} of {runs} runs, of {(time.monotonic() - began) / runs:.0f} s", flush=True)
+            print(f"{name}: right in {right} of {count} runs, of {(time.monotonic() - began) / count:.0f} s")
 
 
 def simulated(fleets):
@@ -104,7 +104,9 @@ def simulated(fleets):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=["simulated", "real"], help="real, simulated, or by default both")
-    parser.add_argument("--runs", type=int, default=2, help="real runs of each case")
+    parser.add_argument(
+        "--runs", type=int, default=1, help="real runs of each fault; there are three healthy ones for each"
+    )
     parser.add_argument("--fleets", type=int, default=20, help="simulated fleets of each size")
     options = parser.parse_args()
     for part in options.parts:

@@ -53,7 +53,7 @@ class SimulatedFleet:
             share = min(self.slow_links.get((one, other), 1), *(self.slow_networks.get(end, 1) for end in (one, other)))
             if one // 16 != other // 16:
                 share *= self.across_racks
-            readings.links[one, other] = self._samples("network", share, 3 * -(-request.passes // 3))
+            readings.links[one, other] = self._samples("network", share, request.passes)
         return readings
 
     def _samples(self, name, share, count):

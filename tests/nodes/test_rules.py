@@ -44,9 +44,9 @@ def test_rounds_grow_with_the_logarithm_and_give_every_node_two_partners():
 def test_nodes_work_at_once_unless_they_share_a_machine():
     request = ProbeRequest(1, devices=True, rounds=doubling_rounds(4))
     apart = plan_tasks(request, "abcd", 2, on_gpus=True)
-    assert apart[0] == ["devices", [2, 3], [4, 3]] and apart[7] == ["devices", [5, 3], [3, 3]]
+    assert apart[0] == ["devices", 2, 4] and apart[7] == ["devices", 5, 3]
     together = plan_tasks(request, "aaaa", 1, on_gpus=False)
-    assert [sum(map(bool, turn)) for turn in zip(*together, strict=True)] == [1] * 4 + [2] * 4
+    assert [4 - turn.count(None) for turn in zip(*together, strict=True)] == [1] * 4 + [2] * 4
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 4, 5, 16, 33])

@@ -1,7 +1,7 @@
 """Paceline: measure this process's devices and links, as `python -c THIS DISTRIBUTED_PY TASKS`.
 
 TASKS has an entry for each turn, which all ranks begin together: null to wait, "devices", or the rank at the other end
-of a link and a number of samples.
+of a link.
 """
 
 import json
@@ -117,6 +117,7 @@ class LinkProbe:
 
     def sample(self) -> float:
         """Return the bytes a second that went each way, which between two ends is also the bus bandwidth."""
+        self._seconds_of(1)  # Brings the ends together.
         return self._calls * self._bytes / self._seconds_of(self._calls)
 
 
@@ -161,10 +162,8 @@ def measure(tasks: list[Any]) -> None:
             if task == "devices":
                 for number, speeds in zip(numbers, threads.map(DeviceProbe.sample, probes), strict=True):
                     report(device=number, speeds=speeds)
-            elif task:
-                partner, samples = task
-                for _ in range(samples):
-                    report(partner=partner, speed=link_to(partner).sample())
+            elif task is not None:
+                report(partner=task, speed=link_to(task).sample())
 
 
 def main() -> None:

@@ -86,7 +86,8 @@ class LinkComparison:
         left = {pair for pair in self._speeds if pair in self._second or recovered.isdisjoint(pair)}
         for node, low in self._slow_networks(sorted(left)):
             left -= {pair for pair in left if node in pair}
-            seen_twice = bool(self._confirmed.intersection(low) and self._first.keys() & set(low))
+            confirmed = self._confirmed.intersection(low)
+            seen_twice = len(confirmed) > 1 and not confirmed.isdisjoint(self._first)
             (found.slow if seen_twice else found.doubtful).append(self._against_peers([node], low))
         for pair in filter(self._is_low, sorted(left)):
             left.remove(pair)

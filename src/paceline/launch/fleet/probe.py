@@ -23,8 +23,6 @@ Group = TypeVar("Group", bound=Sequence[int])
 
 # The longest waits for a report, at the start and later. After 300 s and 100 s, JAX would end the healthy ranks.
 _START_SECONDS, _HANG_SECONDS = 240, 90
-# A link is visited once in so many passes, for as many samples.
-_LINK_SAMPLES = 3
 
 
 def probe_spec(spec: Spec) -> Spec:
@@ -124,13 +122,13 @@ def plan_tasks(
     nodes, turns = range(len(machines)), list[dict[int, Any]]()
     # The processes of a node work together on its GPUs, and one after the other on its CPU.
     shifts = [range(processes)] if on_gpus else [[process] for process in range(processes)]
-    for number in range(request.passes):
+    for _ in range(request.passes):
         for alone in _in_turns([(node,) for node in nodes], machines) if request.devices else ():
             turns += ({node * processes + each: "devices" for (node,) in alone for each in shift} for shift in shifts)
-        for pairs in request.rounds if number % _LINK_SAMPLES == 0 else ():
+        for pairs in request.rounds:
             for together in _in_turns(pairs, machines):
                 ranks = [(a * processes + each, b * processes + each) for a, b in together for each in range(processes)]
-                turns.append({own: [other, _LINK_SAMPLES] for pair in ranks for own, other in (pair, pair[::-1])})
+                turns.append({own: other for pair in ranks for own, other in (pair, pair[::-1])})
     return [[turn.get(rank) for turn in turns] for rank in range(len(machines) * processes)]
 
 

@@ -15,7 +15,10 @@ _OF_HISTORY_IF_SHARED = 0.4
 
 
 class ProbeRequest(NamedTuple):
-    """Each pass takes one sample of every device, if `devices`, and a few of each pair in `rounds`."""
+    """Each pass takes one sample of every device, if `devices`, and of each pair in `rounds`.
+
+    So a disturbance of a few seconds costs each part one sample, and no part all of them.
+    """
 
     passes: int
     devices: bool
