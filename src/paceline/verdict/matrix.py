@@ -136,12 +136,12 @@ def _growth(smallest: GateResult, largest: GateResult) -> tuple[bool | None, str
     if not (smallest.interval and largest.interval):
         return None, f"The candidate is {figures}, with too few pairs to compare those."
     growth = math.log(smallest.ratio / largest.ratio)
-    below = math.hypot(math.log(smallest.ratio / smallest.interval[0]), math.log(largest.interval[1] / largest.ratio))
-    above = math.hypot(math.log(smallest.interval[1] / smallest.ratio), math.log(largest.ratio / largest.interval[0]))
+    # The upper ends are far out, so that the whole matrix has few false alarms. The lower ones show the error.
+    margin = math.hypot(math.log(smallest.ratio / smallest.interval[0]), math.log(largest.ratio / largest.interval[0]))
     if largest.verdict == Verdict.PASS:
         return False, f"No regression grows with scale: the candidate is {figures}."
-    if growth > below and largest.interval[1] < 1:
+    if growth > margin and largest.interval[1] < 1:
         return True, f"The regression grows with scale: the candidate is {figures}."
-    if growth + above < largest.tolerance:
+    if growth + margin < largest.tolerance:
         return False, f"The regression does not grow with scale: the candidate is {figures}."
     return None, f"The candidate is {figures}. Within their intervals, a regression may or may not grow with scale."
