@@ -28,8 +28,8 @@ class SimulatedFleet:
     noise: float = 0.02
     launch_noise: float = 0.015
     # The faults end after so many launches, and the budget too.
-    faulty_launches: int = 2
-    budget: int = 2
+    faulty_launches: int = 3
+    budget: int = 3
 
     def __post_init__(self):
         self.hosts = [f"gpu-{node:03}" for node in range(self.nodes)]

@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 
 FEWEST_RUNS = 3
 _RUNS_IN_A_ROW = 5
-_CHANCE = 0.001
+_CHANCE = 0.002
 
 
 def peer_medians(values: Mapping[Key, float]) -> dict[Key, float]:
@@ -20,12 +20,15 @@ def peer_medians(values: Mapping[Key, float]) -> dict[Key, float]:
     return {key: values[order[middle + 1 if place <= middle else middle]] for place, key in enumerate(order)}
 
 
-def is_clearly_lower(samples: Sequence[float], others: Sequence[float]) -> bool:
-    """Tell whether samples rank so far below the others that chance does it once in a thousand (Mann-Whitney)."""
+def is_clearly_lower(samples: Sequence[float], others: Sequence[float], *, suspects: int) -> bool:
+    """Tell whether samples rank so far below the others that chance hardly explains it (Mann-Whitney).
+
+    The chance of a false alarm is shared among all the `suspects`.
+    """
     # It is slow to load, and most runs have no suspect.
     from scipy.stats import mannwhitneyu
 
-    return bool(mannwhitneyu(samples, others, alternative="less", method="asymptotic").pvalue < _CHANCE)
+    return bool(mannwhitneyu(samples, others, alternative="less", method="asymptotic").pvalue < _CHANCE / suspects)
 
 
 def usual_speed(earlier: Sequence[float]) -> float | None:

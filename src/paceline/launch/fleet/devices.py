@@ -1,7 +1,8 @@
 """Finds the slow devices: suspects in a first launch, which a second must confirm."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from statistics import median, quantiles
 from typing import Literal
 
@@ -10,8 +11,7 @@ from paceline.records.fleet.speeds import DEVICE_SPEEDS, DeviceSpeeds, FigureKey
 from paceline.stats.peers import is_clearly_lower, peer_medians
 
 _Against = Literal["peers", "history"]
-# A suspect's samples are ranked among those of so many of its most typical peers.
-_TYPICAL_PEERS = 8
+_MOST_CONTROLS = 16
 
 
 class DeviceComparison:
@@ -23,10 +23,9 @@ class DeviceComparison:
         for figure, samples in readings.devices.items():
             alike[readings.kinds[figure.node], figure.name][figure] = median(samples)
         self.speeds: dict[DeviceFigure, Speed] = {}
-        self._typical: dict[tuple[str, SpeedName], list[DeviceFigure]] = {}
-        for group, values in alike.items():
-            peers, upper_half = peer_medians(values), sorted(values, key=values.__getitem__)[len(values) // 2 :]
-            self._typical[group] = upper_half[:_TYPICAL_PEERS]
+        self._alike = alike
+        for values in alike.values():
+            peers = peer_medians(values)
             for figure, value in values.items():
                 usual = fleet.usual.get(self._key(figure))
                 self.speeds[figure] = Speed(value=value, peers=peers.get(figure), usual=usual)
@@ -55,14 +54,19 @@ class DeviceComparison:
         speed = self.speeds[figure]
         return speed.value < self._fleet.limit(figure.name, against) * _expected(speed, against)
 
-    def is_clear(self, figure: DeviceFigure, against: _Against) -> bool:
-        """Tell whether a low figure stands out from the noise of its samples."""
+    def is_clear(self, figure: DeviceFigure, against: _Against, suspects: Collection[DeviceFigure]) -> bool:
+        """Tell whether a low figure stands out from the noise of its samples.
+
+        It is ranked among peers that an earlier launch did not suspect. Choosing them by this one would favour luck.
+        """
         samples = self._readings.devices[figure]
         if against == "history":
             limit = self._fleet.limit(figure.name, against) * _expected(self.speeds[figure], against)
             return quantiles(samples, n=4)[-1] < limit
-        typical = self._typical[self._readings.kinds[figure.node], figure.name]
-        return is_clearly_lower(samples, [sample for peer in typical for sample in self._readings.devices[peer]])
+        alike = self._alike[self._readings.kinds[figure.node], figure.name]
+        controls = islice((peer for peer in alike if peer != figure and peer not in suspects), _MOST_CONTROLS)
+        others = [sample for peer in controls for sample in self._readings.devices[peer]]
+        return bool(others) and is_clearly_lower(samples, others, suspects=max(1, len(suspects)))
 
     def parts(self, figures: Mapping[DeviceFigure, _Against]) -> list[SlowPart]:
         """Join the devices of a node that are slow in the same way, under the figures of the slowest."""
@@ -94,19 +98,20 @@ def _expected(speed: Speed, against: _Against) -> float:
 def judge_devices(first: DeviceComparison, second: DeviceComparison | None) -> Suspects:
     """Decide on the first launch's suspects. Without a second launch, none is confirmed."""
     latest = second or first
+    behind_peers = {figure for figure, against in first.suspects() if against == "peers"}
     slow: dict[DeviceFigure, _Against] = {}
     doubtful: dict[DeviceFigure, _Against] = {}
     for figure, against in first.suspects():
         # It is missing if the second launch did not see that device.
         if figure not in latest.speeds or not latest.is_low(figure, against):
             continue
-        if second and second.is_clear(figure, against):
+        if second and second.is_clear(figure, against, behind_peers):
             slow.setdefault(figure, against)
         elif first.is_low(figure, against):
             doubtful.setdefault(figure, against)
     for figure, against in second.suspects() if second else ():
         # What only the second launch showed has been seen once.
-        if latest.is_low(figure, against) and latest.is_clear(figure, against):
+        if latest.is_low(figure, against) and latest.is_clear(figure, against, behind_peers):
             doubtful.setdefault(figure, against)
     only_doubtful = {figure: against for figure, against in doubtful.items() if figure not in slow}
     return Suspects(latest.parts(slow), latest.parts(only_doubtful))

@@ -71,10 +71,12 @@ class LinkComparison:
             return
         typical = [sample / self._expected[pair] for pair in controls for sample in readings.links[pair]]
         drift, lowest = median(typical), min(self._expected.values())
-        for pair in self._second.keys() - set(self._cleared):
+        tried, self._confirmed = self._second.keys() - set(self._cleared), set()
+        for pair in tried:
             expected = self._expected.get(pair, lowest)
             self._speeds[pair] = Speed(value=self._second[pair], peers=drift * expected)
-            if self._is_low(pair) and is_clearly_lower([each / expected for each in readings.links[pair]], typical):
+            samples = [sample / expected for sample in readings.links[pair]]
+            if self._is_low(pair) and is_clearly_lower(samples, typical, suspects=len(tried)):
                 self._confirmed.add(pair)
 
     def _is_low(self, pair: NodePair) -> bool:

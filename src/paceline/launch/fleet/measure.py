@@ -1,11 +1,11 @@
-"""Measures a fleet: one launch for all devices and links, and a second to confirm whatever looked slow."""
+"""Measures a fleet: one launch for all devices and links, and another to confirm whatever looked slow."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from paceline.launch.fleet.devices import DeviceComparison, judge_devices
 from paceline.launch.fleet.links import LinkComparison
-from paceline.launch.fleet.readings import Fleet, Probe, ProbeRequest
+from paceline.launch.fleet.readings import Fleet, Probe, ProbeRequest, Readings, Suspects
 from paceline.records.base import Say
 from paceline.records.fleet.speeds import (
     DeviceSpeeds,
@@ -20,7 +20,8 @@ from paceline.records.phrases import first_few, ranges
 from paceline.stats.pairings import doubling_rounds
 
 FULL_PASSES, SHORT_PASSES = 7, 3
-_CONFIRMING_PASSES = 12
+# The second is only for what the first leaves in doubt, and their samples are pooled.
+_CONFIRMING_LAUNCHES, _CONFIRMING_PASSES = 2, 12
 _NO_TIME = "The budget ended before the nodes were measured. Raise gate.budget."
 _VERBS = {"matmul": "multiplies matrices at", "memory": "has a memory bandwidth of", "network": "carries"}
 
@@ -32,16 +33,19 @@ def measure_fleet(fleet: Fleet, probe: Probe, say: Say, *, passes: int) -> tuple
         return NodesResult(outcome="inconclusive", headline=_NO_TIME, hosts=tuple(fleet.hosts)), {}
     devices, links = DeviceComparison(fleet, readings), LinkComparison(fleet, readings, rounds)
     request = ProbeRequest(_CONFIRMING_PASSES, devices=bool(devices.suspects()), rounds=links.rounds_to_confirm())
-    notes, again, devices_again = list(_round_notes(links)), None, None
-    if request.devices or request.rounds:
+    notes, again, devices_again = list(_round_notes(links)), Readings(), None
+    slow, doubtful = _worded([judge_devices(devices, None), links.judge()])
+    for _ in range(_CONFIRMING_LAUNCHES if request.devices or request.rounds else 0):
         say("Measuring again what looked slow.")
-        if again := probe(request):
-            links.confirm(again)
-            devices_again = DeviceComparison(fleet, again) if request.devices else None
-        else:
-            notes.append("The budget left no time to confirm anything. Raise gate.budget.")
-    of_devices, of_links = judge_devices(devices, devices_again), links.judge()
-    slow, doubtful = _worded([*of_devices.slow, *of_links.slow]), _worded([*of_devices.doubtful, *of_links.doubtful])
+        if not (more := probe(request)):
+            notes.append("The budget ended while suspects were being measured again. Raise gate.budget.")
+            break
+        again.add(more)
+        links.confirm(again)
+        devices_again = DeviceComparison(fleet, again) if request.devices else None
+        slow, doubtful = _worded([judge_devices(devices, devices_again), links.judge()])
+        if not doubtful:
+            break
     latest, measured = devices_again or devices, tuple(links.records())
     device_speeds = tuple(latest.records())
     unjudged = list(_unjudged(device_speeds, measured))
@@ -58,7 +62,7 @@ def measure_fleet(fleet: Fleet, probe: Probe, say: Say, *, passes: int) -> tuple
         devices=device_speeds,
         links=measured,
         rounds=len(rounds),
-        confirming_rounds=len(request.rounds) if again else 0,
+        confirming_rounds=len(request.rounds) if again.links else 0,
         unmeasured_pairs=math.comb(len(fleet.hosts), 2) - len(measured),
         notes=tuple(notes),
     )
@@ -97,7 +101,13 @@ def _name(part: SlowPart) -> str:
     return f"the network of {part.hosts[0]}" if part.part == "network" else f"node {part.hosts[0]}"
 
 
-def _worded(parts: Iterable[SlowPart]) -> tuple[SlowPart, ...]:
+def _worded(found: Sequence[Suspects]) -> tuple[tuple[SlowPart, ...], tuple[SlowPart, ...]]:
+    """Return all the slow parts and all the doubtful ones, as the result has them."""
+    slow = _with_sentences(part for each in found for part in each.slow)
+    return slow, _with_sentences(part for each in found for part in each.doubtful)
+
+
+def _with_sentences(parts: Iterable[SlowPart]) -> tuple[SlowPart, ...]:
     """Give each part its sentence, and put the slowest first."""
     ordered = sorted(parts, key=lambda part: part.value / part.expected)
     return tuple(part.model_copy(update={"text": _sentence(part)}) for part in ordered)

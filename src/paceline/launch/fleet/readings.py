@@ -41,6 +41,15 @@ class Readings:
     kinds: dict[int, str] = field(default_factory=dict)
     setups: dict[int, str] = field(default_factory=dict)
 
+    def add(self, other: "Readings") -> None:
+        """Pool another launch's samples with these."""
+        for figure, samples in other.devices.items():
+            self.devices.setdefault(figure, []).extend(samples)
+        for pair, samples in other.links.items():
+            self.links.setdefault(pair, []).extend(samples)
+        self.kinds |= other.kinds
+        self.setups |= other.setups
+
 
 # Returns None if there is no time for it.
 Probe = Callable[[ProbeRequest], Readings | None]
