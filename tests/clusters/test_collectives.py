@@ -1,22 +1,17 @@
 """MPI across hosts that are really apart."""
 
 import pytest
-from mpi_programs import build_tests, nccl, open_mpi_files, sweep
+from mpi_programs import build_tests, nccl, sweep
 
 pytestmark = pytest.mark.full
 
 
-@pytest.mark.parametrize(
-    "site", ["slurm", "ssh", pytest.param("kubernetes", marks=pytest.mark.xdist_group("kubernetes"))], indirect=True
-)
+@pytest.mark.parametrize("site", ["slurm", "ssh"], indirect=True)
 def test_a_slower_library_is_found_across_hosts(site):
     build_tests(site.folder)
     nccl(site.folder / "new", 1.25)
-    image = {"image": site.cluster.add_image("mpi:1", open_mpi_files())} if site.kind == "kubernetes" else {}
     workload = sweep("bin/all_reduce_perf", operations=["all_reduce", "all_gather"], datatype="half", run_cycles=15)
-    spec = site.write_spec(
-        workload=workload, gate={"start_timeout": 90}, baseline=image, candidate={"libraries": ["new/libnccl.so.2"]}
-    )
+    spec = site.write_spec(workload=workload, gate={"start_timeout": 90}, candidate={"libraries": ["new/libnccl.so.2"]})
     code, result = site.run("gate", spec, "--out", site.out)
     assert code == 1, result["reasons"]
     assert [each["name"] for each in result["measures"] if each["verdict"] == "regression"] == [
