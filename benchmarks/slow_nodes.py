@@ -1,6 +1,6 @@
 """How often a slow node is named, and how often a healthy one is.
 
-python benchmarks/slow_nodes.py [real] [crowded] [simulated] [--runs N]
+python benchmarks/slow_nodes.py [real] [crowded] [overhead] [simulated] [--runs N]
 
 `real` trains with JAX on four SSH hosts, each with the same CPU quota to stand in for a machine of its own. In half of
 the runs one host is held to 80% of its speed, in five ways in turn. `crowded` has healthy runs without quotas, beside
@@ -9,7 +9,6 @@ two busy processes. Both need what the tests of clusters need, and version 1 of 
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from statistics import median
 
 import numpy as np
 
+from paceline.agent.waiting.activity import ActivitySampler
 from paceline.verdict.slow_nodes import find_slow_nodes
 
 TESTS = Path(__file__).parent.parent / "tests"
@@ -67,11 +67,6 @@ def four_hosts():
             Path(project, "spec.yaml").write_text(json.dumps(spec | {"history": False}))
             _, result = hosts.paceline_json("run", "spec.yaml", cwd=project)
             assert result["ok"], result
-            if kept := os.environ.get("KEEP"):
-                shutil.copy(
-                    next(Path(result["run"]).glob("launches/*/launch.json")),
-                    f"{kept}/{arguments}{len(env)}-{time.time()}.json",
-                )
             return result
 
         yield run
@@ -112,6 +107,22 @@ def crowded(runs):
     print(f"On a crowded machine, {false_alarms} of {runs} healthy runs named a node")
 
 
+def overhead(runs):
+    """Measure the CPU time that sampling a process of 64 threads takes, while it has its first pace and later on."""
+    threads = "import threading, time\nfor _ in range(63): threading.Thread(target=time.sleep, args=(99,)).start()"
+    with subprocess.Popen([sys.executable, "-c", f"{threads}\nthreading.Event().wait()"]) as process:
+        sampler = ActivitySampler(lambda: (process.pid, process.pid), enabled=True)
+        sampler.begin()
+        shares = []
+        for seconds in (2, 18, 10):
+            began = time.process_time()
+            time.sleep(seconds)
+            shares.append((time.process_time() - began) / seconds)
+        sampler.finish()
+        process.kill()
+    print(f"Sampling takes {shares[0]:.1%} of a core in the first 2 s, and {shares[2]:.1%} after 20 s")
+
+
 def simulated(runs):
     random, trials = np.random.default_rng(0), 10 * runs
     for signal in SIGNALS:
@@ -130,7 +141,7 @@ def simulated(runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (real, crowded, simulated)}
+    parts = {part.__name__: part for part in (real, crowded, overhead, simulated)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="by default, real and simulated")
     parser.add_argument("--runs", type=int, default=20, help="of each kind; ten times as many are simulated")

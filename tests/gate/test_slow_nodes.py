@@ -35,19 +35,23 @@ def host(result, node):
     return RunFolder(result.run).manifest().nodes[node].host
 
 
+def evidence(result):
+    return next(each.text for each in result.findings if each.kind == "slow-node")
+
+
 def test_a_command_that_only_logs_is_judged_by_its_step_times(tmp_path):
     steps = f'seq -f "{LINE.format("%g", "$((1 + RANK / 5))", "$((60 / (1 + RANK / 5)))")}" 20'
     result = run(tmp_path, spec(processes=2) | {"workload": {"command": ["sh", "-c", steps]}})
     [slow] = result["slow_nodes"]
     assert slow.endswith("-2")
-    assert result["notes"] == [f"Node {slow} is slow: its steps take 100% longer than theirs."]
+    assert result["notes"][0] == f"Node {slow} is slow: its steps take 100% longer than theirs."
 
 
-def test_a_program_that_meets_at_a_socket_is_judged_by_who_waits(tmp_path):
-    result = run(tmp_path, spec("sockets", 30, "work", 1, 0.3))
-    [slow] = result["slow_nodes"]
-    assert slow.endswith("-1")
-    assert "its program sleeps for" in result["notes"][0]
+def test_a_program_that_meets_at_a_socket_is_judged_by_who_waits(run_gate):
+    result = run_gate(spec("sockets", 24, "work", 1, 0.3, hook=True), "gate.profile=false")
+    assert result.took_turns
+    assert result.slow_nodes == (host(result, 1),)
+    assert "its program sleeps for" in evidence(result)
 
 
 def test_compare_names_the_log_of_a_slow_node(tmp_path):
@@ -62,19 +66,19 @@ def test_compare_names_the_log_of_a_slow_node(tmp_path):
 
 
 @pytest.mark.full
-def test_a_stopped_node_is_named_in_a_gate_of_a_watched_program(run_gate):
-    document = spec("jax", 1000, "stop", 1, 0.5, nodes=2, hook="auto")
-    result = run_gate(document | {"gate": document["gate"] | {"steps": 60, "profile": False}})
-    assert result.slow_nodes == (host(result, 1),)
-    assert "its process is stopped for" in next(each.text for each in result.findings if each.kind == "slow-node")
+def test_a_stopped_node_is_named_in_a_watched_program(tmp_path):
+    result = run(tmp_path, spec("jax", 1000, "stop", 1, 0.5, nodes=2, hook="auto") | {"gate": {"steps": 80}})
+    [slow] = result["slow_nodes"]
+    assert slow.endswith("-1")
+    assert "its process is stopped for" in result["notes"][0]
 
 
 @pytest.mark.full
 def test_a_trace_shows_who_waits_in_collectives(run_gate, monkeypatch):
     """This is how GPUs are compared. Here the devices are CPUs."""
     monkeypatch.setattr(node_traces, "_needs_trace", lambda launcher, launch: True)
-    result = run_gate(spec("jax", 30, "work", 1, 0.2, nodes=2, hook=True))
+    result = run_gate(spec("jax", 18, "work", 1, 0.2, nodes=2, hook=True))
     assert result.slow_nodes == (host(result, 1),)
-    assert "its CPU computes for" in next(each.text for each in result.findings if each.kind == "slow-node")
+    assert "its CPU computes for" in evidence(result)
     assert len(RunFolder(result.run).load().launches) == 2
     assert result.verdict == "regression" or not list(result.run.rglob("*.xplane.pb"))

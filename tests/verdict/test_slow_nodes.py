@@ -91,13 +91,15 @@ def test_what_only_looks_slow_is_not_named(random, odd, usual, nodes):
     assert "n1" not in find_slow_nodes(sampled(random, 1, odd, usual, nodes))
 
 
-def test_rank_0s_logging_and_a_pipelines_longer_stage_are_noted_and_not_blamed(random):
-    logging = sampled(random, 0, {"main_thread": 0.3})
-    for launches in (logging, sampled(random, 2, {"other_threads": 0.9}, pipelined=True)):
-        result = with_slow_nodes(PASS, launches)
-        assert (result.slow_nodes, result.headline) == ((), PASS.headline)
-        assert "not blamed on the node" in result.notes[0]
+def test_rank_0s_logging_is_noted_and_not_blamed(random):
+    result = with_slow_nodes(PASS, sampled(random, 0, {"main_thread": 0.3}))
+    assert (result.slow_nodes, result.headline) == ((), PASS.headline)
+    assert "rank 0 also logs" in result.notes[0]
     assert find_slow_nodes(sampled(random, 2, {"main_thread": 0.3})) == ("n2",)
+
+
+def test_a_pipelines_stage_may_have_more_to_do_but_not_be_held_back(random):
+    assert with_slow_nodes(PASS, sampled(random, 2, {"other_threads": 0.9}, pipelined=True)) == PASS
     assert find_slow_nodes(sampled(random, 2, {"stopped": 0.2}, pipelined=True)) == ("n2",)
 
 

@@ -33,9 +33,9 @@ class _Comparison(NamedTuple):
     # Of the latest launch that has them, with a trace if any has one.
     paces: Sequence[NodePace]
     slow: Lags
-    # Nodes that hold up one arm and not the other, and those that the program gives more to do.
+    # Nodes that hold up one arm and not the other, and how rank 0's own tasks hold up the rest.
     in_one_arm: dict[Arm, Lags]
-    excused: Lags
+    rank_0: Sequence[Lag] = ()
 
     @property
     def slow_hosts(self) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ def with_slow_logs(result: GateResult, launches: Sequence[Launch]) -> GateResult
     comparisons, texts = [], []
     for launch in (each for each in launches if each.paces and not is_failure(each)):
         slow = _by_node(lag for lag in find_lags([launch.paces]) if not lag.is_excused)
-        comparisons.append(found := _Comparison(launch.paces, slow, {}, {}))
+        comparisons.append(found := _Comparison(launch.paces, slow, {}))
         texts += [f"In {launch.name}: {text}" for text in _describe_slow_nodes(found)]
     return result.model_copy(update=_changes(result, comparisons, texts, ()))
 
@@ -78,7 +78,7 @@ def _compare_and_note(groups: Sequence[Sequence[Launch]], launches: Sequence[Lau
     *earlier, last = groups
     if not _are_on_latest_hosts(last, launches):
         hosts = {rank.host for rank in launches[-1].evidence}
-        return _Comparison((), {}, {}, {}), list(_notes_on_earlier_hosts(groups, hosts))
+        return _Comparison((), {}, {}), list(_notes_on_earlier_hosts(groups, hosts))
     latest = _compare(last)
     untraced = {launch.untraced.rstrip(".") for launch in last if launch.untraced}
     return latest, [
@@ -128,7 +128,7 @@ def _compare(launches: Sequence[Launch]) -> _Comparison:
         traced or launches[-1].paces,
         slow=_by_node(lag for lag in of_baseline if lag.node in slow),
         in_one_arm=in_one_arm if len(blamed) > 1 else {},
-        excused=_by_node(lag for lag in of_baseline if lag.is_excused and lag.node not in slow),
+        rank_0=[] if 0 in slow or launches[-1].pipelined else [lag for lag in of_baseline if lag.is_excused],
     )
 
 
@@ -168,10 +168,9 @@ def _notes_on_other_lags(found: _Comparison) -> Iterator[str]:
         for node in list(lags)[:1]:
             evidence = _evidence(found, lags[node])
             yield f"In the {arm} alone, node {found.name(node)} lags: {evidence}. {_NOT_BLAMED}."
-    for node in list(found.excused)[:1]:
-        evidence = _evidence(found, found.excused[node])
-        why = "rank 0 also logs and saves, and a pipeline's stages may differ"
-        yield f"Node {found.name(node)} lags: {evidence}. {_NOT_BLAMED}, as {why}."
+    if found.rank_0:
+        evidence = _evidence(found, found.rank_0)
+        yield f"Node {found.name(0)} lags: {evidence}. {_NOT_BLAMED}, as rank 0 also logs and saves."
 
 
 def _notes_on_earlier_hosts(groups: Sequence[Sequence[Launch]], latest_hosts: set[str]) -> Iterator[str]:

@@ -17,7 +17,7 @@ from .threads import MainState, Threads, wakeups
 # Sampling starts at the first pace, and slows down to the second as the launch goes on.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
 # Neighbouring windows are joined once there are this many.
-_MOST_WINDOWS, _WINDOW_SECONDS = 32, 0.125
+_MOST_WINDOWS, _WINDOW_SECONDS = 32, 0.08
 # So many steps are left out, as they compile.
 _WARM_UP_STEPS = 3
 _LATE_SECONDS = 0.002

@@ -65,6 +65,10 @@ class Threads:
 
     def _is_polling(self) -> bool:
         """Tell whether the main thread's sleep is one of many short ones, as in a barrier made of files."""
+        # Once may be the end of a step.
+        return self._soon_sleeps_anew() and self._soon_sleeps_anew()
+
+    def _soon_sleeps_anew(self) -> bool:
         before = wakeups(self._pid)
         time.sleep(_POLL_SECONDS)
         return wakeups(self._pid) != before and self._is_asleep()
