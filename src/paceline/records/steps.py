@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import median
+from statistics import harmonic_mean, median, median_high, median_low
 
 from paceline.records.base import Loss, Record
 
@@ -78,12 +78,18 @@ def median_sizes(sizes: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(
         replace(
             cycles[0],
-            bus_gb_per_s=median(row.bus_gb_per_s for row in cycles),
+            bus_gb_per_s=_median_rate([row.bus_gb_per_s for row in cycles]),
             seconds=median(row.seconds for row in cycles),
             wrong=sum(row.wrong for row in cycles),
         )
         for cycles in by_measure(sizes).values()
     )
+
+
+def _median_rate(rates: Sequence[float]) -> float:
+    """Return the rate that goes with the median time, which for an even number is the mean of two."""
+    low, high = median_low(rates), median_high(rates)
+    return harmonic_mean([low, high]) if 0 < low < high else median(rates)
 
 
 @dataclass(frozen=True, slots=True)
