@@ -4,9 +4,11 @@ import json
 import sys
 
 import pytest
-from support import ROOT, paceline_json
+from support import ROOT, SHARED, needs_shared, paceline_json
 
 import paceline
+from paceline.explain.summary import summarise_device
+from paceline.explain.xplane import read_trace
 from paceline.launch.profiling import node_traces
 from paceline.store.folder import RunFolder
 
@@ -63,6 +65,16 @@ def test_compare_names_the_log_of_a_slow_node(tmp_path):
     result = paceline.compare(tmp_path / "baseline", tmp_path / "candidate", launch_noise="0.1%")
     assert result.slow_nodes == ("gpu2",)
     assert result.headline.startswith("Pass, but node gpu2 is slow and may hide a regression")
+
+
+@needs_shared
+def test_a_real_gpus_time_outside_collectives_is_what_its_profile_says():
+    trace = read_trace(SHARED / "data/traces/jax-mi300-conv.xplane.pb")
+    device = summarise_device(trace, trace.devices[0])
+    activity = node_traces.device_activity("GPU:0", device)
+    waiting = device.rank.parts["exposed_communication"] / device.rank.step_seconds
+    assert activity.computing[0] > 0
+    assert activity.computing[0] + activity.idle[0] == pytest.approx(1 - waiting, abs=0.002)
 
 
 @pytest.mark.full

@@ -27,7 +27,7 @@ _NOT_BLAMED = "That is not blamed on the node"
 Lags = dict[int, list[Lag]]
 
 
-class _Comparison(NamedTuple):
+class _NodeComparison(NamedTuple):
     """What some launches on the same hosts show of them."""
 
     # Of the latest launch that has them, with a trace if any has one.
@@ -68,17 +68,19 @@ def with_slow_logs(result: GateResult, launches: Sequence[Launch]) -> GateResult
     comparisons, texts = [], []
     for launch in (each for each in launches if each.paces and not is_failure(each)):
         slow = _by_node(lag for lag in find_lags([launch.paces]) if not lag.is_excused)
-        comparisons.append(found := _Comparison(launch.paces, slow, {}))
+        comparisons.append(found := _NodeComparison(launch.paces, slow, {}))
         texts += [f"In {launch.name}: {text}" for text in _describe_slow_nodes(found)]
     return result.model_copy(update=_changes(result, comparisons, texts, ()))
 
 
-def _compare_and_note(groups: Sequence[Sequence[Launch]], launches: Sequence[Launch]) -> tuple[_Comparison, list[str]]:
+def _compare_and_note(
+    groups: Sequence[Sequence[Launch]], launches: Sequence[Launch]
+) -> tuple[_NodeComparison, list[str]]:
     """Compare the latest hosts, and make notes of all that names none of them."""
     *earlier, last = groups
     if not _are_on_latest_hosts(last, launches):
         hosts = {rank.host for rank in launches[-1].evidence}
-        return _Comparison((), {}, {}), list(_notes_on_earlier_hosts(groups, hosts))
+        return _NodeComparison((), {}, {}), list(_notes_on_earlier_hosts(groups, hosts))
     latest = _compare(last)
     untraced = {launch.untraced.rstrip(".") for launch in last if launch.untraced}
     return latest, [
@@ -89,7 +91,7 @@ def _compare_and_note(groups: Sequence[Sequence[Launch]], launches: Sequence[Lau
 
 
 def _changes(
-    result: GateResult | RunResult, comparisons: Sequence[_Comparison], texts: Sequence[str], notes: Sequence[str]
+    result: GateResult | RunResult, comparisons: Sequence[_NodeComparison], texts: Sequence[str], notes: Sequence[str]
 ) -> dict[str, object]:
     """Return the fields of a result that tell of the slow nodes, which `texts` describe."""
     hosts = tuple(dict.fromkeys(host for each in comparisons for host in each.slow_hosts))
@@ -114,7 +116,7 @@ def _are_on_latest_hosts(group: Sequence[Launch], launches: Sequence[Launch]) ->
     return {rank.host for rank in launches[-1].evidence} <= {pace.host for pace in group[0].paces}
 
 
-def _compare(launches: Sequence[Launch]) -> _Comparison:
+def _compare(launches: Sequence[Launch]) -> _NodeComparison:
     """Find the nodes that lag in every arm, as what one arm alone shows may be its own doing, or in a trace."""
     found = {arm: _find_lags(own) for arm in ARMS if (own := [each for each in launches if each.arm == arm])}
     traced = next((launch.paces for launch in reversed(launches) if launch.paces[0].traced), None)
@@ -124,7 +126,7 @@ def _compare(launches: Sequence[Launch]) -> _Comparison:
     slow = in_every_arm | {lag.node for lag in in_trace if not lag.is_excused}
     of_baseline = [*found.get("baseline", ()), *in_trace]
     in_one_arm = {arm: {node: lags[node] for node in lags if node not in slow} for arm, lags in blamed.items()}
-    return _Comparison(
+    return _NodeComparison(
         traced or launches[-1].paces,
         slow=_by_node(lag for lag in of_baseline if lag.node in slow),
         in_one_arm=in_one_arm if len(blamed) > 1 else {},
@@ -154,7 +156,7 @@ def _headline(result: GateResult, names: Sequence[str]) -> str:
     return f"{result.headline}. Also, {slow}"
 
 
-def _describe_slow_nodes(found: _Comparison) -> Iterator[str]:
+def _describe_slow_nodes(found: _NodeComparison) -> Iterator[str]:
     nodes = list(found.slow)
     for node in nodes[:_MOST_DESCRIBED]:
         yield f"Node {found.name(node)} is slow: {_evidence(found, found.slow[node])}."
@@ -162,7 +164,7 @@ def _describe_slow_nodes(found: _Comparison) -> Iterator[str]:
         yield f"Also slow: {first_few(list(map(found.name, more)))}."
 
 
-def _notes_on_other_lags(found: _Comparison) -> Iterator[str]:
+def _notes_on_other_lags(found: _NodeComparison) -> Iterator[str]:
     """Tell of the first node that holds up the others without being slow itself, for each such reason."""
     for arm, lags in found.in_one_arm.items():
         for node in list(lags)[:1]:
@@ -183,7 +185,7 @@ def _notes_on_earlier_hosts(groups: Sequence[Sequence[Launch]], latest_hosts: se
             yield f"{which} had the slow node {earlier.name(node)}, which has since been replaced: {evidence}."
 
 
-def _evidence(found: _Comparison, lags: Sequence[Lag]) -> str:
+def _evidence(found: _NodeComparison, lags: Sequence[Lag]) -> str:
     return "; ".join(_describe_lag(lag, found.paces[lag.node]) for lag in lags)
 
 

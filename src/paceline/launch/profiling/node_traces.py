@@ -131,6 +131,8 @@ def _devices_of(launcher: Launcher, launch: str, rank: int, host: str) -> Iterat
     if not (path := launcher.folder.trace(launch, rank, host)).exists():
         raise _NotTraced(f"rank {rank} on {host} left no trace")
     trace = read_trace(path)
+    if len(trace.turns) < FEWEST_STRETCHES:
+        raise _NotTraced(f"the trace of rank {rank} on {host} has too few steps")
     for device in trace.devices:
         yield device_activity(device.name, summarise_device(trace, device))
 
