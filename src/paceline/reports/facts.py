@@ -138,7 +138,7 @@ def _run_figures(result: RunResult) -> dict[str, str | None]:
 
 
 def _in_unit(unit: str) -> Callable[[float], str]:
-    return lambda value: f"{number(value)} {unit}"
+    return lambda value: f"{number(value)} {unit}".rstrip()
 
 
 def _sustained_and_median(sustained: float | None, median: float | None, write: Callable[[float], str]) -> str | None:
