@@ -26,7 +26,7 @@ reaper.start(folder)
 for number, script in enumerate(sys.argv[1:]):
     plan = dict.fromkeys(["folders", "cleanup", "secrets", "patterns", "env_names", "libraries"], [])
     plan |= dict(launch="a", rank=number, host="h", argv=["bash", "-c", script], env={}, cwd=".", limits={})
-    plan |= dict(log=f"{number}.log", marker=f"{folder}/{number}.json")
+    plan |= dict(log=f"{number}.log", marker=f"{folder}/{number}.json", watch=None, samples_activity=False)
     ranks.append(Rank(plan, 0, lambda exit: print(exit["frozen"], exit["evidence"]["env"].get("JAX_WHO"), flush=True)))
     ranks[-1].start()
 for line in sys.stdin:

@@ -6,7 +6,7 @@ from paceline.explain.difference import compare_profiles
 from paceline.explain.findings.assemble import Explained, Question, explain
 from paceline.explain.findings.lead import Slowdown
 from paceline.launch.launcher import Launcher
-from paceline.launch.profiling.launches import run_profiled
+from paceline.launch.profiling.launches import can_park, run_profiled
 from paceline.launch.profiling.schedule import STEPS_BEFORE_TRACE, Needs, TurnSchedule, choose_schedule, events_of
 from paceline.records.base import ARMS, Say
 from paceline.records.errors import PacelineError, describe_error
@@ -106,7 +106,7 @@ def _profile_arms(
     together = pair.baseline.took_turns and (bool(question.slowdown) or "startup" not in question.costs)
     starting = max(starts) if together else sum(starts)
     left, paces = launcher.deadline - time.monotonic(), [_step_seconds(launch) for launch in pair]
-    if not _can_park(pair):
+    if not can_park(pair):
         schedule, seconds = TurnSchedule(before=0), sum(launch.wall_seconds for launch in pair)
     elif question.slowdown or question.costs.keys() & {"recompiles", "host_memory"} or all_ranks:
         allowed = min(_TIME_SHARE * (result.seconds or 0), left / 2) - starting
@@ -124,13 +124,6 @@ def _profile_arms(
         for each in launches
         if is_failure(each)
     ]
-
-
-def _can_park(pair: Pair) -> bool:
-    if timing := pair.baseline.timing:
-        return timing.turn > 0
-    is_hooked = all(rank.witness == "hook" for launch in pair for rank in launch.evidence)
-    return is_hooked and all(len(launch.steps) > STEPS_BEFORE_TRACE + 1 for launch in pair)
 
 
 def _needs(launcher: Launcher, result: GateResult, pair: Pair) -> Needs:

@@ -51,6 +51,8 @@ from paceline.verdict.validity import check_validity
 # By how much starting and ending a process may differ from one time to the next.
 _PROCESS_NOISE_SECONDS = 0.05
 
+AfterPair = Callable[[Launcher, Sequence[Launch]], None]
+
 
 class GateLoop:
     """One workload's gate, which `run` takes to its end, and a matrix a pair at a time.
@@ -59,9 +61,7 @@ class GateLoop:
     launches whenever a pair is complete, before that is judged.
     """
 
-    def __init__(
-        self, launcher: Launcher, say: Say, earlier: Sequence[Launch], after_pair: Callable[[Sequence[Launch]], None]
-    ) -> None:
+    def __init__(self, launcher: Launcher, say: Say, earlier: Sequence[Launch], after_pair: AfterPair) -> None:
         self.launcher, self._say, self._after_pair = launcher, say, after_pair
         plan = launcher.plans["baseline"]
         self._gate, self._point = plan.spec.gate, plan.spec.point
@@ -186,7 +186,7 @@ class GateLoop:
     def _count_pair(self, seconds: float) -> None:
         if len(complete_pairs(self.launches)) > self.pairs:
             self._pair_seconds.append(seconds)
-            self._after_pair(self.launches)
+            self._after_pair(self.launcher, self.launches)
 
     def _verdict_within_budget(self, *, has_new_pair: bool) -> GateResult | None:
         left = max(0, self.launcher.deadline - time.monotonic())

@@ -26,6 +26,7 @@ from paceline.verdict.failures import describe_failure, diagnosis_of
 from paceline.verdict.judge import judge, pair_limit_remark
 from paceline.verdict.measures import Collector, Pair
 from paceline.verdict.results import invalid, untrusted, with_reason
+from paceline.verdict.slow_nodes import with_slow_logs
 from paceline.verdict.validity import check_validity
 
 Logs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -62,7 +63,7 @@ def compare(
     _check_distinct(paths["baseline"], paths["candidate"])
     logs = [_read(arm, index, path) for arm in ARMS for index, path in enumerate(paths[arm])]
     logs = [log._replace(launch=_excuse_teardown(log.launch, logs[0].launch)) for log in logs]
-    result = _judge_logs(logs, limit, noise, different_work)
+    result = with_slow_logs(_judge_logs(logs, limit, noise, different_work), [log.launch for log in logs])
     notes = [note for launch, reading, _ in logs for note in (*_describe_dropped(launch), *reading.notes)]
     failures = [describe_failure(launch) for launch, *_ in logs if launch.failure]
     notes = [note for note in (*notes, *failures) if not any(note in reason for reason in result.reasons)]
@@ -181,6 +182,7 @@ def _read(arm: Arm, index: int, path: str) -> _LoggedLaunch:
         dropped=reading.dropped,
         highest_losses=reading.highest_losses,
         logging_ranks=reading.logging_ranks,
+        paces=reading.paces,
         rounding=reading.rounding,
         costs={} if reading.startup is None else {"startup": reading.startup},
         problems=problems,

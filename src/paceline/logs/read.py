@@ -18,6 +18,7 @@ from paceline.logs.work import stated_work
 from paceline.records.errors import InputError
 from paceline.records.reading import Reading
 from paceline.records.steps import Size, Step, Summary, median_sizes
+from paceline.stats.pace import paces_of_logs
 from paceline.stats.steady import cost, find_dropped, logged_startup, median_of, summarise
 
 _MAX_NODE_DIFFERENCE = 0.02
@@ -63,6 +64,9 @@ def read_log(path: str | os.PathLike[str]) -> Reading:
         notes=(*problems, *parser.notes, *_speed_notes(parsed)),
         highest_losses=job.highest_losses,
         logging_ranks=len(logged),
+        paces=paces_of_logs(
+            {name: each.steps for name, each in zip(_node_names(list(parsed)), parsed.values(), strict=True)}
+        ),
         rounding=job.rounding,
         startup=max((each for each in startups if each is not None), default=None),
         problems=problems,
@@ -138,6 +142,12 @@ def _check_one_job(path: object, parsed: dict[LogFile, Parsed], work: dict[str, 
         if len(values) > 1 and (len(set(values.values())) > 1 or any(each.restarted for each in parsed.values())):
             found = " and ".join(f"{value} in {file}" for value, file in list(values.items())[:2])
             raise InputError(f"{path} holds more than one job: {name} is {found}. Give the logs of one job at a time.")
+
+
+def _node_names(logs: Sequence[LogFile]) -> list[str]:
+    """Name each log's node by the file without its ending, or by its whole path where that tells none apart."""
+    names = [_NAMED_LIKE_A_LOG.sub("", Path(log.name).name) for log in logs]
+    return names if len(set(names)) == len(names) else [log.name for log in logs]
 
 
 def _steps_by_rank(parsed: dict[LogFile, Parsed]) -> Iterator[tuple[str, int]]:

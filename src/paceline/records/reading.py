@@ -4,6 +4,7 @@ from pydantic import Field
 
 from paceline.records.base import Record
 from paceline.records.diagnosis import LogLine
+from paceline.records.fleet.pace import NodePace
 from paceline.records.steps import Dropped, Rounding, Size, Step, Summary
 
 
@@ -25,6 +26,7 @@ class Reading(Record, frozen=True):
     # For a verdict, as in a Launch.
     highest_losses: dict[int, float] = Field(default={}, exclude=True, repr=False)
     logging_ranks: int = Field(default=1, exclude=True, repr=False)
+    paces: tuple[NodePace, ...] = Field(default=(), exclude=True, repr=False)
     rounding: Rounding = Field(default=Rounding(), exclude=True, repr=False)
     startup: float | None = Field(default=None, exclude=True, repr=False)
     # Those of the notes that say why it may not be one whole job.

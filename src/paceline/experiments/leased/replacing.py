@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from paceline.clusters.registry import cluster_of
+from paceline.launch.launcher import Launcher
+from paceline.launch.profiling.node_traces import with_traced_nodes
 from paceline.records.base import Say
 from paceline.records.errors import PacelineError
 from paceline.records.launch import Launch
@@ -32,8 +34,14 @@ class Replacer:
     say: Say
     # Why each slow host was kept.
     _kept: dict[str, Sequence[str]] = field(default_factory=dict)
+    # The one workload that pays for tracing each set of hosts.
+    _traced: dict[tuple[str, ...], RunFolder] = field(default_factory=dict)
 
-    def replace_slow(self, launches: Sequence[Launch]) -> None:
+    def replace_slow(self, launcher: Launcher, launches: Sequence[Launch]) -> None:
+        """Look for slow nodes in a workload's launches so far. On GPUs that first takes a trace."""
+        hosts = tuple(machine.host for machine in launcher.nodes.machines)
+        if self._traced.setdefault(hosts, launcher.folder) == launcher.folder:
+            launches = with_traced_nodes(launcher, launches, self.say)
         if not self.enabled:
             return
         if slow := [host for host in find_slow_nodes(launches) if host in self.hosts and host not in self._kept]:

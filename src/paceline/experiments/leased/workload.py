@@ -40,7 +40,7 @@ def run_workload(
                 return loop.run() if kind == "run" else loop.gate()
             if kind == "run":
                 alone = run_benchmark(launcher, progress.say)
-                replacer.replace_slow(folder.load().launches)
+                replacer.replace_slow(launcher, folder.load().launches)
                 return with_node_health(alone, folder)
             result = GateLoop(launcher, progress.say, folder.load().launches, replacer.replace_slow).run()
             return with_node_health(add_findings(launcher, result, progress.say), folder)
