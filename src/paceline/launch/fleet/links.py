@@ -31,6 +31,8 @@ class LinkComparison:
         self._cleared = sorted(self._first.keys() - set(self._suspects), key=lambda pair: (pair[0] ^ pair[1], pair))
         self._second: dict[NodePair, float] = {}
         self._confirmed: set[NodePair] = set()
+        # The second launch's figures of links that the first had cleared. They are shown, and not judged.
+        self._controls: dict[NodePair, Speed] = {}
 
     def _share(self, pair: NodePair) -> float:
         speed = self._speeds[pair]
@@ -45,7 +47,7 @@ class LinkComparison:
 
     def records(self) -> Iterator[LinkSpeed]:
         numbers = {pair: number for number, pairs in enumerate(self._rounds, 1) for pair in pairs}
-        for pair, speed in sorted(self._speeds.items()):
+        for pair, speed in sorted((self._speeds | self._controls).items()):
             hosts = self._fleet.hosts[pair[0]], self._fleet.hosts[pair[1]]
             usual = [self._fleet.usual[key] for key in map(self._key, pair) if key in self._fleet.usual]
             with_usual = Speed(value=speed.value, peers=speed.peers, usual=min(usual, default=None))
@@ -71,6 +73,8 @@ class LinkComparison:
             return
         typical = [sample / self._expected[pair] for pair in controls for sample in readings.links[pair]]
         drift, lowest = median(typical), min(self._expected.values())
+        for pair in self._second.keys() & set(self._cleared):
+            self._controls[pair] = Speed(value=self._second[pair], peers=drift * self._expected[pair])
         tried, self._confirmed = self._second.keys() - set(self._cleared), set()
         for pair in tried:
             expected = self._expected.get(pair, lowest)
