@@ -4,7 +4,7 @@ python benchmarks/slow_nodes.py [real] [crowded] [overhead] [simulated] [--runs 
 
 `real` trains with JAX on four SSH hosts, each with the same CPU quota to stand in for a machine of its own. In half of
 the runs one host is held to 80% of its speed, in five ways in turn. `crowded` has healthy runs without quotas, beside
-two busy processes. Both need what the tests of clusters need, and version 1 of the cpu cgroup.
+two busy processes. Both need what the tests of clusters need, and `real` needs version 1 of the cpu cgroup.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
@@ -48,6 +48,10 @@ def quotas(cores):
         yield top
     finally:
         for group in filter(Path.exists, [*groups, top]):
+            # After an interruption, ranks may still be ending.
+            for pid in (group / "cgroup.procs").read_text().split():
+                with suppress(ProcessLookupError):
+                    (top.parent / "cgroup.procs").write_text(pid)
             group.rmdir()
 
 
