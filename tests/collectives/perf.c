@@ -1,6 +1,7 @@
 /* Prints the tables of nccl-tests, on CPUs. Its ranks really meet through MPI, and its times are what its library says.
  *
  * FAULT=NAME goes wrong on the last rank: crash, hang or wrong. FAULT=short leaves out the largest size of halves.
+ * FAULT=plain prints only the rows, and ends at once.
  */
 #define _GNU_SOURCE
 #include <getopt.h>
@@ -46,8 +47,9 @@ int main(int count, char **words) {
 #ifdef WITH_MPI
     MPI_Gather(own, sizeof own, MPI_BYTE, devices, sizeof own, MPI_BYTE, 0, MPI_COMM_WORLD);
 #endif
-    if (!rank) printf("# nThread 1 nGpus 1 minBytes %s maxBytes %s\n#\n# Using devices\n", given['b'], given['e']);
-    for (int each = 0; !rank && each < ranks; each++) fputs(devices[each], stdout);
+    int has_heading = !rank && !is_fault("plain");
+    if (has_heading) printf("# nThread 1 nGpus 1 minBytes %s maxBytes %s\n#\n# Using devices\n", given['b'], given['e']);
+    for (int each = 0; has_heading && each < ranks; each++) fputs(devices[each], stdout);
     long most = bytes_of(given['e']) - (is_fault("short") && !strcmp(type, "half"));
     for (int cycle = 0; cycle < atoi(given['N']); cycle++) {
         for (long bytes = bytes_of(given['b']); bytes <= most; bytes *= atoi(given['f'])) {
@@ -66,7 +68,7 @@ int main(int count, char **words) {
                 printf("  %7.2f  %6.2f  %6.2f  %6d  %7.2f  %6.2f  %6.2f  %6d\n", time, rate, rate, wrong, time, rate, rate, 0);
             }
         }
-        usleep(100000);
+        if (!is_fault("plain")) usleep(100000);
     }
     if (!rank) printf("# Out of bounds values : %d %s\n", errors, errors ? "FAILED" : "OK");
 #ifdef WITH_MPI

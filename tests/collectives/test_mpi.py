@@ -93,6 +93,21 @@ def test_tests_that_were_built_without_mpi_are_not_trusted(tmp_path):
     assert "Build the tests with MPI=1" in result["reasons"][0]
 
 
+def test_a_table_of_too_few_ranks_is_not_trusted(tmp_path):
+    alone = build_tests(tmp_path, compiler=["cc"])
+    script = write(tmp_path / "run.sh", f'#!/bin/sh\n[ "$RANK" != 0 ] || exec {alone} "$@"\n')
+    script.chmod(0o755)
+    _, result = launch(tmp_path, sweep(script, run_cycles=1), "run")
+    assert "lists the devices of 1 of its 2 ranks" in result["reasons"][0]
+
+
+def test_a_program_that_prints_only_rows_and_ends_at_once_is_judged(tmp_path, program):
+    workload = sweep(program, run_cycles=1) | {"env": {"FAULT": "plain"}}
+    candidate = {"libraries": [nccl(tmp_path / "new", 1.25)]}
+    code, result = launch(tmp_path, workload, candidate=candidate, cluster={"processes": 2})
+    assert (code, len(result["measures"])) == (0, 2), result["reasons"]
+
+
 def test_a_later_test_with_its_own_copy_of_the_library_leaves_the_swap_unproven(tmp_path):
     first = build_tests(tmp_path, compiler=["cc"])
     (static := first.with_name("all_gather_perf")).unlink()

@@ -2,18 +2,24 @@
 
 import io
 import re
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
 import paceline
+from paceline.frameworks.collectives import FRAMEWORK
+from paceline.frameworks.collectives.tables import read_tables
+from paceline.launch.ranks.collective_tests import collective_problems
 from paceline.records.steps import by_measure
 from paceline.reports.terminal import gate_summary
+from paceline.spec.cluster import ClusterSpec
+from paceline.spec.workload import Workload
 
 SIZES = (1024, 1 << 20)
 
 
-def table(operation=None, dtype="float", *, op="sum", ranks=2, sizes=SIZES, slow=None, wrong=None):
+def table(operation=None, dtype="float", *, op="sum", ranks=2, sizes=SIZES, slow=None, wrong=None, bus=1):
     lines = [f"# Collective test starting: {operation}_perf"] if operation else []
     lines += ["# nThread 1 nGpus 1 minBytes 1024 maxBytes 1048576", "# Using devices"]
     lines += [
@@ -21,7 +27,7 @@ def table(operation=None, dtype="float", *, op="sum", ranks=2, sizes=SIZES, slow
     ]
     for size in sizes * 3:
         time = (20 + size / 1e5) * (1.25 if size == slow else 1)
-        half = f"{time:9.2f} {size / time / 1e3:7.2f} {size / time / 1e3:7.2f} {int(size == wrong):6}"
+        half = f"{time:9.2f} {size / time / 1e3:7.2f} {bus * size / time / 1e3:7.2f} {int(size == wrong):6}"
         lines.append(f"{size:12} {size // 4:12} {dtype:>8} {op:>6}     -1 {half} {half}")
     return "\n".join(lines) + "\n"
 
@@ -72,6 +78,35 @@ def test_tables_without_names_in_a_folder_stay_apart(tmp_path):
     (tmp_path / "b.log").write_text(table(slow=1024))
     sizes = by_measure(paceline.read_log(tmp_path).sizes)
     assert sizes["table 2 1024 bytes"][0].seconds == pytest.approx(1.25 * sizes["table 1 1024 bytes"][0].seconds, 0.001)
+
+
+def test_repeats_of_an_all_reduce_without_a_name_are_cycles(compare):
+    all_reduce, scatter = table(ranks=8, bus=14 / 8), table(ranks=8, bus=7 / 8)
+    assert [each.name for each in compare(all_reduce * 2, all_reduce * 3).measures] == [f"{n} bytes" for n in SIZES]
+    assert len(compare(all_reduce + scatter, all_reduce + scatter).measures) == 4
+
+
+def test_processes_with_the_same_id_and_host_are_counted():
+    log = re.sub(r"Pid +\d+ on \S+", "Pid 7 on localhost", table(ranks=4)).replace("nGpus 1", "nGpus 2")
+    assert read_tables(log.splitlines())[0].listed_processes == 2
+
+
+@pytest.mark.parametrize(
+    ("mapped", "identified", "problem"),
+    [(1, 1, ""), (1, 0, "rank 1 ended before its /lib/libnccl.so.2 could be"), (0, 1, "rank 1 finished 0 of 1 test")],
+)
+def test_a_rank_whose_library_was_never_seen_is_not_trusted(mapped, identified, problem):
+    line, library = 'paceline: test 1 of 1 had mapped ["/lib/libnccl.so.2"]', SimpleNamespace(path="/lib/libnccl.so.2")
+
+    def rank(name, lines, libraries):
+        return SimpleNamespace(name=name, lines=lines, evidence=SimpleNamespace(libraries=libraries))
+
+    spec, workload = SimpleNamespace(cluster=ClusterSpec(nodes=2)), Workload(framework="nccl-tests")
+    plan = SimpleNamespace(arm="candidate", framework=FRAMEWORK, workload=workload, spec=spec, libraries=["libnccl"])
+    first = rank("rank 0", [*table().splitlines(), line], [library])
+    ranks = [first, rank("rank 1", [line] * mapped, [library] * identified)]
+    problems = list(collective_problems(SimpleNamespace(plan=plan, ranks=ranks)))
+    assert [problem in each for each in problems] == [True] * bool(problem)
 
 
 def test_the_heading_of_a_large_job_is_read(tmp_path):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hmac
 import json
+import mmap
 import os
 import re
 import resource
@@ -40,6 +41,8 @@ _JOIN_SECONDS = 300
 _HANDSHAKE_SECONDS = 30
 # A rank that fails in another's wake waits so long, so that the other is reported first.
 _BYSTANDER_SECONDS = 3
+# Within so long of a test's first row, the agents have looked at every rank's libraries.
+_INSPECTION_SECONDS = 1
 _NONCE_BYTES = _PROOF_BYTES = 32
 _GET_INTERFACE_ADDRESS = 0x8915
 # With these, mpirun would start its daemons through the scheduler, or take itself for one of its tasks.
@@ -269,14 +272,20 @@ def wait_for(condition: Callable[[], bool]) -> bool:
     return condition()
 
 
-def run_test(command: list[str], env: dict[str, str], watched: list[str]) -> list[str]:
-    """Run one test, and return the `watched` libraries that it mapped. If it fails, so does this process."""
+def run_test(command: list[str], env: dict[str, str], watched: list[str], kept: dict[str, mmap.mmap]) -> list[str]:
+    """Run one test, and return the `watched` libraries that it mapped. If it fails, so does this process.
+
+    They are also mapped here, in `kept`, so that the agent can still identify them once a short test has ended.
+    """
     test = subprocess.Popen(command, env=env, start_new_session=True)
     mapped: dict[str, str] = {}
     pause = 0.005
     try:
         while test.poll() is None and not set(watched) <= set(mapped.values()):
             mapped |= _mapped_libraries(test.pid, watched)
+            for path in mapped.keys() - kept.keys():
+                with suppress(OSError, ValueError), Path(path).open("rb") as file:
+                    kept[path] = mmap.mmap(file.fileno(), 1, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)
             with suppress(subprocess.TimeoutExpired):
                 test.wait(pause)
             pause = min(1.3 * pause, 1)
@@ -328,16 +337,21 @@ def run_tests(mpirun: list[str], tests: list[tuple[str, list[str]]], folder: Pat
             coordinating = threading.Thread(target=coordinator.run, args=(len(tests),), daemon=True)
             coordinating.start()
         rank = MpiRank(env, folder, token)
+    kept: dict[str, mmap.mmap] = {}
+    inspected = 0.0
     for number, (name, command) in enumerate(tests, 1):
         own = rank.join(shutil.which(mpirun[0]) or "") if rank else env
         log(f"paceline: test {number} of {len(tests)} is {name}: {shlex.join(command)}")
-        mapped = run_test(command, own, watched)
+        mapped = run_test(command, own, watched, kept)
+        inspected = inspected or time.monotonic() + _INSPECTION_SECONDS
         if watched:
             log(f"paceline: test {number} of {len(tests)}{MAPPED}{json.dumps(mapped)}")
         if rank:
             rank.leave()
     if coordinating:
         coordinating.join()
+    if kept:
+        time.sleep(max(0, inspected - time.monotonic()))
 
 
 def main() -> None:

@@ -40,9 +40,10 @@ def _wrong_tables(live: LiveLaunch, tests: list[PlannedTest]) -> str | None:
     if len(tables) != len(tests):
         return f"The {arm} printed {count(len(tables), 'table')} for {count(len(tests), 'test')}; see {first.slot.log}."
     for test, table in zip(tests, tables, strict=True):
-        if others and len(table.processes) != len(live.ranks):
+        # A program that lists no devices is taken at its word, as only its first rank printed a table.
+        if 0 < table.listed_processes < len(live.ranks):
             return (
-                f"The {arm}'s {test.operation} lists the devices of {len(table.processes)} of its "
+                f"The {arm}'s {test.operation} lists the devices of {table.listed_processes} of its "
                 f"{len(live.ranks)} ranks; see {first.slot.log}."
             )
         # Given a name that they do not know, the tests take float and sum.
