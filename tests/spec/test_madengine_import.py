@@ -122,8 +122,11 @@ def test_the_rows_of_multiple_results_are_reported(imported, tmp_path):
 
 def test_a_metrics_name_says_what_is_better():
     higher = ["samples_per_second", "samples_per_sec", "TFLOPS_per_gpu", "tok/s", "images", "bytes_per_second"]
+    higher += ["tokens_per_ms", "tok_s", "tokens_sec", "GB_s", "steps/hour", "min_speed"]
+    lower = ["seconds_per_step", "ms/step", "latency_p99", "time_per_sample", "train_runtime", "milliseconds", "usec"]
+    lower += ["elapsed", "minutes", "step_s", "time_of_100_steps_s", "upper_ms"]
     assert {better_of(name) for name in higher} == {"higher"}
-    assert {better_of(name) for name in ("seconds_per_step", "ms/step", "latency_p99", "time_per_sample")} == {"lower"}
+    assert {better_of(name) for name in lower} == {"lower"}
     assert {better_of(name) for name in ("pass", "eval_loss", "peak_memory")} == {None}
 
 
@@ -234,6 +237,14 @@ def test_a_suite_catches_a_lower_figure_and_a_hidden_crash(imported):
     assert (code, [each["cause"] for each in result["results"]]) == (1, ["slowdown", "crash"])
     ratios = {each["name"]: each["ratio"] for each in result["results"][0]["measures"]}
     assert ratios["reported samples_per_second"] == pytest.approx(0.5)
+
+
+@pytest.mark.full
+def test_a_candidate_that_lacks_one_of_the_figures_is_invalid(imported):
+    script = 'printf "model,performance,metric\\na,9,tok/s\\n${ROW:-b},9,tok/s\\n" > $MAD_OUTPUT_CSV'
+    [model] = imported(CARD | {"multiple_results": "p.csv"}, script=script).models
+    _, result = paceline_json("gate", model.spec, "--set", "candidate.env.ROW=c")
+    assert (result["verdict"], "reports b tok/s" in result["reasons"][0]) == ("invalid", True)
 
 
 @pytest.mark.full

@@ -104,6 +104,8 @@ def _undeclared_differences(reference: Launch, launch: Launch, same_work: bool, 
     """Yield the ways in which a launch did other work than the baseline's first, though nothing says that it should."""
     first, other = f"the baseline ({reference.name})", f"the {launch.arm} ({launch.name})"
     yield from _other_collectives(reference, launch, same_work)
+    if same_work and (lacking := _reported_names(reference) - _reported_names(launch)):
+        yield f"Figures are missing from {other}: only {first} reports {first_few(sorted(lacking), 3)}. {_DECLARE}"
     if same_length and reference.lengthened == launch.lengthened and len(reference.steps) != len(launch.steps):
         yield _missing_steps(reference, launch)
     if losses(reference) and not losses(launch):
@@ -156,6 +158,12 @@ def _other_collectives(reference: Launch, launch: Launch, same_work: bool) -> It
             if all(values) and values[0] != values[1]:
                 yield f"The work differs: the {label} is {values[0]} in {first} and {values[1]} in {other}. {_DECLARE}"
                 return
+
+
+def _reported_names(launch: Launch) -> set[str]:
+    """Name the figures that a launch reported about its whole run, if those are judged."""
+    is_judged = launch.timing and launch.timing.whole
+    return {name for figures in launch.reported.values() for name in figures} if is_judged else set()
 
 
 def _missing_steps(reference: Launch, launch: Launch) -> str:

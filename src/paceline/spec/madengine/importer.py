@@ -162,9 +162,9 @@ def _split(members: Sequence[ConvertedCard]) -> Iterator[list[ConvertedCard]]:
 def _suite_notes(members: Sequence[ConvertedCard], parts: int) -> Iterator[tuple[str, str]]:
     if parts > 1:
         rule = f"A suite has one number of nodes and at most {MAX_WORKLOADS} models"
-        yield "tags", f"{rule}, so this tag has {parts} suites. Gate each."
+        yield "tags", f"{rule}, so this tag has {parts} suites. Gate or run each."
     if len(images := {each.card.dockerfile for each in members}) > 1:
-        remedy = "Use an image that suits all, or gate the models' own specs."
+        remedy = "Use an image that suits all, or use the models' own specs."
         yield "dockerfile", f"Its models have {len(images)} different images, and a suite has one. {remedy}"
 
 

@@ -30,8 +30,14 @@ BENIGN = ("FutureWarning", "metrics exporter agent", "initialize the metrics age
 _NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
 _PERFORMANCE = re.compile(rf"performance:\s+({_NUMBER})(?:,?\s*/[A-Za-z]+\s*,?|,)?\s+([^\s,]+)")
 _HUGGING_FACE = re.compile(rf"train_samples_per_second['\"\s:=]+({_NUMBER})")
-_RATE = re.compile(r"(per.?|/)s(ec(ond)?)?(?![a-z])|throughput|flop|bandwidth|busbw|(?<![a-z])([fqt]ps|gbps)", re.I)
-_TIME = re.compile(r"latency|(?<![a-z])(time|duration|[mun]?s|sec|seconds?|ttft|tpot|itl)(?![a-z])", re.I)
+_TIME_UNIT = r"(?:[mun]?s|(?:milli|micro|nano|[mun])?sec(?:ond)?s?|minutes?|hours?)(?![a-z])"
+# Such as tokens_per_ms, GB/s and tok_s.
+_RATE = re.compile(
+    rf"((?<!p)per.?|/){_TIME_UNIT}|throughput|flop|bandwidth|busbw|(?<![a-z])([fqt]ps|gbps)"
+    r"|^(?!.*(time|latency)).*(?<![a-z])(toks?|tokens|samples|imgs?|images|steps|[kmgt]i?b)[ _-]s(ec)?(?![a-z])",
+    re.I,
+)
+_TIME = re.compile(rf"latency|elapsed|duration|time(?![a-z])|(?<![a-z])({_TIME_UNIT}|(ttft|tpot|itl)(?![a-z]))", re.I)
 _NOT_SPEED = re.compile(r"pass|fail|status|error|loss|perplexity|accuracy|score|mem|bytes", re.I)
 _LONGEST_LINE = 1 << 16
 _RUN_DIRECTORY = "run_directory"
