@@ -132,6 +132,7 @@ def test_a_metrics_name_says_what_is_better():
 
 def test_secrets_are_named_and_never_written(imported, tmp_path, monkeypatch):
     env = {"HF_TOKEN": "s3cret-1", "MAD_SECRETS_HFTOKEN": "s3cret-2", "DB": "pg://me:s3cret-3@db", "COPY": "s3cret-1"}
+    env["CONFIG"] = '{"steps": "10", "api_key": "s3cret-10"}'
     card = CARD | {
         "env_vars": env | {"MAX_TOKENS": "1000000"},
         "args": "--hf-token s3cret-4 --api_key=s3cret-5 --x s3cret-2 --steps 1000000",
@@ -191,6 +192,7 @@ def test_the_files_under_scripts_are_imported_too(imported, tmp_path):
         (CARD | {"n_gpus": "many"}, "n_gpus: this should be a valid integer"),
         (CARD | {"args": "'open"}, "args: No closing quotation"),
         (CARD | {"args": "a\0b"}, "null character"),
+        (CARD | {"log_error_patterns": ["\0"]}, "null character"),
         (CARD | {"distributed": {"launcher": "slurm_multi"}}, "containers of its own"),
         (CARD | {"nnodes": 10**6}, "cluster.nodes"),
     ],

@@ -43,7 +43,8 @@ def convert(card: ModelCard, name: str, *, root: Path, out: Path) -> ConvertedCa
             "Its script starts containers of its own through Slurm, which no arm's stack would reach. "
             "Write a spec whose command is what one node runs."
         )
-    if any("\0" in text for text in (card.scripts, card.args, card.url, card.multiple_results)):
+    words = (card.scripts, card.args, card.url, card.multiple_results, card.distributed.launcher)
+    if any("\0" in text for text in (*words, *card.log_error_patterns, *card.log_error_benign_patterns)):
         raise InputError("It holds a null character, which no command can. Remove that, and import again.")
     settings = card_settings(card)
     folder, program, script = _entry_point(card.scripts)

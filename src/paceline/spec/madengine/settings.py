@@ -14,6 +14,8 @@ _SECRET_NAME = re.compile(r"MAD_SECRET|(?:HF|AUTH|API)TOKEN$|(?:^|_)(?:KEY|PASS|
 _TOKEN = re.compile(
     r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|AKIA)[A-Za-z0-9_-]*[A-Za-z0-9]{16}|Bearer \S|PRIVATE KEY"
 )
+# A field of JSON, as in --config '{"api_key": "..."}'.
+_FIELD = re.compile(r"""["']([\w-]{1,64})["']\s{0,9}:\s{0,9}["']([^"']{1,1000})""")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.S)
 _SHELL_SYNTAX = re.compile(r"[;&|<>`*~]|\$\(|\$\{\w+[^\w}]")
 
@@ -54,6 +56,7 @@ def _is_secret(name: str, value: str) -> bool:
         bool(by_name)
         or holds_login(value)
         or bool(_TOKEN.search(value))
+        or any(looks_secret(field.replace("-", "_").upper(), text) for field, text in _FIELD.findall(value))
         or without_secrets(value).split() != value.split()
     )
 
