@@ -60,6 +60,16 @@ def test_set_adds_an_axis_pins_one_or_drops_the_matrix(load):
     [pinned] = load(text, "cluster.nodes=3")
     assert (pinned.cluster.nodes, pinned.point) == (3, None)
     assert load(text, "matrix=null")[0].point is None
+    assert len(load(text, "cluster={nodes: 3}")) == 1
+    assert len(load("workload: llama-nano\nmatrix: {cluster: {nodes: [1, 2]}}", "matrix.cluster.nodes=[4]")) == 1
+    with pytest.raises(InputError, match=r"would overrule --set candidate\.env\.X"):
+        load("workload: llama-nano\nmatrix: {candidate: [{env: {X: a}}]}", "candidate.env.X=z")
+
+
+def test_an_axis_of_sections_keeps_what_the_spec_gives(load):
+    axes = "{workload: [{options: {steps: 10}}], gate: [null]}"
+    [spec] = load(f"workload: llama-nano\ngate: {{budget: 5m}}\nmatrix: {axes}")
+    assert (spec.workload.name, spec.workload.options["steps"], spec.gate.budget) == ("llama-nano", 10, 300)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +80,7 @@ def test_set_adds_an_axis_pins_one_or_drops_the_matrix(load):
         ("{point.total: [1]}", "point: unknown key"),
         ("{cluster.nodes: []}", "spec.yaml:2: matrix.cluster.nodes: this axis is empty"),
         ("{cluster.nodes: }", "this axis is empty"),
-        ("{cluster.nodes: 2}", r"Write it like \[2\]"),
+        ("{cluster.nodes: 2}", "an axis is a list"),
         ("{cluster.nodes: [1, many]}", "spec.yaml:2: cluster.nodes: .*'many'"),
         ("{cluster.nodes: [1], cluster: {nodes: [2]}}", "given twice"),
         ("{cluster..nodes: [1]}", "no key of a spec"),
@@ -78,6 +88,7 @@ def test_set_adds_an_axis_pins_one_or_drops_the_matrix(load):
         ("{gate: [{budget: 1m}]}", "the budget is that of the whole matrix"),
         ("{history.x.y: [1], history: [false]}", "history is not a mapping"),
         ("{candidate.env.HF_TOKEN: [hf_abcdefghijklmnopqrstuvwxyz]}", "looks like a secret"),
+        ("{candidate.env: [{HF_TOKEN: hf_abcdefghijklmnopqrstuvwxyz}], candidate.env.HF_TOKEN: [null]}", "a secret"),
         ("[1, 2]", "this needs keys and their values"),
         (json.dumps({f"candidate.env.V{axis}": list(range(10)) for axis in range(30)}), "may have 1,000"),
     ],

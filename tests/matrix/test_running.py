@@ -1,11 +1,12 @@
 import json
 import shutil
+import sys
 from collections import Counter
 from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
-from support import paceline, paceline_json
+from support import paceline, paceline_json, said_in
 
 from paceline.experiments.api import resume_run
 from paceline.history.database import History, Selection
@@ -66,6 +67,41 @@ def test_a_matrix_resumes_only_its_points_in_doubt(spec_for, run_gate):
     suite = resume_run(RunFolder(first.run), "gate", ["gate.max_pairs=6"], progress=QUIET, detach=False)
     assert suite.results[0] == first.results[0]
     assert suite.results[1].pairs > 1 and suite.results[1].point == {SPEED: 1.01} and len(suite.ranking) == 2
+
+
+def test_a_resume_that_reaches_no_point_keeps_what_was_measured_and_one_that_is_gone_stops_no_other(
+    spec_for, run_gate, tmp_path
+):
+    (gone := tmp_path / "python").symlink_to(sys.executable)
+    first = run_gate(spec_for({"candidate": [{"python": str(gone)}, {}]}, gate={"max_pairs": 1, "launch_noise": "50%"}))
+    gone.unlink()
+    changes = ["gate.max_pairs=6", "gate.budget=0.001s"]
+    suite = resume_run(RunFolder(first.run), "gate", changes, progress=QUIET, detach=False)
+    assert [(each.verdict, each.pairs, each.ratio) for each in suite.results] == [("inconclusive", 1, 1)] * 2
+
+
+def test_a_baseline_that_crashes_with_the_nodes_to_itself_is_no_pass(spec_for, run_gate, tmp_path):
+    env = {"FAULT": "crash", "ONLY_ONCE": str(tmp_path / "once")}
+    suite = run_gate(spec_for({"candidate.env.NAME": list("ab")}, env=env))
+    assert [each.headline for each in suite.results] == ["Invalid: the baseline failed"] * 2
+
+
+@pytest.mark.full
+def test_both_arms_of_every_pair_have_a_cold_compile_cache_or_both_a_warm_one(spec_for, run_gate):
+    spec = spec_for({"candidate.env.NAME": list("abcdef")}, gate={"max_pairs": 2, "launch_noise": "50%"})
+    marking = 'mark=$JAX_COMPILATION_CACHE_DIR/mark; [ -e "$mark" ] && echo warm || echo cold; touch "$mark"; exec "$@"'
+    spec["workload"]["command"][:0] = ["sh", "-c", marking, "sh"]
+    for result in run_gate(spec).results:
+        assert [said_in(log) for log in sorted(result.run.glob("launches/*/*.log"))] == ["cold", "cold", "warm", "warm"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("hook", "stuck"), [(True, {"SLEEP": 3}), (False, {"START_SECONDS": 600})])
+def test_a_candidate_that_takes_far_longer_hides_no_other(spec_for, run_gate, hook, stuck):
+    slower = {"SLEEP": 0.05, "SECONDS_PER_STEP": 5}
+    gate = {"budget": "30s", "start_timeout": "8s", "hang_timeout": "5s"}
+    suite = run_gate(spec_for({"candidate.env": [slower, stuck]}, hook=hook, env={"SLEEP": 0.005}, gate=gate))
+    assert suite.results[0].cause in ("slowdown", "stalls") and suite.results[1].verdict != "pass"
 
 
 def test_points_that_the_budget_never_reached_are_no_pass(spec_for, run_gate):
@@ -132,7 +168,8 @@ def test_a_sweep_over_nodes_gives_efficiency_and_a_growing_regression(spec_for, 
 
 @pytest.mark.full
 def test_a_run_resumes_the_points_that_failed(spec_for, tmp_path):
-    spec = spec_for({"baseline.env": [{}, {"FAULT": "crash", "ONLY_ONCE": str(tmp_path / "once")}]})
+    # An axis of the candidate has that arm run.
+    spec = spec_for({"candidate.env": [{}, {"FAULT": "crash", "ONLY_ONCE": str(tmp_path / "once")}]})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec))
     code, runs = paceline_json("run", "spec.yaml", "--out", "run", cwd=tmp_path)
     assert (code, [each["ok"] for each in runs["results"]]) == (3, [True, False])

@@ -16,6 +16,7 @@ from paceline.bundles.sources import SourceFiles
 from paceline.containers.mounts import Mount, parse_mounts
 from paceline.records.base import ARMS, Arm, Say
 from paceline.records.errors import InputError
+from paceline.records.phrases import point_name
 from paceline.records.result import GateResult
 from paceline.records.run import Run
 from paceline.records.stack import Source
@@ -87,8 +88,15 @@ def _started_runs(folder: RunFolder) -> tuple[list[Run], list[str]]:
     # Settings are decided once the nodes are known.
     if not (started := [run for run in runs if run.manifest.nodes]):
         raise InputError(f"{folder.path} never got its nodes, so there is nothing to pin. Run its spec again.")
-    left_out = [run.manifest.workload for run in runs if not run.manifest.nodes]
+    left_out = [_name(run) for run in runs if not run.manifest.nodes]
+    sources = {tuple(stack.source and stack.source.digest for stack in run.manifest.stacks.values()) for run in started}
+    if "point" in started[0].manifest.spec and len(sources) > 1:
+        raise InputError(f"The points of {folder.path} ran different sources. Bundle one's folder, under workloads/.")
     return started, [f"{workload} never started, and is left out." for workload in left_out]
+
+
+def _name(run: Run) -> str:
+    return point_name(run.result.point) if run.result and run.result.point else run.manifest.workload
 
 
 def _first_sources(folder: RunFolder) -> tuple[RunFolder, dict[Arm, Source]]:

@@ -30,7 +30,7 @@ def show_plan(loaded: LoadedSpec, kind: RunKind, *, gpu: str | None, out: Path |
     validate_spec(loaded, kind)
     if out:
         check_unused(out)
-    if loaded.spec.point:
+    if loaded.suite and loaded.spec.point:
         _show_matrix(loaded, kind, gpu=gpu, out=out, json=json)
         return
     members, plans = loaded.suite or (loaded,), []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline.cli.dry_run import show_plan
 from paceline.cli.output import finish, show_progress
-from paceline.experiments.api import resume_run, run_spec, without_unused_image
+from paceline.experiments.api import as_launched, resume_run, run_spec
 from paceline.records.errors import InputError
 from paceline.records.run import RunKind
 from paceline.spec.load import LoadedSpec
@@ -24,7 +24,7 @@ def launch_spec(
     json: bool,
 ) -> None:
     if dry_run:
-        show_plan(without_unused_image(loaded, kind), kind, gpu=gpu, out=out, json=json)
+        show_plan(as_launched(loaded, kind), kind, gpu=gpu, out=out, json=json)
         return
     with show_progress() as progress:
         outcome = run_spec(loaded, kind, out=out, progress=progress, detach=detach)

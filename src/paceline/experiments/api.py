@@ -23,6 +23,7 @@ from paceline.records.run import ARMS_OF, RunKind, Status
 from paceline.spec.load import LoadedSpec, SpecSource, as_suite, load_spec
 from paceline.stacks.on_nodes.start import with_pod_images
 from paceline.store.folder import RunFolder
+from paceline.verdict.matrix import varies_candidate
 
 
 def gate(
@@ -56,20 +57,25 @@ def run_spec(
 
     A caller that holds nodes for several runs gives their `lease`.
     """
-    loaded = without_unused_image(loaded, kind)
+    loaded = as_launched(loaded, kind)
     validate(loaded, kind, out=out, detach=detach, leased=lease is not None)
     return _run(prepare(loaded, kind, out=out, say=progress.say), progress, detach=detach, lease=lease)
 
 
-def without_unused_image(loaded: LoadedSpec, kind: RunKind) -> LoadedSpec:
-    """Give a candidate that is never launched the baseline's image, where the cluster would pull both."""
+def as_launched(loaded: LoadedSpec, kind: RunKind) -> LoadedSpec:
+    """Adapt a spec to a kind of run that launches only the baseline."""
     spec = loaded.spec
-    if loaded.suite:
-        return as_suite([without_unused_image(each, kind) for each in loaded.suite])
-    if "candidate" in ARMS_OF[kind] or not spec.cluster.starts_images:
+    if "candidate" in ARMS_OF[kind]:
         return loaded
-    candidate = spec.candidate.model_copy(update={"image": spec.baseline.image})
-    return loaded._replace(spec=spec.model_copy(update={"candidate": candidate}))
+    if loaded.suite:
+        return as_suite([as_launched(each, kind) for each in loaded.suite])
+    # Or else the baseline's figures would be listed under each candidate's name.
+    if spec.point and any(map(varies_candidate, spec.point.values)):
+        spec = spec.model_copy(update={"baseline": spec.candidate})
+    # The cluster would pull both images.
+    if spec.cluster.starts_images:
+        spec = spec.model_copy(update={"candidate": spec.candidate.model_copy(update={"image": spec.baseline.image})})
+    return loaded._replace(spec=spec)
 
 
 def resume_run(

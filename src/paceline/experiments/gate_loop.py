@@ -380,7 +380,7 @@ def not_reached(folder: RunFolder, budget: float) -> GateResult:
 
 def how_to_go_on(folder: RunFolder, seconds: float) -> str:
     """Give the command that resumes a workload's gate, or its whole suite's, with a budget of so many seconds."""
-    run = folder.path.parent.parent if folder.path.parent.name == "workloads" else folder.path
+    run = folder.whole.path
     return f"To go on: paceline gate --resume {shlex.quote(str(run))} --set gate.budget={math.ceil(seconds / 60)}m"
 
 

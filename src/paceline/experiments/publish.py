@@ -80,8 +80,13 @@ def publish_experiment(folder: RunFolder, published: Mapping[RunFolder, GateResu
     folder.clear_frozen()
     if not (members := folder.members()):
         return published.get(folder) or folder.result() or invalid("its result is missing")
-    results = [published.get(member) or member.result() for member in members]
+    results = [published.get(member) or member.result() or _missing_result(member) for member in members]
     return _publish_suite(folder, judge_suite([each for each in results if isinstance(each, GateResult | RunResult)]))
+
+
+def _missing_result(folder: RunFolder) -> GateResult | RunResult:
+    manifest = folder.manifest()
+    return _named(aborted_result(manifest.kind, "its result is missing", [f"{folder.path} has none."]), manifest)
 
 
 def publish_aborted(folder: RunFolder, headline: str, reasons: Sequence[str]) -> Result:

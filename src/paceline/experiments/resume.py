@@ -9,6 +9,7 @@ from paceline.clusters.registry import scheduler_of
 from paceline.experiments.follow import is_active
 from paceline.experiments.prepare import Experiment, PreparedWorkload, freeze, keep_inventory, with_sources
 from paceline.experiments.proofs import check_same_stacks
+from paceline.experiments.publish import aborted_result, publish_workload
 from paceline.experiments.validate import validate_leases, validate_spec
 from paceline.records.base import Arm, Say
 from paceline.records.errors import InputError, PacelineError
@@ -102,16 +103,19 @@ def _can_go_on(result: Result | None) -> bool:
 
 
 def _prepare_all(loaded: Mapping[RunFolder, LoadedSpec], say: Say) -> Iterator[PreparedWorkload]:
-    """Prepare the workloads again. A point that could never be built is tried, and keeps its result if that fails."""
-    unbuilt = []
+    """Prepare the workloads again. A point of a matrix for which that fails keeps its result, and the others go on."""
+    failed: dict[RunFolder, str] = {}
     for member, each in loaded.items():
         try:
             yield _prepare(member, each, say)
         except PacelineError as error:
-            unbuilt.append(member)
-            if member.manifest().stacks or len(unbuilt) == len(loaded):
+            failed[member] = str(error)
+            if not each.spec.point or len(failed) == len(loaded):
                 raise
-            say(f"{member.path.name} still cannot be prepared. {error}")
+    for member, why in failed.items():
+        say(f"{member.path.name} cannot go on. {why}")
+        if not member.has_result():
+            publish_workload(member, aborted_result(member.manifest().kind, "it could not go on", [why]), notify=False)
 
 
 def prepare_again(folder: RunFolder, say: Say) -> Experiment:

@@ -1,8 +1,11 @@
 """One launch of the baseline that several candidates are compared with: in turns, or one after the other."""
 
+import math
 import random
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from paceline.launch.launcher import Launcher
@@ -14,7 +17,10 @@ from paceline.records.launch import Failure, Launch
 
 # With two on each side of the baseline, the arms of a pair stay close in time.
 MOST_CANDIDATES = 4
+# A candidate is ended if a launch or a turn takes so many times as long as the baseline's longest, and so much more.
+_SLOWER, _SLACK_SECONDS = 4, 5
 _NO_HOOK = "not every process logged its steps from Python's main thread"
+_SET_ASIDE = Failure(kind="stopped", detail="it could not run with the other candidates")
 
 
 @dataclass(eq=False)
@@ -29,7 +35,7 @@ class Entrant:
     live: LiveLaunch | None = None
     # None if the round had no room for it.
     launch: Launch | None = None
-    # Why it cannot take turns with the others, if the round has shown that.
+    # Why it cannot run with the others, if the round has shown that.
     obstacle: str | None = None
 
 
@@ -41,11 +47,13 @@ class RoundRunner:
         self._in_turns, self._forced, self._note = turns != "off" and hooked, turns == "on", note
         self._knows_memory = self._start_together = False
         self._random = random.Random(0)
+        # The longest launch of the baseline that ran alone, by its options.
+        self._longest: dict[str, float] = {}
 
     def run(self, baseline: Entrant, candidates: Sequence[Entrant]) -> None:
         """Launch the baseline, and every candidate that there is room for. Each entrant is given its launch."""
         if any(switches_images(each.launcher.plans) for each in candidates) or not self._in_turns:
-            self._alternate(self._order(baseline, candidates), baseline)
+            self._alternate(baseline, candidates)
             return
         plans = [each.launcher.plans[each.arm] for each in (baseline, *candidates)]
         together = self._start_together or surely_fit_on_cpus(baseline.launcher.nodes, plans)
@@ -54,8 +62,8 @@ class RoundRunner:
             live = _start(baseline)
             if not self._measure_room(baseline.launcher, live):
                 baseline.launcher.allow(live, None)
-                baseline.launch = baseline.launcher.finish(live)
-                self._alternate(candidates, baseline)
+                self._longest.clear()
+                self._alternate(baseline, candidates)
                 return
             candidates = candidates[: self.most_candidates]
             order = [baseline, *candidates]
@@ -70,10 +78,19 @@ class RoundRunner:
         shuffled = self._random.sample(candidates, len(candidates))
         return [*(each for each in shuffled if each.first), baseline, *(each for each in shuffled if not each.first)]
 
-    def _alternate(self, order: Sequence[Entrant], baseline: Entrant) -> None:
-        for entrant in order:
-            if not (baseline.launch and baseline.launch.failure):
-                entrant.launch = entrant.launcher.run(entrant.arm, entrant.pair)
+    def _alternate(self, baseline: Entrant, candidates: Sequence[Entrant]) -> None:
+        """Run whole launches. The baseline comes first until it has shown how long one may take."""
+        work = repr(baseline.launcher.plans["baseline"].workload.options)
+        for entrant in self._order(baseline, candidates) if work in self._longest else [baseline, *candidates]:
+            launcher = entrant.launcher
+            live = entrant.live or launcher.start(entrant.arm, entrant.pair)
+            if entrant is not baseline:
+                _await(entrant, live, partial(_has_ended, live), like=self._longest[work])
+            entrant.launch = launcher.finish(live)
+            if entrant is baseline:
+                if entrant.launch.failure:
+                    return
+                self._longest[work] = max(self._longest.get(work, 0), entrant.launch.wall_seconds)
 
     def _measure_room(self, launcher: Launcher, baseline: LiveLaunch) -> bool:
         """Wait for the baseline to park, learn how many like it fit beside it, and say whether any does."""
@@ -104,7 +121,7 @@ class RoundRunner:
             elif not live.failure and not self._forced and entrant.arm == "candidate":
                 entrant.obstacle = lack_of_memory(launcher.nodes, [*filter(_is_parked, resident), live])
             if entrant.obstacle:
-                live.fail(Failure(kind="stopped", detail="it could not take turns with the others"))
+                live.fail(_SET_ASIDE)
             resident.append(live)
 
     def _take_turns(self, baseline: Entrant, candidates: Sequence[Entrant]) -> None:
@@ -114,13 +131,18 @@ class RoundRunner:
             return not any(each.running or (each.failure and each.alive) for each in everyone)
 
         launcher.wait(is_quiet)
+        # Until the baseline has had a turn, its warm-up stands for one.
+        turns = [(lead.first_parked or lead.started) - lead.started]
         for turn in count():
-            steps, order = self._random.choice(TURN_STEPS), _live(self._order(baseline, candidates))
+            steps, order = self._random.choice(TURN_STEPS), self._order(baseline, candidates)
             # There and back, so that a steady drift falls on all alike.
-            for live in order if turn % 2 else order[::-1]:
-                if live.alive and not live.failure and not lead.failure:
+            for entrant in order if turn % 2 else order[::-1]:
+                if (live := entrant.live) and live.alive and not live.failure and not lead.failure:
+                    began = time.monotonic()
                     launcher.allow(live, steps)
-                    launcher.wait(is_quiet)
+                    _await(entrant, live, is_quiet, like=math.inf if entrant is baseline else max(turns[1:] or turns))
+                    if entrant is baseline:
+                        turns.append(time.monotonic() - began)
             if lead.failure or not any(each.alive for each in everyone):
                 return
 
@@ -148,8 +170,22 @@ def _live(entrants: Iterable[Entrant]) -> list[LiveLaunch]:
     return [entrant.live for entrant in entrants if entrant.live]
 
 
+def _await(entrant: Entrant, live: LiveLaunch, is_done: Callable[[], bool], *, like: float) -> None:
+    """Wait for what takes the baseline `like` seconds, and end a launch that would keep the others far longer."""
+    limit = time.monotonic() + _SLOWER * like + _SLACK_SECONDS
+    entrant.launcher.wait(lambda: is_done() or time.monotonic() > limit)
+    if not (is_done() or live.failure or live.completed):
+        entrant.obstacle = "it takes far longer than the baseline"
+        live.fail(_SET_ASIDE)
+    entrant.launcher.wait(is_done)
+
+
 def _await_parked(launcher: Launcher, launch: LiveLaunch) -> None:
     launcher.wait(lambda: not launch.running or lacks_hook(launch))
+
+
+def _has_ended(launch: LiveLaunch) -> bool:
+    return not launch.alive
 
 
 def _is_parked(launch: LiveLaunch) -> bool:

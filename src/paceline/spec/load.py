@@ -15,7 +15,7 @@ from paceline.spec.catalog import workload_catalog
 from paceline.spec.cluster import model_of_kind
 from paceline.spec.document import MAX_BYTES, Document, KeyPath, parse_document
 from paceline.spec.gpus import with_default_gpus
-from paceline.spec.matrix import split_matrix, take_axes
+from paceline.spec.matrix import axis_values, split_matrix, take_axes
 from paceline.spec.model import MatrixPoint, Spec
 from paceline.spec.one_line import OneLine, lay_over
 from paceline.spec.secrets import refuse_secrets
@@ -71,7 +71,11 @@ def _load(document: Document, folder: Path, assignments: Sequence[str]) -> Loade
         document.assign(assignment)
     take_workloads(document)
     if axes := take_axes(document):
-        return as_suite([_resolve(member, folder, point) for member, point in split_matrix(document, axes)])
+        points = [_resolve(member, folder, point) for member, point in split_matrix(document, axes)]
+        # Values name folders and are stored, also where another axis overrules them.
+        for spec in {(each.spec.baseline.secrets, each.spec.candidate.secrets): each.spec for each in points}.values():
+            refuse_secrets(spec, axis_values(axes))
+        return as_suite(points)
     if not isinstance(document.data.get("workload"), list | tuple):
         return _resolve(document, folder)
     return as_suite([_resolve(member, folder) for member in split_suite(document)])

@@ -36,9 +36,11 @@ def take_axes(document: Document) -> Axes:
     axes: Axes = {}
     for place, values in _entries(given, ("matrix",)):
         path = tuple(".".join(place[1:]).split("."))
+        if place in document.assigned:
+            axes.pop(path, None)
         _check_axis(document, place, path, values, known=axes)
         # So `--set cluster.nodes=2` runs that part of a matrix alone.
-        if path not in document.assigned:
+        if not _is_assigned(document, path):
             axes[path] = list(values)
             document.places["matrix", ".".join(path)] = document.place_of(place) or "matrix"
     if axes and ("workload",) not in axes and isinstance(document.data.get("workload"), list | tuple):
@@ -64,6 +66,13 @@ def split_matrix(document: Document, axes: Axes) -> Iterator[tuple[Document, Mat
         yield point, MatrixPoint(values=named, total=total)
 
 
+def axis_values(axes: Axes) -> Document:
+    """Return a document with every value of every axis under its own name, to be searched for secrets."""
+    return Document(
+        {"matrix": {".".join(path): [{path[-1]: each} for each in values] for path, values in axes.items()}}
+    )
+
+
 def _entries(section: Mapping[Any, Any], place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Yield each axis's place and its values. Its key may be dotted, or nested as in the rest of a spec."""
     for key, value in section.items():
@@ -81,11 +90,27 @@ def _check_axis(document: Document, place: KeyPath, path: KeyPath, values: Any, 
     if values is None or values in ([], (), {}):
         raise document.error(place, "this axis is empty. Give it at least one value, or remove it.")
     if not isinstance(values, list | tuple):
-        raise document.error(place, f"an axis is a list of values. Write it like [{values}].")
+        raise document.error(place, "an axis is a list of values. Put even a single one in [brackets].")
     for whole, why in _OF_THE_WHOLE.items():
-        in_section = len(path) < len(whole) and any(isinstance(each, Mapping) and whole[-1] in each for each in values)
-        if path[: len(whole)] == whole or (path == whole[:-1] and in_section):
+        if path[: len(whole)] == whole or _varies(path, values, whole):
             raise document.error(place, f"{why}, so {'.'.join(whole)} cannot vary. Set it outside the matrix.")
+    for key in document.assigned:
+        if len(key) > len(path) and key[0] != "matrix" and _varies(path, values, key):
+            raise document.error(place, f"this axis would overrule --set {'.'.join(key)}. Change the axis instead.")
+
+
+def _varies(axis: KeyPath, values: Sequence[Any], key: KeyPath) -> bool:
+    """Tell whether any of an axis's values is a mapping that gives this key."""
+    return key[: len(axis)] == axis and any(_holds(value, key[len(axis) :]) for value in values)
+
+
+def _holds(value: Any, path: KeyPath) -> bool:
+    return not path or (isinstance(value, Mapping) and path[0] in value and _holds(value[path[0]], path[1:]))
+
+
+def _is_assigned(document: Document, path: KeyPath) -> bool:
+    """Tell whether `--set` gave this key, alone or in a section."""
+    return any(path[: len(key)] == key for key in document.assigned) and _holds(document.data, path)
 
 
 def _set_value(document: Document, path: KeyPath, value: Any) -> None:
@@ -96,7 +121,10 @@ def _set_value(document: Document, path: KeyPath, value: Any) -> None:
     if path == ("workload",) and isinstance(old, dict) and isinstance(value, str):
         # Its options are meant for every workload, but a program of its own is not.
         old, value = (None, value) if old.keys() & _NAMES_A_PROGRAM else (old, {"extends": value})
-    parent[path[-1]] = _merged(old, value)
+    if path == ("workload",) and isinstance(old, str) and isinstance(value, Mapping):
+        old = None if value.keys() & _NAMES_A_PROGRAM else {"extends": old}
+    # A section with nothing in it changes nothing.
+    parent[path[-1]] = old if value is None and len(path) == 1 else _merged(old, value)
     document.places[path] = given_at
 
 

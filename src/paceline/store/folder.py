@@ -47,6 +47,7 @@ class RunFolder:
         self.results_csv = self.path / "results.csv"
         self.job_log = self.path / "job.log"
         self.request = self.path / "request.txt"
+        self._earlier = self.path / ".earlier-result.json"
         self.lock = self.path / ".lock"
         self.images = self.path / ".images"
         # The arms' files while the run lasts, and what is kept of them for a bundle.
@@ -55,17 +56,22 @@ class RunFolder:
         self.uncommitted = self.path / "uncommitted"
         self.work_folder = self.path / ".work"
 
+    @property
+    def whole(self) -> "RunFolder":
+        """The folder of the suite or matrix that this run is part of, or else its own."""
+        return RunFolder(self.path.parent.parent) if self.path.parent.name == "workloads" else self
+
     def members(self) -> tuple["RunFolder", ...]:
         """A suite's run folders, one for each workload, in order. Any other run has none."""
         return tuple(RunFolder(path) for path in sorted(self.path.glob("workloads/[0-9]*")) if path.is_dir())
 
     def launch_count(self) -> int:
         """How many launches were started, those that never ended included."""
-        return max((int(path.name.partition("-")[0]) for path in self.path.glob("launches/[0-9]*-*")), default=0)
+        return max((launch_number(path.name) for path in self.path.glob("launches/[0-9]*-*")), default=0)
 
     def started(self, arm: Arm) -> list[Path]:
         """The folders of an arm's launches, those that never ended included."""
-        return sorted(self.path.glob(f"launches/[0-9]*-{arm}"), key=lambda path: int(path.name.partition("-")[0]))
+        return sorted(self.path.glob(f"launches/[0-9]*-{arm}"), key=lambda path: launch_number(path.name))
 
     def launch_folder(self, launch: str) -> Path:
         return self.path / "launches" / launch
@@ -163,14 +169,21 @@ class RunFolder:
 
     def save_result(self, result: Result) -> None:
         write_atomically(self.path / "result.json", result.model_dump_json(indent=1))
+        self._earlier.unlink(missing_ok=True)
 
     def save_job(self, job: Job) -> None:
         write_atomically(self.path / "job.json", job.model_dump_json(indent=1))
 
     def reopen(self) -> None:
-        """Remove the result and the reports of a run that is about to be resumed."""
-        for file in (self.path / "result.json", self.report, self.junit, self.summary, self.perf_csv, self.results_csv):
+        """Put aside the result of a run that is about to be resumed, and remove its reports."""
+        with suppress(FileNotFoundError):
+            (self.path / "result.json").replace(self._earlier)
+        for file in (self.report, self.junit, self.summary, self.perf_csv, self.results_csv):
             file.unlink(missing_ok=True)
+
+    def earlier_result(self) -> GateResult | None:
+        """Read the result that a resumed gate had before, for as long as it has no new one."""
+        return read_record(GateResult, self._earlier) if self._earlier.exists() else None
 
     def is_used(self) -> bool:
         """Whether anything was ever submitted, launched or published."""
@@ -229,8 +242,11 @@ class RunFolder:
 
     def load(self) -> Run:
         """Read the whole run: its manifest, the launches that ended, and its result."""
-        manifest, files = self.manifest(), self.path.glob("launches/*/launch.json")
-        launches = tuple(read_record(Launch, file) for file in sorted(files, key=_launch_order))
+        manifest = self.manifest()
+        files = sorted(
+            self.path.glob("launches/[0-9]*-*/launch.json"), key=lambda file: launch_number(file.parent.name)
+        )
+        launches = tuple(read_record(Launch, file) for file in files)
         return Run(manifest=manifest, launches=launches, result=self._own_result(manifest))
 
     def _own_result(self, manifest: Manifest) -> GateResult | RunResult | None:
@@ -302,9 +318,9 @@ def check_writable(folder: RunFolder) -> None:
         ) from None
 
 
-def _launch_order(file: Path) -> tuple[int, str]:
-    """Sort launches by their numbers, which in a matrix pass 999."""
-    return len(file.parent.name.partition("-")[0]), file.parent.name
+def launch_number(name: str) -> int:
+    """Return the number that a launch's name starts with. Names do not sort by it past 999."""
+    return int(name.partition("-")[0])
 
 
 def _link_or_copy(source: str, target: str) -> None:

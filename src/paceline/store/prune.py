@@ -50,6 +50,9 @@ def prune(folders: Iterable[RunFolder], *, before: datetime | None, max_bytes: i
 
 def _is_over(folder: RunFolder) -> bool:
     """Whether a run has ended for good. One that could go on may be queued, so it must have been idle for long."""
+    # The points of a matrix work in the first one's folder, also after that has its result.
+    if folder.whole != folder and is_locked(folder.whole):
+        return False
     with suppress(InputError):
         if (result := folder.result()) and not getattr(result, "resumable", False):
             return not is_locked(folder)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from pydantic import TypeAdapter
+
 from paceline.records.base import ARMS, Arm
 from paceline.records.counts import count
 from paceline.records.phrases import change
@@ -72,8 +74,9 @@ def _rank(field: Sequence[GateResult]) -> Iterator[RankedPoint]:
 
 
 def _nodes(result: GateResult | RunResult) -> int:
+    """Read a point's size, which is as it was typed, in the way that its spec did."""
     assert result.point
-    return int(float(str(result.point[NODES])))
+    return TypeAdapter(int).validate_python(result.point[NODES])
 
 
 def _scaling(point: AxisValues, sweep: Sequence[Each]) -> Scaling | None:

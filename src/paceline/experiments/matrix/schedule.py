@@ -3,21 +3,19 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.clusters.base import Lease
 from paceline.experiments.gate_loop import not_reached
 from paceline.experiments.leased.replacing import Replacer
 from paceline.experiments.leased.workload import SetupOnce, result_of_error, run_workload
-from paceline.experiments.matrix.visit import Visit
+from paceline.experiments.matrix.visit import Publish, Visit
 from paceline.experiments.prepare import PreparedWorkload
 from paceline.records.progress import Progress
 from paceline.records.result import GateResult, RunResult
 from paceline.spec.matrix import sharing_groups
 from paceline.store.folder import RunFolder
-
-Publish = Callable[[PreparedWorkload, GateResult | RunResult], None]
 
 
 @dataclass
@@ -51,7 +49,8 @@ def run_gates(
         left = ends - now
         if left <= group.needs:
             for point in group.points:
-                publish(point, so_far.get(point.folder) or not_reached(point.folder, point.spec.gate.budget))
+                known = so_far.get(point.folder) or point.folder.earlier_result()
+                publish(point, known or not_reached(point.folder, point.spec.gate.budget))
             continue
         share = left * len(group.points) / sum(len(each.points) for each in (group, *queue))
         first = group.points[0]

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.experiments.gate_loop import GateLoop
 from paceline.launch.plan import ArmPlan
 from paceline.launch.rounds import Entrant, RoundRunner
 from paceline.records.base import Arm
+from paceline.records.launch import Launch
 from paceline.records.result import GateResult
-from paceline.verdict.failures import blames_cluster, is_failure
+from paceline.store.folder import launch_number
+from paceline.verdict.failures import blames_cluster, describe_failure, is_failure
 from paceline.verdict.measures import complete_pairs
 
 SHARED = "It shared launches of the baseline with other points, so their errors are not independent."
@@ -23,6 +26,8 @@ class PairOutcome(NamedTuple):
     launched: bool = True
     # Whether its later pairs need a baseline of their own.
     must_run_alone: bool = False
+    # Whether its candidate kept the others waiting, so that the round says nothing of how long the next will take.
+    held_up_others: bool = False
 
 
 def share_baseline(first: Mapping[Arm, ArmPlan], second: Mapping[Arm, ArmPlan]) -> bool:
@@ -39,7 +44,7 @@ def share_baseline(first: Mapping[Arm, ArmPlan], second: Mapping[Arm, ArmPlan]) 
 def run_round(loops: Sequence[GateLoop], rounds: RoundRunner) -> list[PairOutcome]:
     """Launch the first gate's baseline and every gate's candidate, and give each gate its pair."""
     if len(loops) == 1:
-        return [PairOutcome(loops[0].run_pair())]
+        return [PairOutcome(loops[0].run_pair(), held_up_others=_hung(loops[0].unconfirmed_failure()))]
     began = time.monotonic()
     candidates = [
         Entrant(loop.launcher, "candidate", loop.next_attempt(), first=_goes_first(loop, place))
@@ -53,8 +58,10 @@ def run_round(loops: Sequence[GateLoop], rounds: RoundRunner) -> list[PairOutcom
 
 def _goes_first(loop: GateLoop, place: int) -> bool:
     """Put a candidate on the side of the baseline on which it has been less often."""
-    numbers = [[int(launch.name.partition("-")[0]) for launch in pair] for pair in complete_pairs(loop.launches)]
-    balance = sum(1 if baseline < candidate else -1 for baseline, candidate in numbers)
+    pairs = complete_pairs(loop.launches)
+    balance = sum(
+        1 if launch_number(baseline.name) < launch_number(candidate.name) else -1 for baseline, candidate in pairs
+    )
     return balance > 0 if balance else place % 2 == 1
 
 
@@ -62,14 +69,24 @@ def _give_pair(loop: GateLoop, baseline: Entrant, candidate: Entrant, seconds: f
     shared, own = baseline.launch, candidate.launch
     assert shared
     launches = [own] if own else []
-    # Another candidate may have brought the baseline down, so each gate finds out for itself whether it works.
-    in_doubt = (is_failure(shared) and not blames_cluster(shared)) or bool(baseline.obstacle)
+    # A candidate that was resident may have brought the baseline down, so each gate then finds out for itself.
+    in_doubt = (is_failure(shared) and shared.took_turns and not blames_cluster(shared)) or bool(baseline.obstacle)
+    if in_doubt and is_failure(shared):
+        loop.note(f"{describe_failure(shared)} Several candidates were resident, so it was tried with this one alone.")
     if not in_doubt and (own or is_failure(shared)):
         copy = shared.model_copy(update={"pair": candidate.pair})
         loop.launcher.folder.adopt_launch(baseline.launcher.folder, copy)
-        launches = sorted([copy, *launches], key=lambda launch: int(launch.name.partition("-")[0]))
+        launches = sorted([copy, *launches], key=lambda launch: launch_number(launch.name))
         loop.note(SHARED, quietly=True)
+    if own:
+        # Its candidate's compile cache is now warm, so its baseline's must be too, whichever gate leads next.
+        plans, suffix = loop.launcher.plans, baseline.launcher.plans["baseline"].cache_suffix
+        loop.launcher.plans = {**plans, "baseline": replace(plans["baseline"], cache_suffix=suffix)}
     if candidate.obstacle:
-        loop.note(f"It could not take turns with other candidates: {candidate.obstacle}.")
+        loop.note(f"It could not run with other candidates: {candidate.obstacle}.")
     alone = in_doubt or bool(candidate.obstacle) or bool(own and is_failure(own))
-    return PairOutcome(loop.add_pair(launches, seconds), launched=bool(own), must_run_alone=alone)
+    return PairOutcome(loop.add_pair(launches, seconds), bool(own), alone, bool(candidate.obstacle) or _hung(own))
+
+
+def _hung(launch: Launch | None) -> bool:
+    return bool(launch and launch.failure and launch.failure.kind == "hang")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median_high
 
 from paceline.clusters.base import Lease
@@ -21,7 +22,10 @@ from paceline.records.errors import PacelineError
 from paceline.records.progress import QUIET, Progress
 from paceline.records.result import GateResult, RunResult, Verdict
 from paceline.stacks.swap import watched_libraries
+from paceline.stats.decision import ENOUGH_PAIRS
 from paceline.store.folder import RunFolder
+
+Publish = Callable[[PreparedWorkload, GateResult | RunResult], None]
 
 
 @dataclass(eq=False)
@@ -33,16 +37,24 @@ class _Point:
     attempts: int = 0
     # Whether its pairs have a baseline of their own, as something went wrong in a round.
     alone: bool = False
+    # Whether its candidate has been launched in this visit, and so has a warm compile cache.
+    warm: bool = False
+    held_up_others: bool = False
 
     @property
-    def place_in_line(self) -> tuple[bool, int]:
-        """A hang is slow to show, so a point that has hung waits for the others."""
-        failed = self.loop.unconfirmed_failure() if self.loop else None
-        return bool(failed and failed.failure and failed.failure.kind == "hang"), self.attempts
+    def place_in_line(self) -> int:
+        """The least tried comes first, but one that has kept the others waiting lets them have some pairs."""
+        return self.attempts + (ENOUGH_PAIRS if self.held_up_others else 0)
 
 
 class Visit:
     """Runs a group's points until all are decided, or it is time for the other groups."""
+
+    # These are known once `run` has the nodes. The points' launchers are all beside the root.
+    _lease: Lease
+    _work: Path
+    _root: Launcher
+    _pause_at: float
 
     def __init__(
         self,
@@ -51,7 +63,7 @@ class Visit:
         *,
         progress: Progress,
         replacer: Replacer,
-        publish: Callable[[PreparedWorkload, GateResult | RunResult], None],
+        publish: Publish,
     ) -> None:
         self._open = [_Point(each, attempts=len(each.folder.started("candidate"))) for each in points]
         self._setup_once, self._progress, self._replacer, self._publish = setup_once, progress, replacer, publish
@@ -59,7 +71,9 @@ class Visit:
         self._unexplained: list[tuple[_Point, GateResult]] = []
         self._checked: list[object] = []
         self._steps: int | None = None
-        self._round_seconds: list[float] = []
+        self._rounds = 0
+        # Of the latest round that nothing held up.
+        self._round_seconds = 0.0
         self.so_far: dict[RunFolder, GateResult] = {}
         self.next_needs = self.sending_seconds = 0.0
 
@@ -90,10 +104,10 @@ class Visit:
         finally:
             for point, result in self._unexplained:
                 self._finish(point, result)
-        # Without a finished round, the time that it had was too little.
-        self.next_needs = self._round_seconds[-1] if self._round_seconds else 2 * (time.monotonic() - began)
+        had_too_little = not self._round_seconds and (self.so_far or time.monotonic() >= self._root.deadline)
+        self.next_needs = 2 * (time.monotonic() - began) if had_too_little else self._round_seconds
         for point in self._open:
-            if point.loop and point.workload.folder not in self.so_far:
+            if point.loop and point.loop.launches and point.workload.folder not in self.so_far:
                 result = point.loop.with_context(point.loop.final_verdict())
                 self.so_far[point.workload.folder] = with_node_health(result, point.workload.folder)
 
@@ -101,6 +115,7 @@ class Visit:
         """Deal with an error that ended the visit. Returns the points to try one by one, as any may have caused it."""
         result = result_of_error("gate", error, self._replacer)
         if len(self._open) > 1 and not isinstance(error, NodeLost):
+            self._progress.say(f"{result.reasons[0]} The points go on one by one.")
             return self.undecided
         for point in self._open:
             own = point.loop.with_context(result) if point.loop and isinstance(result, GateResult) else result
@@ -124,9 +139,7 @@ class Visit:
 
     def _has_time(self) -> bool:
         now = time.monotonic()
-        if self._round_seconds:
-            return now + self._round_seconds[-1] < self._pause_at
-        return now < self._root.deadline
+        return now + self._round_seconds < self._pause_at if self._rounds else now < self._root.deadline
 
     def _in_line(self) -> Iterator[_Point]:
         """Yield the points that are in doubt, each ready to be launched."""
@@ -148,7 +161,12 @@ class Visit:
         partners: list[_Point] = []
         while not lead.alone and len(partners) < most and (point := next(line, None)):
             assert lead.loop and point.loop
-            if not point.alone and share_baseline(lead.loop.launcher.plans, point.loop.launcher.plans):
+            # Start-up and memory depend on the compile cache, so both arms' must be cold or both warm.
+            if (
+                not point.alone
+                and point.warm == lead.warm
+                and share_baseline(lead.loop.launcher.plans, point.loop.launcher.plans)
+            ):
                 partners.append(point)
         return partners
 
@@ -158,13 +176,19 @@ class Visit:
         began, before = time.monotonic(), [loop.pairs for loop in loops]
         outcomes = run_round(loops, rounds)
         seconds = time.monotonic() - began
-        if any(loop.pairs > pairs for loop, pairs in zip(loops, before, strict=True)):
-            self._round_seconds.append(seconds)
+        self._rounds += 1
+        if sum(loop.pairs for loop in loops) > sum(before) and not any(each.held_up_others for each in outcomes):
+            self._round_seconds = seconds
         # A budget that is too short for the pairs' own spread to tell makes the rule assume a launch noise.
-        more = int((self._pause_at - time.monotonic()) / (seconds * max(1, len(self._open) / len(points))))
+        more = int(
+            (self._pause_at - time.monotonic())
+            / ((self._round_seconds or seconds) * max(1, len(self._open) / len(points)))
+        )
         for point, loop, pairs, outcome in zip(points, loops, before, outcomes, strict=True):
             point.attempts += outcome.launched
-            point.alone = point.alone or outcome.must_run_alone
+            point.warm |= outcome.launched
+            point.alone |= outcome.must_run_alone
+            point.held_up_others |= outcome.held_up_others
             # The last look is only taken when it is known that no more time will come.
             if result := outcome.result or (loop.look(max(1, more)) if loop.pairs > pairs else None):
                 self._decide(point, result)
@@ -209,9 +233,10 @@ class Visit:
         # A shared launch must report the libraries that any of its candidates swaps.
         libraries = {each for point in self._open for each in watched_libraries(point.workload.stacks)}
         libraries |= set(plans["baseline"].libraries)
+        suffix = f"-{len(self._checked)}"
         plans = {
-            "baseline": replace(plans["baseline"], libraries=tuple(sorted(libraries))),
-            "candidate": replace(plans["candidate"], cache_suffix=f"-{workload.folder.path.name.partition('-')[0]}"),
+            "baseline": replace(plans["baseline"], cache_suffix=suffix, libraries=tuple(sorted(libraries))),
+            "candidate": replace(plans["candidate"], cache_suffix=suffix),
         }
         launcher = self._root.beside(plans, workload.folder)
         for loop in (point.loop for point in self._open if point.loop):

@@ -1,5 +1,6 @@
 """One offline page about a whole matrix, which links to each point's own."""
 
+import warnings
 from collections.abc import Sequence
 from urllib.parse import quote
 
@@ -81,7 +82,10 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
     caption = "The dot is each candidate's ratio and the bar its interval, which may run past the edge."
     if len(ranked) > len(shown):
         caption += f" These are the table's first {len(shown)}."
-    return Chart(render(draw, width=9, height=1.3 + 0.24 * len(shown)), caption)
+    with warnings.catch_warnings():
+        # The browser draws the text, in fonts of its own.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        return Chart(render(draw, width=9, height=1.3 + 0.24 * len(shown)), caption)
 
 
 def _scaling_chart(scaling: Scaling) -> Chart:

@@ -1,6 +1,7 @@
 """The tables of a matrix, and of a suite that was run alone, for the terminal, the summary and the page."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from textwrap import shorten
 
 from paceline.records.base import ARMS
 from paceline.records.phrases import axis_value, point_name
@@ -47,7 +48,9 @@ def points_table(suite: AnySuiteResult) -> Table:
             _rank(standing),
             *_values(standing.point, axes),
             standing.verdict.value,
-            wording.change(standing.ratio) if standing.ratio else one_line(result.headline.partition(": ")[2]),
+            wording.change(standing.ratio)
+            if standing.ratio
+            else shorten(one_line(result.headline.partition(": ")[2]), 60),
             wording.ratio(standing.ratio),
             wording.interval(standing.interval),
             str(result.pairs),
