@@ -72,8 +72,9 @@ class Rank:
         self._ticks, self._ticks_read, self._ticks_lock = self._marker.with_suffix(TICKS_SUFFIX), 0, threading.Lock()
         self.hook: IO[str] | None = None
         # A collective test has no steps, so its samples would be of no use.
-        has_steps = bool(plan.get("watch")) or any("step" in pattern.groupindex for pattern in self._patterns)
-        is_sampled = has_steps and plan.get("samples_activity", False)
+        groups = [pattern.groupindex for pattern in self._patterns]
+        has_steps = bool(plan["watch"]) or any("step" in each and "heading" not in each for each in groups)
+        is_sampled = has_steps and plan["samples_activity"]
         self.activity = ActivitySampler(self._trainer_and_keeper, enabled=is_sampled)
         self.thread = threading.Thread(target=self._supervise, daemon=True)
 

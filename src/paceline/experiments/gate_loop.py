@@ -61,7 +61,9 @@ class GateLoop:
     launches whenever a pair is complete, before that is judged.
     """
 
-    def __init__(self, launcher: Launcher, say: Say, earlier: Sequence[Launch], after_pair: AfterPair) -> None:
+    def __init__(
+        self, launcher: Launcher, say: Say, earlier: Sequence[Launch] = (), after_pair: AfterPair | None = None
+    ) -> None:
         self.launcher, self._say, self._after_pair = launcher, say, after_pair
         plan = launcher.plans["baseline"]
         self._gate, self._point = plan.spec.gate, plan.spec.point
@@ -186,7 +188,8 @@ class GateLoop:
     def _count_pair(self, seconds: float) -> None:
         if len(complete_pairs(self.launches)) > self.pairs:
             self._pair_seconds.append(seconds)
-            self._after_pair(self.launcher, self.launches)
+            if self._after_pair:
+                self._after_pair(self.launcher, self.launches)
 
     def _verdict_within_budget(self, *, has_new_pair: bool) -> GateResult | None:
         left = max(0, self.launcher.deadline - time.monotonic())
