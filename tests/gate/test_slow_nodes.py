@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 from support import ROOT, SHARED, needs_shared, paceline_json
@@ -9,7 +10,9 @@ from support import ROOT, SHARED, needs_shared, paceline_json
 import paceline
 from paceline.explain.summary import summarise_device
 from paceline.explain.xplane import read_trace
+from paceline.launch.nodes import NodeLost
 from paceline.launch.profiling import node_traces
+from paceline.records.launch import Launch
 from paceline.store.folder import RunFolder
 
 PROGRAM = str(ROOT / "tests/held_back.py")
@@ -54,6 +57,15 @@ def test_a_program_that_meets_at_a_socket_is_judged_by_who_waits(run_gate):
     assert result.took_turns
     assert result.slow_nodes == (host(result, 1),)
     assert "its program sleeps for" in evidence(result)
+
+
+@pytest.mark.parametrize("error", [NodeLost("Node n1 was lost.", ["n1"], None), IndexError("an odd trace")])
+def test_a_trace_that_goes_wrong_only_leaves_a_reason(monkeypatch, error):
+    monkeypatch.setattr(node_traces, "_check_repeatable", lambda launcher: None)
+    monkeypatch.setattr(node_traces, "_schedule", lambda launcher, launch: None)
+    monkeypatch.setattr(node_traces, "_run_traced", Mock(side_effect=error))
+    launch = node_traces._traced(None, Launch(name="001-baseline", arm="baseline", pair=0), print)
+    assert str(error) in launch.untraced
 
 
 def test_compare_names_the_log_of_a_slow_node(tmp_path):

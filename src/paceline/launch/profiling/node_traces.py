@@ -15,7 +15,7 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.profiling.launches import can_park, run_profiled
 from paceline.launch.profiling.schedule import STEPS_BEFORE_TRACE, TurnSchedule, events_of
 from paceline.records.base import Say
-from paceline.records.errors import InputError, PacelineError, describe_error
+from paceline.records.errors import PacelineError, describe_error
 from paceline.records.fleet.pace import DeviceActivity
 from paceline.records.launch import Launch
 from paceline.stats.outliers import FEWEST_STRETCHES
@@ -60,17 +60,21 @@ def _needs_trace(launcher: Launcher, launch: Launch) -> bool:
 
 
 def _traced(launcher: Launcher, launch: Launch, say: Say) -> Launch:
+    """Add a trace to a launch's record. Whatever goes wrong in that becomes the reason why it has none."""
     try:
         _check_repeatable(launcher)
         schedule = _schedule(launcher, launch)
         say("Launching the baseline once more, to see which nodes wait for which")
         busiest = _run_traced(launcher, schedule)
-    except _NotTraced as why:
-        return launch.model_copy(update={"untraced": str(why)})
-    except (InputError, OSError) as error:
-        return launch.model_copy(update={"untraced": f"a trace could not be read. {describe_error(error)}"})
-    paces = tuple(pace.model_copy(update={"traced": busiest[pace.node]}) for pace in launch.paces)
-    return launch.model_copy(update={"paces": paces})
+        paces = tuple(pace.model_copy(update={"traced": busiest[pace.node]}) for pace in launch.paces)
+        return launch.model_copy(update={"paces": paces})
+    except _NotTraced as error:
+        why = str(error)
+    except (PacelineError, OSError) as error:
+        why = f"no trace could be had. {describe_error(error)}"
+    except Exception as error:  # noqa: BLE001 - not even a bug here may cost a run its result.
+        why = f"tracing them met an internal error: {error!r}"
+    return launch.model_copy(update={"untraced": why})
 
 
 def _check_repeatable(launcher: Launcher) -> None:
