@@ -3,11 +3,13 @@
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
 from networks import eventually
 
+from paceline.agent.waiting.activity import ActivitySampler, Window
 from paceline.agent.waiting.quota import CpuQuota, tightest_quota
 from paceline.agent.waiting.threads import Threads
 
@@ -49,6 +51,16 @@ def test_a_sleep_and_a_stop_are_told_from_a_wait(start):
 def test_polling_is_waiting(start):
     poller = Threads(start("import time\nprint(flush=True)\nwhile True: time.sleep(0.001)").pid)
     assert Counter(poller.main_state() for _ in range(30))["sleeping"] < 15
+
+
+def test_the_time_that_a_look_takes_counts_in_its_window(start, monkeypatch):
+    """Or the CPU time of a rank that sleeps would be too large a share of it."""
+    pid = start("import time; print(flush=True); time.sleep(60)").pid
+    monkeypatch.setattr(Threads, "main_state", lambda self: time.sleep(0.1) or "sleeping")
+    sampler = ActivitySampler(lambda: (pid, pid), enabled=True)
+    sampler.begin()
+    eventually(lambda: sampler._windows, 20)
+    assert Window(*sampler.finish()["windows"][0][2:]).seconds >= 0.1
 
 
 def test_a_thread_that_serves_sockets_is_not_at_work(start):

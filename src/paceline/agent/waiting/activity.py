@@ -127,9 +127,10 @@ class ActivitySampler:
             self._running.wait()
             began, planned = time.monotonic(), pause * random.uniform(0.5, 1.5)
             time.sleep(planned)
-            slept = time.monotonic() - began
             if self._running.is_set():
-                seconds[probe.state(is_late=slept > planned + _LATE_SECONDS)] += slept
+                state = probe.state(is_late=time.monotonic() - began > planned + _LATE_SECONDS)
+                # Telling a sleep from polling takes time too, in which the rank's CPU time goes on counting.
+                seconds[state] += time.monotonic() - began
         return seconds
 
 

@@ -85,7 +85,7 @@ class Threads:
 
 def wakeups(pid: int) -> int:
     """Count how often a process's main thread has been given a CPU."""
-    with suppress(OSError):
+    with suppress(OSError, IndexError):
         return int(read_small_file(f"/proc/{pid}/schedstat").split()[2])
     return 0
 
