@@ -91,6 +91,26 @@ def test_what_only_looks_slow_is_not_named(random, odd, usual, nodes):
     assert "n1" not in find_slow_nodes(sampled(random, 1, odd, usual, nodes))
 
 
+WORKS = {"main_thread": 0.95, "other_threads": 0}
+POLLS = {"main_thread": 0.5, "sleeping": 0.45, "other_threads": 0}
+
+
+@pytest.mark.parametrize("nodes", [3, 4, 5])
+@pytest.mark.parametrize(("odd", "usual"), [(WORKS, POLLS), (POLLS, WORKS)], ids=["others poll", "others spin"])
+def test_ranks_that_wait_at_a_barrier_are_not_named_with_the_one_they_wait_for(random, odd, usual, nodes):
+    assert find_slow_nodes(sampled(random, 1, odd, usual, nodes)) == ("n1",)
+
+
+def test_of_ranks_that_poll_the_luckiest_is_not_named(random):
+    lucky, unlucky = POLLS | {"queued": 0.02}, POLLS | {"sleeping": 0.2, "queued": 0.27}
+    assert find_slow_nodes(sampled(random, 1, lucky, unlucky)) == ()
+
+
+@pytest.mark.parametrize("pause", [{"stopped": 0.25}, {"sleeping": 0.6}])
+def test_a_rank_that_spins_for_its_only_peer_is_not_named(random, pause):
+    assert find_slow_nodes(sampled(random, 0, pause | {"main_thread": 0.7}, WORKS, nodes=2)) == ("n0",)
+
+
 def test_rank_0s_logging_is_noted_and_not_blamed(random):
     result = with_slow_nodes(PASS, sampled(random, 0, {"main_thread": 0.3}))
     assert (result.slow_nodes, result.headline) == ((), PASS.headline)

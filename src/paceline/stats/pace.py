@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_high, median_low
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -110,9 +110,9 @@ class _HostTables:
     def lags(self, equal_work: bool) -> Iterator[Lag]:
         if self._running.shape[1] >= FEWEST_STRETCHES:
             yield from self._quota_lags()
-            yield from self._pause_lags()
+            yield from (pauses := list(self._pause_lags()))
             yield from self._queue_lags()
-            yield from self._computing_lags(equal_work)
+            yield from self._computing_lags(equal_work, paused=[lag.node for lag in pauses])
 
     def is_only_unlucky(self, node: int, excess: float) -> bool:
         """Tell whether steps that are longer by this share come from a crowded machine, on which all ranks queue."""
@@ -142,8 +142,16 @@ class _HostTables:
         sleeping = compare_with_peers(self._sleeping, steadiness=_LEAST_STEADINESS)
         # A rank that sleeps only while the others work is waiting for them.
         in_all = compare_with_peers(self._sleeping + self._stopped + self._running + self._queued)
-        adds_up = (in_all.excess >= sleeping.excess / 2) | (len(self._latest) > 2)
-        yield from _lags("sleeping", sleeping, (sleeping.excess >= _LEAST_LOSS) & adds_up)
+        is_cause = (in_all.excess >= sleeping.excess / 2) | self._sleeps_unlike_most()
+        yield from _lags("sleeping", sleeping, (sleeping.excess >= _LEAST_LOSS) & is_cause)
+
+    def _sleeps_unlike_most(self) -> NDArray[np.bool_]:
+        """Tell a rank that sleeps while the others spin from those that poll while another works: they are more."""
+        sleeping = self._sleeping.mean(1)
+        if median_high(sleeping) >= _LEAST_LOSS:
+            # Of ranks that poll, the one that queues least for a CPU sleeps most.
+            sleeping = sleeping + self._queued.mean(1)
+        return np.asarray(sleeping >= median_high(sleeping) + _LEAST_LOSS)
 
     def _queue_lags(self) -> Iterator[Lag]:
         queued, running = self._queueing, compare_with_peers(self._running)
@@ -151,13 +159,20 @@ class _HostTables:
         expected = queued.others * np.maximum(1, running.own / np.maximum(running.others, 1e-9))
         yield from _lags("queued", queued, queued.own >= _MORE_QUEUEING * expected + _LEAST_LOSS)
 
-    def _computing_lags(self, equal_work: bool) -> Iterator[Lag]:
+    def _computing_lags(self, equal_work: bool, *, paused: list[int]) -> Iterator[Lag]:
         running, workers = compare_with_peers(self._running), compare_with_peers(self._workers)
         # Ranks that spin while they wait are always running or queued, and the luckiest runs most.
-        busy = compare_with_peers(self._running + self._queued)
+        not_waiting = self._running + self._queued
+        # They also spin for as long as a slow one is stopped or sleeps.
+        not_waiting[paused] += (self._stopped + self._sleeping)[paused]
+        busy = compare_with_peers(not_waiting)
         more = running.excess / np.maximum(running.own, 1e-9)
         matters = (more * np.minimum(1, busy.own) >= _LEAST_LOSS) & (busy.excess >= running.excess / 2)
-        for lag in _lags("computing", running, matters & (running.own >= _MORE_CPU * running.others)):
+        # Work costs more after a pause, as the caches are cold.
+        matters[paused] = False
+        # Two of three that spin for the third are both above the mean of their peers.
+        usual = np.maximum(running.others, median_low(running.own))
+        for lag in _lags("computing", running, matters & (running.own >= _MORE_CPU * usual)):
             # Rank 0 logs in its main thread, and XLA computes in others.
             logs = lag.node == 0 and workers.excess[0] < running.excess[0] / 2
             yield lag._replace(is_excused=logs or not equal_work)
