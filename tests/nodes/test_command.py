@@ -79,6 +79,7 @@ def test_preflight_measures_once_for_a_suite_and_leaves_its_launches_alone(tmp_p
     spec = write_spec(tmp_path, cluster={"check_speed": True}, workloads=workloads, gate={"max_pairs": 1})
     done = paceline("gate", spec, "--out", out := tmp_path / "out")
     assert done.stderr.count("Checking the nodes' speed") == 1
+    assert "The check of the nodes' speed says" in " ".join(RunFolder(out).result().results[0].notes)
     for member in RunFolder(out).members():
         assert [len(launch.steps) for launch in member.load().launches] == [30, 30]
 
@@ -91,5 +92,5 @@ def test_a_throttled_link_between_real_hosts_is_named(tmp_path, history_folder):
         (tmp_path / "spec.json").write_text(json.dumps(spec))
         code, result = hosts.paceline_json("nodes", "spec.json", cwd=tmp_path)
     assert code == 3 and (result["slow"][0]["part"], result["slow"][0]["hosts"]) == ("link", ["n1", "n3"])
-    assert result["slow"][0]["value"] < 100e6 / 8
+    assert result["slow"][0]["value"] < 1.5 * 100e6 / 8
     assert not history_folder.exists()

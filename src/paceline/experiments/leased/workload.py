@@ -30,7 +30,7 @@ def run_workload(
     is_pytest, folder = workload.spec.workload.framework == "pytest", workload.folder
     # The launcher's passing state is of steps, and a suite's loop tells of its tests.
     of_launcher = Progress(say=progress.say) if is_pytest else progress
-    result = None
+    result: GateResult | RunResult | None = None
     try:
         with open_launcher(workload, lease, deadline=time.monotonic() + seconds, progress=of_launcher) as launcher:
             if kind == "gate" and (same := self_comparison_on_nodes(launcher)):
@@ -39,17 +39,17 @@ def run_workload(
                 loop = PytestLoop(launcher, progress, earlier=folder.load().launches)
                 return loop.run() if kind == "run" else loop.gate()
             if kind == "run":
-                alone = run_benchmark(launcher, progress.say)
+                result = alone = run_benchmark(launcher, progress.say)
                 replacer.replace_slow(launcher, folder.load().launches)
                 return with_node_health(alone, folder)
-            result = GateLoop(launcher, progress.say, folder.load().launches, replacer.replace_slow).run()
-            return with_node_health(add_findings(launcher, result, progress.say), folder)
+            result = judged = GateLoop(launcher, progress.say, folder.load().launches, replacer.replace_slow).run()
+            return with_node_health(add_findings(launcher, judged, progress.say), folder)
     except NodeLost as loss:
         return result or result_of_error(kind, loss, replacer)
     except (KeyboardInterrupt, SystemExit):
         if result:
             notes = (*result.notes, "The run was interrupted after its verdict, before that was explained.")
-            publish_workload(folder, with_node_health(result, folder).model_copy(update={"notes": notes}), notify=False)
+            publish_workload(folder, result.model_copy(update={"notes": notes}), notify=False)
         raise
 
 

@@ -36,7 +36,8 @@ class ProbeSizes(NamedTuple):
 
 
 ON_CPU = ProbeSizes("float32", 512, 128 << 20, 2 << 20, calls=1, seconds=0.1)
-ON_GPU = ProbeSizes("bfloat16", 8192, 1 << 30, 256 << 20, calls=8, seconds=0.5)
+# A pass over less memory would take hardly longer than eight threads need to dispatch theirs.
+ON_GPU = ProbeSizes("bfloat16", 8192, 4 << 30, 256 << 20, calls=8, seconds=0.5)
 
 
 def report(**facts: Any) -> None:
@@ -54,6 +55,11 @@ def calls_per_second(call: Callable[[], Any], sizes: ProbeSizes) -> float:
     return calls / seconds
 
 
+def compile_alone(jitted: Any, *arguments: Any) -> Any:
+    """Compile without the other ranks, with which XLA would share the autotuning though they compile other programs."""
+    return jitted.lower(*arguments).compile({"xla_gpu_shard_autotuning": False} if RANKS > 1 else None)
+
+
 class DeviceProbe:
     """A product of two random matrices, and a pass that reads and writes a large array, on one device."""
 
@@ -66,7 +72,8 @@ class DeviceProbe:
         values = np.random.default_rng(0).standard_normal((sizes.matrix, sizes.matrix), np.float32)
         self._matrix = jax.device_put(values, device).astype(sizes.dtype)
         self._array = jax.device_put(np.zeros(sizes.memory_bytes // 4, np.float32), device)
-        self._multiply, self._increment = jax.jit(lambda a, b: a @ b), jax.jit(lambda x: x + 1, donate_argnums=0)
+        self._multiply = compile_alone(jax.jit(lambda a, b: a @ b), self._matrix, self._matrix)
+        self._increment = compile_alone(jax.jit(lambda x: x + 1, donate_argnums=0), self._array)
         for call in (self._product, self._pass) * 2:
             call().block_until_ready()
 
@@ -101,8 +108,9 @@ class LinkProbe:
         self._array = jax.make_array_from_callback(
             (2, width * length), NamedSharding(mesh, spec("end", "device")), lambda _: np.ones((1, length), np.float32)
         )
-        self._reduce = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, spec("device")))
-        self._seconds_of(1)  # Compiles and connects.
+        reduce = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, spec("device")))
+        self._reduce = compile_alone(reduce, self._array)
+        self._seconds_of(1)  # Connects.
         # Both ends must make the same number of calls, so the first chooses it.
         key, calls = f"paceline/calls/{ranks[0]}-{ranks[1]}", max(1, round(sizes.seconds / self._seconds_of(2)))
         if ranks[0] == RANK:
@@ -150,8 +158,9 @@ def measure(tasks: list[Any]) -> None:
     sizes = ON_CPU if on_cpu else ON_GPU
     first = int(os.environ.get("LOCAL_RANK", 0)) * len(devices)
     numbers = [first + index if on_cpu else device.local_hardware_id for index, device in enumerate(devices)]
-    report(platform=devices[0].platform, kind=kind_of(devices[0]), software=software())
+    # Before the report, so that autotuning counts as starting and not as a hang.
     probes = [DeviceProbe(device, sizes) for device in devices] if "devices" in tasks else []
+    report(platform=devices[0].platform, kind=kind_of(devices[0]), software=software())
     link_to = cache(lambda partner: LinkProbe(partner, sizes))
     # GPUs work all at once, as in training. A CPU's devices share its cores.
     with ThreadPoolExecutor(1 if on_cpu else len(devices)) as threads:

@@ -1,5 +1,6 @@
 """The short measurement of the nodes that preflight can run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from paceline.frameworks.nodes.probe import FRAMEWORK
@@ -28,14 +29,22 @@ def check_node_speeds(launcher: Launcher, say: Say) -> None:
     except ProbeFailed as failure:
         if failure.hosts:
             raise BadNodes(str(failure), failure.hosts, failure.diagnosis) from None
-        say(f"The nodes' speed was not checked. {failure}")
+        _note(launcher, f"The nodes' speed was not checked. {failure}", say)
         return
     file = save_nodes(folder.path, result)
     # Without either end of a slow link, the other is as good as any node.
     if hosts := [*result.slow_nodes, *(ends[1] for ends in result.slow_links)]:
         reasons = first_few([part.text.rstrip(".") for part in result.slow], limit=4)
         raise BadNodes(f"{reasons}. All figures are in {file}.", list(dict.fromkeys(hosts)))
-    say(f"{result.headline.rstrip('.')}.")
+    _note(launcher, f"The check of the nodes' speed says: {result.headline.rstrip('.')}.", say)
+
+
+def _note(launcher: Launcher, sentence: str, say: Say) -> None:
+    """Say a sentence, and add it to the baseline's notes, which the result takes over."""
+    say(sentence)
+    plan = launcher.plans["baseline"]
+    stack = plan.stack.model_copy(update={"notes": (*plan.stack.notes, sentence)})
+    launcher.plans = {**launcher.plans, "baseline": replace(plan, stack=stack)}
 
 
 def _probe_plan(plan: ArmPlan, work: Path) -> ArmPlan:
