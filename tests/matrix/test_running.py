@@ -104,6 +104,11 @@ def test_a_candidate_that_takes_far_longer_hides_no_other(spec_for, run_gate, ho
     assert suite.results[0].cause in ("slowdown", "stalls") and suite.results[1].verdict != "pass"
 
 
+def test_no_point_runs_on_nodes_whose_setup_failed(spec_for, run_gate):
+    suite = run_gate(spec_for({"baseline.env.A": [1, 2], "candidate.env.B": [1, 2]}, cluster={"setup": ["false"]}))
+    assert all(each.verdict == "invalid" and "setup command" in each.reasons[0] for each in suite.results)
+
+
 def test_points_that_the_budget_never_reached_are_no_pass(spec_for, run_gate):
     suite = run_gate(spec_for({"baseline.env.SLEEP": [1, 2]}, gate={"budget": "0.5s"}))
     assert [each.verdict for each in suite.results] == ["inconclusive"] * 2

@@ -117,6 +117,8 @@ class _Execution:
                 if not in_suite:
                     raise
                 result = result_of_error(kind, error, self._replacer)
+            if not workload.folder.launch_count():
+                setup_once.forget()
             self._conclude(workload, result)
 
 

@@ -92,6 +92,10 @@ class SetupOnce:
         self._commands: tuple[str, ...] | None = None
         self._nodes = 0
 
+    def forget(self) -> None:
+        """Have the next workload run them after all, as the last one may have failed in them."""
+        self._commands = None
+
     def __call__(self, workload: PreparedWorkload) -> PreparedWorkload:
         """Return the workload that is to run next, without its setup if all of its nodes have just had that."""
         cluster = workload.spec.cluster

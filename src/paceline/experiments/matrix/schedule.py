@@ -63,7 +63,10 @@ def run_gates(
         try:
             visit.run(lease, pause_at=now + share, deadline=deadline)
         except Exception as error:  # noqa: BLE001 - one broken point hides no other.
-            queue.extend(_Group([point]) for point in visit.give_up(error))
+            for point in visit.give_up(error):
+                # What it was launched for since may speak against that.
+                so_far.pop(point.folder, None)
+                queue.append(_Group([point]))
             continue
         # The time that building and sending took is given back, as it is to a single gate.
         ends += visit.sending_seconds if lease.deadline == math.inf else 0

@@ -200,6 +200,9 @@ class Visit:
         except (PacelineError, OSError) as error:
             if isinstance(error, NodeLost) and not isinstance(error, BadNodes):
                 raise
+            if not self._rounds and not any(each.loop for each in self._open):
+                self._setup_once.forget()
+                self._checked.clear()
             result = result_of_error("gate", error, self._replacer)
             self._open.remove(point)
             self._publish(point.workload, result)
