@@ -24,7 +24,7 @@ def test_a_carried_agent_needs_only_the_standard_library_and_cleans_up_at_end_of
 
 def test_versions_are_kept_though_a_stronger_source_that_has_none_came_first():
     plan = {"marker": "rank.json", "launch": "001", "rank": 0, "host": "n1", "secrets": [], "patterns": []}
-    rank = Rank(plan, 0, print)
+    rank = Rank(plan | {"watch": None, "samples_activity": False}, 0, print)
     rank._add_evidence({"witness": "proc", "libraries": []}, _STEPPING)
     rank.add_hook_evidence({"witness": "hook", "libraries": [], "versions": {"jax": "1"}})
     assert rank._evidence == {"witness": "proc", "versions": {"jax": "1"}}
