@@ -17,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import paceline
-from paceline.experiments import execute
+from paceline.experiments.leased import launchers
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
@@ -40,7 +40,7 @@ def inside(sections, pairs):
 
         return call
 
-    execute.preflight, execute.send_project = timed(execute.preflight), timed(execute.send_project)
+    launchers.preflight, launchers.send_project = timed(launchers.preflight), timed(launchers.send_project)
     settings = [f"gate.max_pairs={pairs}", "gate.launch_noise=50%"]
     result = paceline.gate(SPEC | json.loads(sections), set=settings)
     assert result.ratio == 1, result

@@ -124,7 +124,7 @@ def test_an_interruption_while_explaining_leaves_the_verdict(tmp_path, monkeypat
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("paceline.experiments.execute.add_findings", interrupted)
+    monkeypatch.setattr("paceline.experiments.leased.workload.add_findings", interrupted)
     workload = {"command": [sys.executable, "-S", str(ROOT / "tests/gate/program.py")]}
     spec = {"workload": workload, "candidate": {"env": {"SECONDS_PER_STEP": 5}}, "gate": {"launch_noise": "0.2%"}}
     with pytest.raises(KeyboardInterrupt):

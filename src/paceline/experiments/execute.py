@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from paceline.clusters.base import Lease
 from paceline.clusters.registry import cluster_of
 from paceline.clusters.timetable import timetable_of
-from paceline.experiments.leased.launchers import open_launcher as open_launcher
 from paceline.experiments.leased.replacing import ReplaceNodes, Replacer, Resubmitted, SpareNodes, allowed_replacements
 from paceline.experiments.leased.workload import SetupOnce, result_of_error, run_workload
 from paceline.experiments.matrix.schedule import run_gates
