@@ -6,7 +6,7 @@ from pathlib import Path
 from paceline.clusters.base import Lease
 from paceline.experiments.leased.launchers import open_launcher
 from paceline.experiments.prepare import PreparedWorkload, prepare
-from paceline.experiments.validate import validate_cluster
+from paceline.experiments.validate import check_stacks, validate_cluster
 from paceline.history.nodes import NodeHistory
 from paceline.launch.fleet.failures import ProbeFailed
 from paceline.launch.fleet.measure import FULL_PASSES, measure_fleet
@@ -15,7 +15,7 @@ from paceline.launch.fleet.readings import Fleet
 from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import NodeLost, lease_nodes
 from paceline.launch.sending.project import check_project
-from paceline.records.errors import InputError, describe_error
+from paceline.records.errors import describe_error
 from paceline.records.fleet.speeds import NodesResult
 from paceline.records.phrases import first_few
 from paceline.records.progress import Progress
@@ -23,7 +23,6 @@ from paceline.records.result import RunResult
 from paceline.reports.nodes.page import render_nodes_page
 from paceline.spec.load import LoadedSpec
 from paceline.spec.model import Spec
-from paceline.stacks.settings import check_stack
 from paceline.stats.peers import FEWEST_RUNS
 from paceline.store.files import write_atomically
 from paceline.store.folder import check_unused
@@ -34,10 +33,7 @@ def checked_probe_spec(loaded: LoadedSpec, out: Path | None) -> Spec:
     """Return the spec of the probe, or raise InputError. Of a matrix, the first point with the most nodes is used."""
     chosen = max(loaded.suite or (loaded,), key=lambda each: each.spec.cluster.nodes)
     spec = probe_spec(chosen.spec)
-    try:
-        check_stack(spec.baseline, folder=spec.folder, shares_files=spec.cluster.shares_files)
-    except InputError as error:
-        raise chosen.document.error(("baseline", getattr(error, "key", "")), str(error)) from None
+    check_stacks(LoadedSpec(spec, chosen.document), ["baseline"])
     check_project(spec)
     if out:
         check_unused(out)

@@ -239,12 +239,17 @@ def _write(files: Files) -> list[str]:
     return notes
 
 
+def replacement_note(replaced: Sequence[Sequence[str]], cut_short: Sequence[str]) -> str:
+    """Say which hosts were replaced, and which of the candidate's launches ended with one."""
+    hosts = ", ".join(host for bad in replaced for host in bad)
+    cut = f" The candidate was running when one failed ({', '.join(cut_short)})." if cut_short else ""
+    return f"Nodes that failed or were slow were replaced: {hosts}.{cut}"
+
+
 def _replacement_notes(folder: RunFolder) -> list[str]:
     with suppress(PacelineError, OSError):
         if (job := folder.job()) and job.replaced:
-            hosts = ", ".join(host for bad in job.replaced for host in bad)
-            cut = f" The candidate was running when one failed ({', '.join(job.cut_short)})." if job.cut_short else ""
-            return [f"Nodes that failed or were slow were replaced: {hosts}.{cut} {folder.job_log.name} says why."]
+            return [f"{replacement_note(job.replaced, job.cut_short)} {folder.job_log.name} says why."]
     return []
 
 

@@ -11,7 +11,15 @@ from itertools import count
 from paceline.launch.launcher import Launcher
 from paceline.launch.live import LiveLaunch
 from paceline.launch.plan import switches_images
-from paceline.launch.turns import TURN_STEPS, WARM_UP_STEPS, lack_of_memory, lacks_hook, surely_fit_on_cpus
+from paceline.launch.turns import (
+    NO_HOOK,
+    TURN_STEPS,
+    WARM_UP_STEPS,
+    alternating_note,
+    lack_of_memory,
+    lacks_hook,
+    surely_fit_on_cpus,
+)
 from paceline.records.base import Arm, Say
 from paceline.records.launch import Failure, Launch
 
@@ -19,7 +27,6 @@ from paceline.records.launch import Failure, Launch
 MOST_CANDIDATES = 4
 # A candidate is ended if a launch or a turn takes so many times as long as the baseline's longest, and so much more.
 _SLOWER, _SLACK_SECONDS = 4, 5
-_NO_HOOK = "not every process logged its steps from Python's main thread"
 _SET_ASIDE = Failure(kind="stopped", detail="it could not run with the other candidates")
 
 
@@ -98,7 +105,7 @@ class RoundRunner:
         if baseline.failure:
             return False
         if not _is_parked(baseline):
-            self._stop_turns(_NO_HOOK)
+            self._stop_turns(NO_HOOK)
         elif not self._forced and (lack := lack_of_memory(launcher.nodes, [baseline] * 2)):
             self._stop_turns(lack)
         else:
@@ -117,7 +124,7 @@ class RoundRunner:
             live.shared = True
             _await_parked(launcher, live)
             if not live.failure and not _is_parked(live):
-                entrant.obstacle = _NO_HOOK
+                entrant.obstacle = NO_HOOK
             elif not live.failure and not self._forced and entrant.arm == "candidate":
                 entrant.obstacle = lack_of_memory(launcher.nodes, [*filter(_is_parked, resident), live])
             if entrant.obstacle:
@@ -158,7 +165,7 @@ class RoundRunner:
 
     def _stop_turns(self, why: str) -> None:
         self._in_turns = False
-        self._note(f"Whole launches alternate instead of taking turns: {why}.")
+        self._note(alternating_note(why))
 
 
 def _start(entrant: Entrant) -> LiveLaunch:

@@ -20,6 +20,7 @@ WARM_UP_STEPS = WARM_UP_LAPS
 TURN_STEPS = (4, 5)
 # Of a device's or a node's memory, for both arms together.
 MEMORY_SHARE = 0.9
+NO_HOOK = "not every process logged its steps from Python's main thread"
 # How long after the first rank parks the others have to show that they have the hook.
 _HOOK_SECONDS = 10
 # For a guess at a launch's memory that errs on the high side.
@@ -80,7 +81,7 @@ class PairRunner:
         if _failed(arms):
             return False
         if not all(rank.parked for arm in arms for rank in arm.ranks):
-            obstacle: str | None = "not every process logged its steps from Python's main thread"
+            obstacle: str | None = NO_HOOK
         else:
             obstacle = (
                 None if self._forced else lack_of_memory(self._launcher.nodes, arms if len(arms) > 1 else arms * 2)
@@ -115,7 +116,11 @@ class PairRunner:
     def _stop_sharing(self, why: str) -> None:
         if self._sharing:
             self._sharing = False
-            self._note(f"Whole launches alternate instead of taking turns: {why}.")
+            self._note(alternating_note(why))
+
+
+def alternating_note(why: str) -> str:
+    return f"Whole launches alternate instead of taking turns: {why}."
 
 
 def lack_of_memory(nodes: Nodes, arms: list[LiveLaunch]) -> str | None:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import JsonValue, model_validator
 
@@ -284,5 +284,7 @@ class SuiteRunResult(Record, frozen=True):
     report: Path | None = None
 
 
+# The result of one workload, of either kind.
+Judged = TypeVar("Judged", GateResult, RunResult)
 AnySuiteResult = SuiteResult | SuiteRunResult
 Result = GateResult | RunResult | AnySuiteResult

@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from paceline.records.base import ARMS, Arm
 from paceline.records.fleet.pace import NodePace
 from paceline.records.launch import Launch
 from paceline.records.phrases import first_few
 from paceline.records.profile import Finding
-from paceline.records.result import GateResult, RunResult, Verdict
+from paceline.records.result import GateResult, Judged, RunResult, Verdict
 from paceline.stats.pace import Lag, find_device_lags, find_lags
 from paceline.verdict.failures import is_failure
-
-Judged = TypeVar("Judged", GateResult, RunResult)
 
 # An arm's latest launches are looked at twice: many show a faint sign, and few a node that has just become slow.
 _MANY_LAUNCHES, _FEW_LAUNCHES = 8, 2

@@ -4,17 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, median_high
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from paceline.records.base import ARMS, Arm
 from paceline.records.fleet.telemetry import ArmTelemetry, GpuTelemetry
 from paceline.records.launch import Launch
 from paceline.records.phrases import first_few, ranges
-from paceline.records.result import GateResult, RunResult, Verdict
+from paceline.records.result import Judged, RunResult, Verdict
 from paceline.stats.steady import summarise
 from paceline.verdict.measures import complete_pairs
 
-Judged = TypeVar("Judged", GateResult, RunResult)
 # Each GPU's records, by its host and index.
 ByGpu = Mapping[tuple[str, int], Sequence[GpuTelemetry]]
 

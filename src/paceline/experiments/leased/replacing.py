@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from paceline.clusters.registry import cluster_of
+from paceline.experiments.publish import replacement_note
 from paceline.launch.launcher import Launcher
 from paceline.launch.profiling.node_traces import with_traced_nodes
 from paceline.records.base import Say
@@ -69,9 +70,7 @@ class SpareNodes:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        hosts = ", ".join(host for bad in self._replaced for host in bad)
-        cut = f" The candidate was running when one failed ({', '.join(self._cut_short)})." if self._cut_short else ""
-        return (f"Nodes that failed or were slow were replaced: {hosts}.{cut}",) if hosts else ()
+        return (replacement_note(self._replaced, self._cut_short),) if self._replaced else ()
 
     def __call__(self, hosts: Sequence[str]) -> Sequence[str]:
         if not (allowed := allowed_replacements(self.spec)):

@@ -16,10 +16,10 @@ from paceline.launch.launcher import Launcher
 from paceline.launch.nodes import BadNodes, NodeLost
 from paceline.records.errors import PacelineError, describe_error
 from paceline.records.progress import Progress
-from paceline.records.result import GateResult, RunResult
+from paceline.records.result import GateResult, Judged, RunResult
 from paceline.records.run import RunKind
 from paceline.store.folder import RunFolder
-from paceline.verdict.slow_nodes import Judged, with_slow_nodes
+from paceline.verdict.slow_nodes import with_slow_nodes
 from paceline.verdict.telemetry import with_telemetry
 
 

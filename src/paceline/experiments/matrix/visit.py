@@ -67,6 +67,8 @@ class Visit:
     ) -> None:
         self._open = [_Point(each, attempts=len(each.folder.started("candidate"))) for each in points]
         self._setup_once, self._progress, self._replacer, self._publish = setup_once, progress, replacer, publish
+        # A shared launch must report the libraries that any of its candidates swaps.
+        self._libraries = {each for point in points for each in watched_libraries(point.stacks)}
         # Those whose verdict is still to be explained.
         self._unexplained: list[tuple[_Point, GateResult]] = []
         self._checked: list[object] = []
@@ -233,9 +235,7 @@ class Visit:
         self.sending_seconds += extra
         self._pause_at += extra
         self._root.deadline += extra
-        # A shared launch must report the libraries that any of its candidates swaps.
-        libraries = {each for point in self._open for each in watched_libraries(point.workload.stacks)}
-        libraries |= set(plans["baseline"].libraries)
+        libraries = self._libraries.union(plans["baseline"].libraries)
         suffix = f"-{len(self._checked)}"
         plans = {
             "baseline": replace(plans["baseline"], cache_suffix=suffix, libraries=tuple(sorted(libraries))),

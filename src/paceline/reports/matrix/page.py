@@ -13,12 +13,11 @@ from paceline.reports import wording
 from paceline.reports.findings import lead_of
 from paceline.reports.html import TEMPLATES
 from paceline.reports.matrix.tables import in_ranked_order, name_of, points_table, scaling_table
+from paceline.reports.page.charts import ARM_COLOURS, GREY, VERDICT_COLOURS
 from paceline.reports.page.figure import Chart, render
 from paceline.reports.text import one_line, outcome
 
 _MOST_RANKED, _MOST_SWEEPS, _LABEL_LENGTH = 40, 12, 44
-_COLOURS = {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828", "baseline": "#2166ac", "candidate": "#d9730d"}
-_GREY = "#59636e"
 
 
 def render_matrix(suite: AnySuiteResult) -> str:
@@ -63,11 +62,11 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
 
     def draw(axes: Axes) -> None:
         for row, result in enumerate(shown):
-            colour = _COLOURS.get(result.verdict, "#9a6700")
+            colour = VERDICT_COLOURS.get(result.verdict, "#9a6700")
             if result.interval:
                 axes.plot(result.interval, [row, row], color=colour, linewidth=3, solid_capstyle="butt")
             axes.plot(result.ratio or 1, row, "o", color=colour, markersize=7, markeredgecolor="white")
-        axes.axvline(1, color=_GREY, linewidth=1, label="the baseline")
+        axes.axvline(1, color=GREY, linewidth=1, label="the baseline")
         # An interval of three noisy pairs would leave no room for the others.
         ratios = [1, *(result.ratio or 1 for result in shown)]
         margin = max(3 * tolerance, (max(ratios) - min(ratios)) / 3)
@@ -75,7 +74,7 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
         axes.axvspan(left, 1 - tolerance, color="#fbe0de", zorder=0, label=f"over {wording.percent(tolerance)} slower")
         axes.set(xlim=(left, right), ylim=(len(shown) - 0.4, -0.6), xlabel="throughput ratio")
         axes.set_yticks(range(len(shown)), [_label(result) for result in shown])
-        axes.set_ylabel(one_line(", ".join(shown[0].point or ()))[:_LABEL_LENGTH], rotation=0, ha="right", color=_GREY)
+        axes.set_ylabel(one_line(", ".join(shown[0].point or ()))[:_LABEL_LENGTH], rotation=0, ha="right", color=GREY)
         axes.yaxis.set_label_coords(-0.01, 1.02)
         axes.tick_params(left=False)
 
@@ -90,9 +89,9 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
 
 def _scaling_chart(scaling: Scaling) -> Chart:
     def draw(axes: Axes) -> None:
-        axes.axhline(1, color=_GREY, linewidth=1, linestyle=":", label="perfect")
+        axes.axhline(1, color=GREY, linewidth=1, linestyle=":", label="perfect")
         for arm, efficiency in scaling.efficiency.items():
-            axes.plot(scaling.nodes, efficiency, "o-", color=_COLOURS[arm], label=arm, markersize=4)
+            axes.plot(scaling.nodes, efficiency, "o-", color=ARM_COLOURS[arm], label=arm, markersize=4)
         axes.set(xscale="log", xlabel="nodes", ylabel="scaling efficiency")
         axes.set_ylim(0, 1.1 * max(max(each) for each in scaling.efficiency.values()))
         axes.set_xticks(scaling.nodes, map(str, scaling.nodes))

@@ -24,9 +24,9 @@ Point = tuple[float, float]
 
 _MAX_POINTS = 200
 _MAX_BANDWIDTH_CHARTS = 24
-_ARM_COLOURS: dict[Arm, str] = {"baseline": "#2166ac", "candidate": "#d9730d"}
-_VERDICT_COLOURS = {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828"}
-_GREY = "#59636e"
+ARM_COLOURS: dict[Arm, str] = {"baseline": "#2166ac", "candidate": "#d9730d"}
+VERDICT_COLOURS = {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828"}
+GREY = "#59636e"
 
 
 def interval_chart(result: GateResult) -> Chart | None:
@@ -37,14 +37,14 @@ def interval_chart(result: GateResult) -> Chart | None:
 
     def draw(axes: Axes) -> None:
         for row, measure in enumerate(measures):
-            colour = _VERDICT_COLOURS.get(measure.verdict, "#9a6700")
+            colour = VERDICT_COLOURS.get(measure.verdict, "#9a6700")
             pairs = measure.pair_ratios
-            axes.plot(pairs, [row + 0.3] * len(pairs), "|", color=_GREY, markersize=6, alpha=0.7)
+            axes.plot(pairs, [row + 0.3] * len(pairs), "|", color=GREY, markersize=6, alpha=0.7)
             axes.plot(measure.interval, [row, row], color=colour, linewidth=3, solid_capstyle="butt")
             axes.plot(measure.ratio, row, "o", color=colour, markersize=7, markeredgecolor="white")
         if paused := {row: each.typical_ratio or 1 for row, each in enumerate(measures) if wording.pauses_matter(each)}:
-            axes.plot([*paused.values()], [*paused], "D", color=_GREY, fillstyle="none", label="without pauses")
-        axes.axvline(1, color=_GREY, linewidth=1, label="no change")
+            axes.plot([*paused.values()], [*paused], "D", color=GREY, fillstyle="none", label="without pauses")
+        axes.axvline(1, color=GREY, linewidth=1, label="no change")
         axes.update_datalim([(limit - result.tolerance, 0), (1 + result.tolerance, 0)])
         axes.autoscale_view()
         left, right = axes.get_xlim()
@@ -86,10 +86,10 @@ def _step_time_chart(launches: Sequence[Launch], stalls: Sequence[Stall]) -> Cha
         _draw_bands(axes, steady)
         for index, (arm, points) in enumerate(stalled.items()):
             x, y = zip(*sorted(points, key=lambda point: point[1])[-_MAX_POINTS:], strict=True)
-            axes.plot(x, y, "^", color=_ARM_COLOURS[arm], markersize=4, label=None if index else "stall")
+            axes.plot(x, y, "^", color=ARM_COLOURS[arm], markersize=4, label=None if index else "stall")
         if dropped:
             floor = axes.get_xaxis_transform()
-            axes.plot(dropped, [0.02] * len(dropped), "|", color=_GREY, transform=floor, label="dropped")
+            axes.plot(dropped, [0.02] * len(dropped), "|", color=GREY, transform=floor, label="dropped")
         axes.set(xlabel="step", ylabel=label, ymargin=0.1)
 
     caption = "Scored steps. The line is the median over launches, and the band runs from least to greatest."
@@ -107,7 +107,7 @@ def _loss_chart(launches: Sequence[Launch]) -> Chart | None:
         for arm, points in logged.items():
             if non_finite := min((p for p in points if not abs(p[1]) < 1e38), default=None):
                 label = f"{wording.number(non_finite[1])} from step {non_finite[0]}"
-                axes.axvline(non_finite[0], color=_ARM_COLOURS[arm], linestyle=":", label=label)
+                axes.axvline(non_finite[0], color=ARM_COLOURS[arm], linestyle=":", label=label)
         axes.set(xlabel="step", ylabel="loss")
 
     return Chart(render(draw), "Loss at each step. Arms that do the same work lie on top of each other.")
@@ -175,7 +175,7 @@ def _bandwidth_svg(title: str, rates: dict[Arm, list[Point]], regressed: Sequenc
         _draw_bands(axes, {arm: rates[arm] for arm in ARMS if arm in rates})
         # On this scale a small message's bandwidth looks like 0 in both arms.
         for each in regressed:
-            axes.axvline(math.log2(each), color=_VERDICT_COLOURS[Verdict.REGRESSION], linestyle=":", label="regression")
+            axes.axvline(math.log2(each), color=VERDICT_COLOURS[Verdict.REGRESSION], linestyle=":", label="regression")
         axes.xaxis.set_major_formatter(size)
         axes.set(xlabel="message size", ylabel="bus bandwidth (GB/s)")
         axes.set_ylim(bottom=0)
@@ -208,7 +208,7 @@ def _draw_bands(axes: Axes, arms: dict[Arm, list[Point]]) -> None:
         x, y = np.array(sorted(points)).T
         starts = np.unique(x, return_index=True)[1]
         starts = starts[:: math.ceil(len(starts) / _MAX_POINTS)]
-        colour, pools = _ARM_COLOURS[arm], np.split(y, starts[1:])
+        colour, pools = ARM_COLOURS[arm], np.split(y, starts[1:])
         least, greatest = np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
         axes.fill_between(x[starts], least, greatest, color=colour, alpha=0.15, linewidth=0)
         line = ("-" if arm == "baseline" else "--") + ("o" if len(starts) <= 16 else "")
