@@ -39,7 +39,9 @@ if pids := get("PIDS"):
 if get("SAY"):
     print(os.path.expandvars(get("SAY")), file=sys.stderr)
 
-offset = random.gauss(0, float(get("LAUNCH_NOISE", 0)))
+# Seeded by the launch's name, so that its ranks agree. A rank with an offset of its own would be a slow node.
+launch = Path(get("PACELINE_RANK", "")).name.rpartition("-")[0]
+offset = random.Random(launch).gauss(0, float(get("LAUNCH_NOISE", 0)))
 for step in range(int(get("STEPS", 30))):
     if step == 9:
         if fault == "crash":

@@ -187,6 +187,18 @@ def test_a_suite_runs_in_the_allocation_that_it_is_in(slurm, write_spec, tmp_pat
     assert not (tmp_path / "run/job.json").exists()
 
 
+def test_inside_an_allocation_its_spare_node_takes_over_from_one_that_fails(slurm, write_spec, tmp_path):
+    gate, cluster, out = ENDLESS["gate"] | {"max_pairs": 2}, {"nodes": 2, "replace_bad_nodes": 1}, tmp_path / "run"
+    spec = write_spec(workload=faulty(f"n2:*:4) {XID};;"), gate=gate, cluster=cluster)
+    command = f"{sys.executable} -m paceline gate {spec} --out {out}; echo exit $?"
+    output = slurm.sh("salloc", "--nodelist=n[1-3]", "sh", "-c", command)
+    assert output.endswith("exit 4") and "were replaced: n2." in output, output
+    pairs = complete_pairs(RunFolder(out).load().launches)
+    hosts = [{tuple(rank.host for rank in launch.evidence) for launch in pair} for pair in pairs]
+    assert hosts == [{("n1", "n2")}, {("n1", "n3")}]
+    assert RunFolder(out).result().pairs == 2 and not (out / "job.json").exists()
+
+
 @pytest.mark.parametrize("fault", ["killed rank", "frozen rank", "killed slurmd"])
 def test_a_failure_names_its_node_long_before_the_time_limit(slurm, write_spec, tmp_path, fault):
     spec = write_spec({"SLEEP": 0.2, "STEPS": 25 if fault == "frozen rank" else 500}, gate={"hang_timeout": "2s"})
