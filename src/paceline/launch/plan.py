@@ -178,13 +178,8 @@ def plan_rank(
         argv, env, cleanup = list(contained.argv), dict(contained.env), list(contained.cleanup)
     # Outside the container's command line, which other users can read.
     env |= dict.fromkeys(invocation.tokens, launch_token(slot))
-    env_names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
-    trees = source_trees(spec, plan.arm)
-    if source:
-        env_names.append("PYTHONPATH")
-        trees = [*(private_path(source, tree) for tree in trees), str(source.private)]
-        if source.overlays:
-            argv = overlay_command(source.overlays, overlay_scratch(source), argv)
+    if source and source.overlays:
+        argv = overlay_command(source.overlays, overlay_scratch(source), argv)
     return RankPlan(
         launch=slot.launch,
         rank=slot.rank,
@@ -200,9 +195,9 @@ def plan_rank(
         limits=limits,
         secrets=[*plan.spec.baseline.secrets, *plan.spec.candidate.secrets],
         patterns=[log_format.pattern for log_format in plan.formats],
-        env_names=env_names,
+        env_names=_proved_variables(plan),
         libraries=list(plan.libraries),
-        source_trees=trees,
+        source_trees=_proved_trees(plan),
         steps=steps,
         last_step=plan.last_step,
         watch=_watch(plan),
@@ -212,6 +207,20 @@ def plan_rank(
         # On GPUs a host that waits looks like one that works.
         samples_activity=spec.cluster.nodes > 1 and not place.gpus and not profiling,
     )
+
+
+def _proved_variables(plan: ArmPlan) -> list[str]:
+    """List the variables whose values each rank reports as evidence."""
+    names = [setting.name for setting in plan.stack.settings if setting.kind == "env"]
+    return [*names, "PYTHONPATH"] if plan.stack.source else names
+
+
+def _proved_trees(plan: ArmPlan) -> list[str]:
+    """List the source trees whose use each rank reports as evidence, where the launch sees them."""
+    trees = source_trees(plan.spec, plan.arm)
+    if source := plan.stack.source:
+        return [*(private_path(source, tree) for tree in trees), str(source.private)]
+    return trees
 
 
 def _rank_environment(plan: ArmPlan, slot: RankSlot, place: Placement, invocation: Invocation) -> dict[str, str | None]:
