@@ -34,6 +34,11 @@ def test_a_spec_with_only_a_cluster_is_measured_and_remembered(tmp_path, history
     assert json.loads((out / "nodes.json").read_text()) == result and result["format"] == 1
     assert result["headline"] in (out / "report.html").read_text()
     assert [file.parts[-3] for file in history_folder.rglob("*.json")] == ["nodes"]
+    page = (out / "report.html").read_text()
+    (out / "report.html").unlink()
+    assert paceline_json("report", out) == (0, result) and (out / "report.html").read_text() == page
+    (out / "nodes.json").write_text(json.dumps(result | {"format": 2}))
+    assert "a later Paceline" in paceline("report", out).stderr
 
 
 def test_a_dry_run_takes_the_largest_point_of_a_matrix_and_starts_nothing(tmp_path):

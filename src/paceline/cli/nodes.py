@@ -18,9 +18,8 @@ _EXIT_CODES = {"healthy": 0, "measured": 0, "slow": 3, "failed": 3, "inconclusiv
 
 def nodes(spec: SpecPath = None, out: Out = None, set: Set = None, dry_run: DryRun = False, json: Json = False) -> None:
     """Measure each device and the links between nodes, and name what is slow."""
-    from paceline.cli.output import show, show_progress
+    from paceline.cli.output import show_nodes, show_progress
     from paceline.experiments.nodes import checked_probe_spec, measure_nodes
-    from paceline.reports.nodes.summary import nodes_summary
     from paceline.spec.load import load_spec
 
     loaded = load_spec(spec, set or (), default_workload={"name": "nodes"})
@@ -29,10 +28,7 @@ def nodes(spec: SpecPath = None, out: Out = None, set: Set = None, dry_run: DryR
         return
     with show_progress() as progress:
         result = measure_nodes(loaded, out=out, progress=progress)
-    if json:
-        print(result.model_dump_json(indent=2))
-    else:
-        show(nodes_summary(result))
+    show_nodes(result, json=json)
     raise typer.Exit(_EXIT_CODES[result.outcome])
 
 

@@ -12,11 +12,13 @@ from rich.progress import Progress as LiveDisplay
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from paceline.cli.options import EXIT_CODES
+from paceline.records.fleet.speeds import NodesResult
 from paceline.records.progress import Progress
 from paceline.records.result import AnySuiteResult, GateResult, Result, RunResult, SuiteResult, SuiteRunResult, Verdict
 from paceline.records.run import Status
 from paceline.reports.findings import lead_of
 from paceline.reports.matrix.tables import is_matrix, name_of, suite_tables
+from paceline.reports.nodes.summary import nodes_summary
 from paceline.reports.terminal import gate_summary, run_summary, tables_summary
 from paceline.reports.text import MAX_SENTENCES
 from paceline.reports.wording import headline
@@ -65,6 +67,13 @@ def _points_summary(suite: AnySuiteResult) -> RenderableType:
             closing.append(f"To go on with the points in doubt: paceline gate --resume {shlex.quote(str(suite.run))}")
     closing += [*suite.notes, *([f"Report: {suite.report}"] if suite.report else [])]
     return tables_summary(suite.headline, suite_tables(suite), closing)
+
+
+def show_nodes(result: NodesResult, *, json: bool) -> None:
+    if json:
+        print(result.model_dump_json(indent=2))
+    else:
+        show(nodes_summary(result))
 
 
 def show_status(status: Status, *, json: bool) -> None:

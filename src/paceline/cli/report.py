@@ -10,6 +10,7 @@ from paceline.cli.options import Json, RunPath
 from paceline.records.errors import PacelineError, cause_of
 
 if TYPE_CHECKING:
+    from paceline.records.fleet.speeds import NodesResult
     from paceline.store.folder import RunFolder
 
 
@@ -23,11 +24,15 @@ def report(
     """Show a stored run's result and write its HTML report again."""
     from paceline.cli.output import show, show_result
     from paceline.store.folder import RunFolder
+    from paceline.store.nodes import read_nodes
 
     folder = RunFolder(run.absolute())
     if out and out.is_dir():
         out /= folder.report.name
     page = out.absolute() if out else folder.report
+    if nodes := read_nodes(folder.path):
+        _report_nodes(nodes.model_copy(update={"run": folder.path, "report": page}), page, json=json)
+        return
     if folder.members() and (suite := folder.result()) and (suite.report or not out):
         for member in () if out else folder.members():
             _write_page(member, member.report)
@@ -47,6 +52,19 @@ def report(
         show_result(unfinished.model_copy(update={"run": folder.path, "report": page}), json=True)
     else:
         show(f"The run has not finished. It holds {len(stored.launches)} launches.", f"Report: {page}")
+
+
+def _report_nodes(result: "NodesResult", page: Path, *, json: bool) -> None:
+    from paceline.cli.output import show_nodes
+    from paceline.reports.nodes.page import render_nodes_page
+    from paceline.store.files import write_atomically
+
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(page, render_nodes_page(result))
+    except OSError as error:
+        raise PacelineError(f"Cannot write {page}: {cause_of(error)}. Write it elsewhere with --out FILE.") from None
+    show_nodes(result, json=json)
 
 
 def _write_page(folder: "RunFolder", page: Path) -> None:

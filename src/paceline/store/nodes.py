@@ -4,15 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from paceline.records.fleet.speeds import NodesResult
+from paceline.records.errors import InputError
+from paceline.records.fleet.speeds import NODES_FORMAT, NodesResult
 from paceline.store.files import write_atomically
-from paceline.store.folder import DEFAULT_PARENT, RunFolder
+from paceline.store.folder import DEFAULT_PARENT, RunFolder, read_record
 from paceline.store.searches import SearchFolder
+
+_FILE = "nodes.json"
 
 
 def save_nodes(folder: Path, result: NodesResult) -> Path:
-    write_atomically(file := folder / "nodes.json", result.model_dump_json(indent=1))
+    write_atomically(file := folder / _FILE, result.model_dump_json(indent=1))
     return file
+
+
+def read_nodes(folder: Path) -> NodesResult | None:
+    """Read what `paceline nodes` stored in a folder, or return None if it is another kind of folder."""
+    if not (file := folder / _FILE).is_file() or (folder / "run.json").exists():
+        return None
+    if (result := read_record(NodesResult, file)).format > NODES_FORMAT:
+        raise InputError(f"{file} was written by a later Paceline. Upgrade this one.")
+    return result
 
 
 @contextmanager
