@@ -138,7 +138,10 @@ def test_a_long_candidate_without_a_step_does_not_use_up_the_budget(launch, proj
 def test_a_parked_arms_prefetching_does_not_hide_its_slow_input(launch):
     result = launch("python styles.py prefetched", SHORT, "candidate.env.SLOW=0.04")
     assert (result.verdict, result.took_turns) == ("regression", True)
-    assert any("a turn has 20 of them" in note for note in result.notes)
+    # A turn is half of the launch, rounded up to whole laps, whose length follows the measured pace.
+    timing = RunFolder(result.run).load().launches[-1].timing
+    assert 20 <= (turn := timing.turn * timing.lap) < 20 + timing.lap
+    assert any(f"a turn has {turn} of them" in note for note in result.notes)
     # Such turns share too little noise for the low ceiling of short ones.
     assert result.launch_noise.source == "measured" or result.launch_noise.value >= 0.1
 
