@@ -1,6 +1,8 @@
 """`paceline report`"""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -59,23 +61,28 @@ def _report_nodes(result: "NodesResult", page: Path, *, json: bool) -> None:
     from paceline.reports.nodes.page import render_nodes_page
     from paceline.store.files import write_atomically
 
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(page, remedy="Write it elsewhere with --out FILE."):
         write_atomically(page, render_nodes_page(result))
-    except OSError as error:
-        raise PacelineError(f"Cannot write {page}: {cause_of(error)}. Write it elsewhere with --out FILE.") from None
     show_nodes(result, json=json)
 
 
 def _write_page(folder: "RunFolder", page: Path) -> None:
     from paceline.experiments.publish import write_report
 
+    run = shlex.quote(str(folder.path))
+    remedy = (
+        f"The run is unchanged. Write the page elsewhere with `paceline report {run} --out FILE`, "
+        f"or see the result alone with `paceline status {run}`."
+    )
+    with _writing(page, remedy=remedy):
+        write_report(folder, page)
+
+
+@contextmanager
+def _writing(page: Path, *, remedy: str) -> Iterator[None]:
+    """Make a page's folder, and explain a failure to write there."""
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
-        write_report(folder, page)
+        yield
     except OSError as error:
-        run = shlex.quote(str(folder.path))
-        raise PacelineError(
-            f"Cannot write {page}: {cause_of(error)}. The run is unchanged. Write the page elsewhere with "
-            f"`paceline report {run} --out FILE`, or see the result alone with `paceline status {run}`."
-        ) from None
+        raise PacelineError(f"Cannot write {page}: {cause_of(error)}. {remedy}") from None
