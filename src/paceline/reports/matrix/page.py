@@ -1,6 +1,5 @@
 """One offline page about a whole matrix, which links to each point's own."""
 
-import warnings
 from collections.abc import Sequence
 from urllib.parse import quote
 
@@ -62,7 +61,7 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
 
     def draw(axes: Axes) -> None:
         for row, result in enumerate(shown):
-            colour = VERDICT_COLOURS.get(result.verdict, "#9a6700")
+            colour = VERDICT_COLOURS[result.verdict]
             if result.interval:
                 axes.plot(result.interval, [row, row], color=colour, linewidth=3, solid_capstyle="butt")
             axes.plot(result.ratio or 1, row, "o", color=colour, markersize=7, markeredgecolor="white")
@@ -81,10 +80,7 @@ def _ranking_chart(suite: SuiteResult) -> Chart | None:
     caption = "The dot is each candidate's ratio and the bar its interval, which may run past the edge."
     if len(ranked) > len(shown):
         caption += f" These are the table's first {len(shown)}."
-    with warnings.catch_warnings():
-        # The browser draws the text, in fonts of its own.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        return Chart(render(draw, width=9, height=1.3 + 0.24 * len(shown)), caption)
+    return Chart(render(draw, width=9, height=1.3 + 0.24 * len(shown)), caption)
 
 
 def _scaling_chart(scaling: Scaling) -> Chart:

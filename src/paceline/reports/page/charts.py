@@ -25,7 +25,7 @@ Point = tuple[float, float]
 _MAX_POINTS = 200
 _MAX_BANDWIDTH_CHARTS = 24
 ARM_COLOURS: dict[Arm, str] = {"baseline": "#2166ac", "candidate": "#d9730d"}
-VERDICT_COLOURS = {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828"}
+VERDICT_COLOURS = dict.fromkeys(Verdict, "#9a6700") | {Verdict.PASS: "#1a7f37", Verdict.REGRESSION: "#c62828"}
 GREY = "#59636e"
 
 
@@ -37,7 +37,7 @@ def interval_chart(result: GateResult) -> Chart | None:
 
     def draw(axes: Axes) -> None:
         for row, measure in enumerate(measures):
-            colour = VERDICT_COLOURS.get(measure.verdict, "#9a6700")
+            colour = VERDICT_COLOURS[measure.verdict]
             pairs = measure.pair_ratios
             axes.plot(pairs, [row + 0.3] * len(pairs), "|", color=GREY, markersize=6, alpha=0.7)
             axes.plot(measure.interval, [row, row], color=colour, linewidth=3, solid_capstyle="butt")

@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,7 +30,9 @@ class Chart(NamedTuple):
 def render(draw: Callable[..., None], *, height: float = 3.0, width: float = 4.8, panels: int = 1) -> str:
     """Call `draw` with each panel's axes, and return the figure as SVG, with one legend for all panels."""
     # "default" sets the user's matplotlibrc aside.
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text, in fonts of its own.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure = Figure(figsize=(width, height), layout="constrained")
         draw(*figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
         marks = {
